@@ -1,0 +1,1 @@
+"""Look at, test and simulate missingness."""

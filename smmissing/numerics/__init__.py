@@ -1,0 +1,1 @@
+"""Array-only mathematics: families, the solver, the sandwich, quadrature and pooling."""

@@ -1,0 +1,1 @@
+"""Tables and write-ups for a paper."""

@@ -1,0 +1,1 @@
+"""Fitted results, their hypothesis tests and their summaries."""

@@ -1,0 +1,1 @@
+"""What happens if the data are not missing at random."""
