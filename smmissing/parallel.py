@@ -1,0 +1,44 @@
+"""Seeds and parallel work for the random methods."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+Task = TypeVar("Task")
+Output = TypeVar("Output")
+
+
+def resolve_seed(rng: int | np.random.Generator | None) -> tuple[np.random.SeedSequence, int]:
+    """Turn the `rng` option into a seed sequence, and the integer that repeats the fit as ``rng=``."""
+    seed = int(rng) if isinstance(rng, Integral) else int(np.random.default_rng(rng).integers(2**53))
+    return np.random.SeedSequence(seed), seed
+
+
+def map_seeded(
+    function: Callable[[Task, np.random.Generator], Output],
+    tasks: Sequence[Task],
+    seeds: np.random.SeedSequence,
+    *,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    label: str = "",
+) -> list[Output]:
+    """Call ``function(task, generator)`` for each task, with the same numbers for any worker count.
+
+    Each call of this function spawns fresh streams from `seeds`. With ``progress=None`` a bar appears on
+    a terminal or in a notebook, once the work has taken two seconds.
+    """
+    from joblib import Parallel, delayed
+    from tqdm import tqdm
+
+    streams = [np.random.default_rng(child) for child in seeds.spawn(len(tasks))]
+    calls = (delayed(function)(task, stream) for task, stream in zip(tasks, streams, strict=True))
+    outputs: Any = Parallel(n_jobs=n_jobs, return_as="generator")(calls)
+    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
+    delay = 2 if progress is None else 0
+    return list(tqdm(outputs, total=len(tasks), desc=label, disable=not shown, delay=delay, leave=False))
