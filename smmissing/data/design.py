@@ -1,0 +1,246 @@
+"""The right-hand side of a formula, compiled once and evaluated on any rows and values."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from keyword import iskeyword
+from math import prod
+from typing import Any
+
+import numpy as np
+import patsy
+import patsy.builtins
+
+from smmissing.data.expression import Expression, Values
+from smmissing.data.source import Source
+from smmissing.errors import FormulaError, SizeLimitError
+
+MOST_COLUMNS = 2000
+MOST_CELLS = 400_000_000
+Rows = np.ndarray | slice
+ALL_ROWS = slice(None)
+#: A term as the code of its factors; the intercept is ``()``.
+TermCode = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """Some adjacent columns of a design: sums of products of coded factors."""
+
+    name: str
+    factors: TermCode
+    variables: frozenset[str]
+    columns: slice
+    #: For each product, its factors with their contrast tables of shape (columns, levels + 1).
+    products: tuple[tuple[tuple[str, np.ndarray | None], ...], ...]
+
+
+def parse_formula(formula: str) -> tuple[list[TermCode], list[TermCode]]:
+    """Split a formula into the terms on its left and on its right."""
+    if not isinstance(formula, str):
+        raise FormulaError(f"A formula must be a string such as 'y ~ x + z', not {type(formula).__name__}.")
+    try:
+        description = patsy.ModelDesc.from_formula(formula)
+    except Exception as error:  # patsy lets tokenizer errors through
+        raise FormulaError(
+            f"The formula {formula!r} cannot be read: {error}\nWrite a name with spaces or symbols as Q('a b')."
+        ) from error
+    left, right = (
+        [tuple(factor.code for factor in term.factors) for term in side]
+        for side in (description.lhs_termlist, description.rhs_termlist)
+    )
+    return left, right
+
+
+def quote(name: str) -> str:
+    """Return formula code for the column `name`."""
+    return name if name.isidentifier() and not iskeyword(name) else f"Q({name!r})"
+
+
+class _Described:
+    """Shows patsy a factor's type and levels without any data, so that patsy chooses the coding."""
+
+    origin = None
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+
+    def name(self) -> str:
+        return self.expression.name
+
+    def memorize_passes_needed(self, state: Any, environment: Any) -> int:
+        return 0
+
+    def eval(self, state: Any, data: Any) -> Any:
+        levels = self.expression.levels
+        if levels is None:
+            return np.zeros((1, len(self.expression.observed)))
+        return patsy.builtins.C([], self.expression.contrast, levels)
+
+
+class Design:
+    """A design matrix that can be rebuilt, in part, for other values of its variables.
+
+    Parameters
+    ----------
+    terms : str or sequence of tuple
+        A right-hand side, or its terms as tuples of factor code.
+    source : Source
+    known : iterable of Expression
+        Factors already compiled on the same rows, to be reused.
+
+    Attributes
+    ----------
+    names : list of str
+        Column names, as patsy gives them.
+    terms : list of Term
+    expressions : dict of Expression
+    variables : tuple of str
+        The raw columns that the design reads.
+    """
+
+    def __init__(
+        self, terms: str | Sequence[TermCode], source: Source, known: Iterable[Expression] = ()
+    ) -> None:
+        if isinstance(terms, str):
+            left, right = parse_formula(terms)
+            if left:
+                raise FormulaError(f"Give only a right-hand side, without '~', in place of {terms!r}.")
+            terms = right
+        if not terms:
+            raise FormulaError("The formula has no terms. Write '1' for an intercept alone.")
+        compiled = {expression.name: expression for expression in known}
+        codes = dict.fromkeys(code for term in terms for code in term)
+        self.expressions = {code: compiled.get(code) or Expression(code, source) for code in codes}
+        self.variables = tuple(dict.fromkeys(v for e in self.expressions.values() for v in e.variables))
+        self.nobs = len(source)
+        self._require_within_limits(terms)
+        self._raw = {name: source.variable(name).values for name in self.variables}
+        self._code_terms(terms)
+
+    def _require_within_limits(self, terms: Sequence[TermCode]) -> None:
+        widths = {
+            code: len(e.observed) if e.levels is None else max(len(e.levels) - 1, 1)
+            for code, e in self.expressions.items()
+        }
+        sizes = {term: prod(widths[code] for code in term) for term in terms}
+        columns = sum(sizes.values())
+        if columns > MOST_COLUMNS or columns * self.nobs > MOST_CELLS:
+            raise SizeLimitError(
+                f"The design would have {columns:,} columns and {self.nobs:,} rows, most of them from "
+                f"{':'.join(max(sizes, key=sizes.__getitem__))!r}; the limits are {MOST_COLUMNS:,} columns and "
+                f"{MOST_CELLS:,} cells. Merge levels, or pass an identifier as groups=."
+            )
+
+    def _code_terms(self, terms: Sequence[TermCode]) -> None:
+        described = {code: _Described(expression) for code, expression in self.expressions.items()}
+        termlist = list(dict.fromkeys(patsy.Term([described[code] for code in term]) for term in terms))
+        try:
+            (info,) = patsy.design_matrix_builders([termlist], lambda: iter([{}]), patsy.EvalEnvironment([]))
+        except (patsy.PatsyError, ValueError, TypeError) as error:
+            raise FormulaError(f"The terms {list(self.expressions)} cannot be coded: {error}") from error
+        self.names = list(info.column_names)
+        self.terms = []
+        for term, subterms in info.term_codings.items():
+            codes = tuple(factor.name() for factor in term.factors)
+            products = tuple(
+                tuple((f.name(), _contrast_table(subterm.contrast_matrices.get(f))) for f in subterm.factors)
+                for subterm in subterms
+            )
+            variables = frozenset(name for code in codes for name in self.expressions[code].variables)
+            self.terms.append(Term(term.name(), codes, variables, info.term_slices[term], products))
+
+    @property
+    def term_slices(self) -> dict[str, slice]:
+        return {term.name: term.columns for term in self.terms}
+
+    @property
+    def has_intercept(self) -> bool:
+        return any(not term.factors for term in self.terms)
+
+    @cached_property
+    def nominal(self) -> frozenset[str]:
+        """The raw columns that are used as categories, numbers under ``C()`` included."""
+        return frozenset(
+            e.variables[0] for e in self.expressions.values() if e.is_raw and e.levels is not None
+        )
+
+    def terms_of(self, names: Collection[str]) -> list[Term]:
+        """Return the terms that read any of the raw columns `names`."""
+        return [term for term in self.terms if not term.variables.isdisjoint(names)]
+
+    def matrix(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
+        """Return the design on `rows`, NaN where a column's variable is missing or outside its domain.
+
+        `values` replaces variables, one value for each of `rows` and none of them NaN. The result has
+        shape (rows, columns) and is column-major.
+        """
+        return self.block(self.terms, rows, values or {}).T
+
+    def block(self, terms: Sequence[Term], rows: Rows, values: Values) -> np.ndarray:
+        """Return only the columns of `terms`, as for `matrix` but with shape (columns, rows)."""
+        factors: dict[str, np.ndarray] = {}
+        for term in terms:
+            for code in term.factors:
+                if code not in factors:
+                    factors[code] = self._factor(self.expressions[code], rows, values)
+        size = len(range(self.nobs)[rows]) if isinstance(rows, slice) else len(rows)
+        if not isinstance(rows, slice) and rows.dtype == bool:
+            size = int(rows.sum())
+        return _multiply_out(terms, factors, size)
+
+    def _factor(self, expression: Expression, rows: Rows, values: Values) -> np.ndarray:
+        if not any(name in values for name in expression.variables):
+            return expression.observed[..., rows]
+        inputs = {
+            name: values[name] if name in values else self._raw[name][rows] for name in expression.variables
+        }
+        return expression.evaluate(inputs)
+
+    def on(self, source: Source) -> np.ndarray:
+        """Return the design for new data, with the state and levels of the fitted data."""
+        factors = {code: expression.evaluate_source(source) for code, expression in self.expressions.items()}
+        return _multiply_out(self.terms, factors, len(source)).T
+
+    def take(self, rows: np.ndarray) -> Design:
+        """Return the same columns on the given positions, which may repeat."""
+        taken = copy.copy(self)
+        taken.expressions = {code: expression.take(rows) for code, expression in self.expressions.items()}
+        taken._raw = {name: values[rows] for name, values in self._raw.items()}
+        taken.nobs = len(rows)
+        return taken
+
+
+def _contrast_table(contrast: Any) -> np.ndarray | None:
+    """Append a column of NaN, which the missing code -1 picks."""
+    if contrast is None:
+        return None
+    return np.column_stack([contrast.matrix.T, np.full(contrast.matrix.shape[1], np.nan)])
+
+
+def _products(terms: Sequence[Term], factors: Values, size: int) -> Iterator[np.ndarray]:
+    for term in terms:
+        for product in term.products:
+            block = None
+            for code, table in product:
+                coded = factors[code] if table is None else table.take(factors[code], axis=1)
+                # patsy's order: the first factor varies fastest.
+                block = (
+                    coded
+                    if block is None
+                    else (coded[:, None] * block).reshape(len(coded) * len(block), size)
+                )
+            yield np.ones((1, size)) if block is None else block
+
+
+def _multiply_out(terms: Sequence[Term], factors: Values, size: int) -> np.ndarray:
+    columns = np.empty((sum(term.columns.stop - term.columns.start for term in terms), size))
+    start = 0
+    with np.errstate(invalid="ignore"):
+        for block in _products(terms, factors, size):
+            columns[start : start + len(block)] = block
+            start += len(block)
+    return columns

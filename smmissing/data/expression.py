@@ -1,0 +1,356 @@
+"""One factor of a formula, such as ``np.log(x)``, compiled to run on any values of its columns."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Mapping
+from functools import lru_cache
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.columns import Variable
+from smmissing.data.namespace import Portable
+from smmissing.data.source import Source
+from smmissing.errors import DataError, FormulaError, SizeLimitError, SmmissingError
+
+MOST_LEVELS = 1500
+Values = Mapping[str, np.ndarray]
+_NO_ROWS = np.empty(0)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(code: str) -> CodeType:
+    return compile(code, "<formula>", "eval")
+
+
+class _ColumnFinder(ast.NodeTransformer):
+    """Give each column a private name, so that one called ``C`` or ``np`` hides no function."""
+
+    def __init__(self, source: Source, code: str) -> None:
+        self.source, self.code = source, code
+        self.aliases: dict[str, str] = {}
+        self.names: dict[str, Any] = {}
+        self.unknown: list[str] = []
+
+    def _column(self, name: str) -> ast.Name:
+        name = self.source.variable(name).name
+        return ast.Name(self.aliases.setdefault(name, f"_column{len(self.aliases)}"), ast.Load())
+
+    def _outside(self, node: ast.Name) -> ast.Name:
+        found = self.source.namespace.find([node.id])
+        value = found.get(node.id)
+        if isinstance(value, (np.ndarray, pd.Series, pd.DataFrame, list)) and (
+            np.shape(value)[:1] == (len(self.source.frame),)
+        ):
+            raise FormulaError(
+                f"In {self.code!r}, {node.id!r} is not a column of the data but a variable of yours with "
+                f"{len(value)} rows. Put the values in the data, and name the column."
+            )
+        self.names.update(found)
+        if not found:
+            self.unknown.append(node.id)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.Name:
+        return self._column(node.id) if node.id in self.source else self._outside(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        base = node.value
+        if isinstance(base, ast.Name) and isinstance(
+            self.source.namespace.find([base.id]).get(base.id), ModuleType
+        ):
+            self._outside(base)
+            return node
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not isinstance(node.func, ast.Name):
+            return self.generic_visit(node)
+        if node.func.id == "Q" and len(node.args) == 1:
+            quoted = node.args[0]
+            scope = self.source.namespace.find(n.id for n in ast.walk(quoted) if isinstance(n, ast.Name))
+            return self._column(eval(ast.unparse(quoted), scope))
+        self._outside(node.func)
+        node.args = [self.visit(argument) for argument in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        return node
+
+
+class Expression:
+    """A factor's code, with its state learned on the rows where its columns are observed.
+
+    Attributes
+    ----------
+    name : str
+        The code as patsy spells it.
+    variables : tuple of str
+        The raw columns that it reads.
+    levels : tuple or None
+        Its categories, if it is categorical.
+    observed : ndarray
+        Its value on the source's rows: level codes with -1 where missing, or else an array of shape
+        (columns, rows) with NaN where missing.
+    is_raw : bool
+        Whether it is just a column, perhaps under ``C()``.
+    is_rowwise : bool
+        Whether a row's value depends on that row alone.
+    """
+
+    def __init__(self, code: str, source: Source) -> None:
+        self.name = code
+        finder = _ColumnFinder(source, code)
+        try:
+            self._compile(finder, source)
+        except SmmissingError:
+            raise
+        except NameError as error:
+            name = finder.unknown[0] if finder.unknown else str(error)
+            raise FormulaError(
+                f"The formula names {name!r}, which is neither a column nor a name of yours. {source.suggest(name)}"
+            ) from error
+        except Exception as error:  # The user's own code runs here, and may raise anything.
+            for name in finder.aliases:
+                source.variable(name).require_well_read()
+            raise FormulaError(
+                f"The term {code!r} cannot be computed: {type(error).__name__}: {error}"
+            ) from error
+
+    @property
+    def contrast(self) -> Any:
+        """The coding asked for in ``C()``, if any."""
+        return self._coding["contrast"]
+
+    def _compile(self, finder: _ColumnFinder, source: Source) -> None:
+        tree = finder.visit(ast.parse(self.name.strip(), mode="eval").body)
+        self.variables = tuple(finder.aliases)
+        self._aliases = finder.aliases
+        self._names = Portable(finder.names)
+        self._kinds = {name: source.variable(name).take(_NO_ROWS.astype(int)) for name in self.variables}
+        self._is_bare = isinstance(tree, ast.Name)
+        is_boxed = isinstance(tree, ast.Call) and ast.unparse(tree.func) == "C" and bool(tree.args)
+        self.is_raw = self._is_bare or (is_boxed and isinstance(tree.args[0], ast.Name))
+        if not self.variables:
+            eval(ast.unparse(tree), dict(self._names))
+            raise FormulaError(
+                f"The term {self.name!r} reads no column of the data. {source.suggest(self.name)}"
+            )
+
+        present = self._present_rows(source, check_text=self._is_bare)
+        values = {name: source.variable(name).values for name in self.variables}
+        if not present.all():
+            values = {name: column[present] for name, column in values.items()}
+        # Arrays are many times quicker than Series, which only a method call such as x.clip() needs.
+        self._wants_series = False
+        try:
+            self._code = ast.unparse(self._learn(copy.deepcopy(tree), values))
+            result = self._run(self._code, values)
+        except (AttributeError, TypeError):
+            self._wants_series = True
+            self._code = ast.unparse(self._learn(tree, values))
+            result = self._run(self._code, values)
+
+        self._find_levels(result)
+        encoded = self._encode(result)
+        self._require_defined(encoded, present, source)
+        self.observed = self._spread(encoded, present)
+        self.is_rowwise = self.is_raw or self._agrees_on_subset(values, encoded)
+        if not self.is_rowwise and not present.all():
+            raise FormulaError(
+                f"The term {self.name!r} depends on which rows are present, and {source.name_rows(~present)} "
+                "lack its values. Use center() or standardize(), which learn their constants once, or write "
+                "the constant as a number."
+            )
+
+    def _present_rows(self, source: Source, check_text: bool) -> np.ndarray:
+        for name in self.variables:
+            variable = source.variable(name)
+            if variable.missing.all():
+                raise DataError(
+                    f"Column {name!r} has no observed value in its {len(source)} rows. Remove it from the model."
+                )
+            if check_text:
+                variable.require_well_read()
+        present = ~source.any_missing(self.variables)
+        if not present.any():
+            raise DataError(
+                f"The columns {list(self.variables)} of {self.name!r} are never observed together in "
+                f"{len(source)} rows. Remove the term."
+            )
+        return present
+
+    def _learn(self, node: Any, values: Values) -> Any:
+        """Replace each stateful transform, innermost first, by one that has seen `values`."""
+        for call in reversed([child for child in ast.walk(node) if isinstance(child, ast.Call)]):
+            kind = getattr(self._names.get(ast.unparse(call.func)), "__patsy_stateful_transform__", None)
+            if kind is not None:
+                transform, name = kind(), f"_state{len(self._names)}"
+                self._names[name] = transform
+                call.func = ast.Attribute(ast.Name(name, ast.Load()), "memorize_chunk", ast.Load())
+                self._run(ast.unparse(call), values)
+                transform.memorize_finish()
+                call.func.attr = "transform"
+        return node
+
+    def _run(self, code: str, values: Values) -> Any:
+        scope = dict(self._names)
+        for name, alias in self._aliases.items():
+            column = self._kinds[name].decode(values[name])
+            scope[alias] = pd.Series(column) if self._wants_series else column
+        with np.errstate(all="ignore"):
+            return eval(_compiled(code), scope)
+
+    def _find_levels(self, result: Any) -> None:
+        is_boxed = hasattr(result, "contrast")
+        self._coding = Portable(contrast=result.contrast if is_boxed else None)
+        data = result.data if is_boxed else result
+        self.levels: tuple[Any, ...] | None = None
+        is_category = isinstance(getattr(data, "dtype", None), pd.CategoricalDtype)
+        if not (is_boxed or is_category) and np.asarray(data).dtype.kind in "iuf":
+            return
+        seen = pd.Categorical(data).remove_unused_categories().categories.tolist()
+        if len(seen) > MOST_LEVELS:
+            raise SizeLimitError(
+                f"{self.name!r} has {len(seen):,} levels; the limit is {MOST_LEVELS:,}. If it identifies "
+                "subjects or clusters, pass it as groups= instead."
+            )
+        if is_boxed and result.levels is not None:
+            seen = [level for level in result.levels if level in seen]
+        elif all(isinstance(level, bool) for level in seen):
+            seen = [False, True]
+        elif all(isinstance(level, float) and level.is_integer() for level in seen):
+            # NaN turns an integer column to floats; term names must not change with it.
+            seen = [int(level) for level in seen]
+        self.levels = tuple(seen)
+        self._level_index = pd.Index(seen, tupleize_cols=False)
+        kind = self._kinds[self.variables[0]]
+        self._code_of_level = None
+        if self.is_raw and kind.levels is not None:
+            self._code_of_level = self._level_index.get_indexer(pd.Index(kind.levels, tupleize_cols=False))
+
+    def _encode(self, result: Any) -> np.ndarray:
+        if self.levels is None:
+            return np.atleast_2d(np.asarray(result, dtype=float).T)
+        data = result.data if hasattr(result, "contrast") else result
+        if isinstance(data, np.ndarray) and data.dtype.kind in "bf" and self._level_index.dtype.kind in "bif":
+            levels = self._level_index.to_numpy(dtype=float)
+            order = np.argsort(levels)
+            nearest = order[np.searchsorted(levels[order], data).clip(max=len(levels) - 1)]
+            return np.where(levels[nearest] == data, nearest, -1)
+        return self._level_index.get_indexer(pd.Index(data))
+
+    def is_undefined(self, encoded: np.ndarray) -> np.ndarray:
+        """Mark the rows of `encoded` that are missing, infinite or not a known level."""
+        return encoded < 0 if self.levels is not None else ~np.isfinite(encoded).all(axis=0)
+
+    def _require_defined(self, encoded: np.ndarray, present: np.ndarray, source: Source) -> None:
+        if encoded.shape[-1] != present.sum():
+            raise FormulaError(f"The term {self.name!r} does not give one value per row.")
+        undefined = self.is_undefined(encoded)
+        if undefined.any():
+            mask = present.copy()
+            mask[present] = undefined
+            raise DataError(
+                f"The term {self.name!r} is undefined in {source.name_rows(mask)}, where "
+                f"{' and '.join(self.variables)} is observed but outside the term's domain. Correct these "
+                "values, set them to NaN, or change the term."
+            )
+
+    def _spread(self, encoded: np.ndarray, present: np.ndarray) -> np.ndarray:
+        if present.all():
+            return encoded
+        spread = np.full((*encoded.shape[:-1], len(present)), np.nan if self.levels is None else -1)
+        spread[..., present] = encoded
+        return spread
+
+    def _agrees_on_subset(self, values: Values, encoded: np.ndarray) -> bool:
+        """Catch ``x - x.mean()``, ranks and lags, by recomputing on the lowest and the highest few rows."""
+        order = np.argsort(values[self.variables[0]][:2000], kind="stable")
+        size = min(len(order) // 3 + 1, 50)
+        for rows in (order[:size], order[-size:]):
+            try:
+                again = self.evaluate({name: column[rows] for name, column in values.items()})
+            except ValueError:  # pd.qcut, when a subset has too few distinct values
+                return False
+            expected = encoded[..., rows]
+            if not np.allclose(again, expected, rtol=1e-9, atol=1e-12 * np.abs(expected).max()):
+                return False
+        return True
+
+    def evaluate(self, values: Values) -> np.ndarray:
+        """Return the factor at `values`, which hold no NaN, in the form of `observed`."""
+        if self.is_raw:
+            column = values[self.variables[0]]
+            if self.levels is None:
+                return column[None]
+            if self._code_of_level is not None:
+                return self._code_of_level[column.astype(np.intp)]
+            return self._encode(column)
+        return self._encode(self._run(self._code, values))
+
+    def evaluate_source(self, source: Source) -> np.ndarray:
+        """Return the factor on new data, missing where they are."""
+        if not self.is_rowwise:
+            raise FormulaError(
+                f"The term {self.name!r} depends on which rows are present, so it would change its meaning "
+                "on new data. Use center() or standardize(), or compute the column beforehand."
+            )
+        values = {name: _recoded(source, self._kinds[name]) for name in self.variables}
+        present = ~source.any_missing(self.variables)
+        if not present.any():
+            return self._spread(self.observed[..., :0], present)
+        encoded = self.evaluate({name: column[present] for name, column in values.items()})
+        if self.is_raw and self.levels is not None:
+            _require_known_levels(source, self.variables[0], self._spread(encoded, present) < 0, self.levels)
+        self._require_defined(encoded, present, source)
+        return self._spread(encoded, present)
+
+    def take(self, rows: np.ndarray) -> Expression:
+        taken = copy.copy(self)
+        taken.observed = self.observed[..., rows]
+        return taken
+
+
+def _recoded(source: Source, kind: Variable) -> np.ndarray:
+    """Return new data's values of a variable, in the coding that the fitted data had."""
+    variable = source.variable(kind.name)
+    if variable.missing.all() or (kind.levels is None and (variable.levels is None or variable.is_boolean)):
+        return variable.values
+    present = ~variable.missing
+    labels = np.asarray(variable.decode(variable.values[present]))
+    if kind.levels is None:
+        if labels.dtype.kind not in "iuf":
+            raise DataError(f"Column {kind.name!r} was numeric in the fit, but now holds text. Convert it.")
+        codes = labels
+    else:
+        position = {level: code for code, level in enumerate(kind.levels)}
+        codes = pd.Series(labels, dtype=object).map(position.get).to_numpy(dtype=float, na_value=np.nan)
+    values = np.full(len(source), np.nan)
+    values[present] = codes
+    _require_known_levels(source, kind.name, np.isnan(values), kind.levels or ())
+    return values
+
+
+def _require_known_levels(source: Source, name: str, unknown: np.ndarray, levels: tuple[Any, ...]) -> None:
+    unknown = unknown & ~source.variable(name).missing
+    if unknown.any():
+        unseen = source.column(name).iloc[source.rows[unknown]].drop_duplicates().tolist()
+        raise DataError(
+            f"Column {name!r} has the level {unseen[0]!r} in {source.name_rows(unknown)}, which the fit never "
+            f"saw. Use one of {list(levels[:20])}, or NaN."
+        )
+
+
+def columns_read(code: str, source: Source) -> tuple[str, ...]:
+    """Return the raw columns that a factor's code names, without evaluating it."""
+    finder = _ColumnFinder(source, code)
+    try:
+        finder.visit(ast.parse(code.strip(), mode="eval").body)
+    except SyntaxError as error:
+        raise FormulaError(
+            f"The term {code!r} cannot be read. Write a name with spaces as Q('a b')."
+        ) from error
+    return tuple(finder.aliases)

@@ -1,0 +1,76 @@
+"""The left-hand side of a formula, as one number per row."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from smmissing.data.design import ALL_ROWS, Design, Rows, parse_formula
+from smmissing.data.expression import Expression, Values
+from smmissing.data.source import Source
+from smmissing.errors import DataError, FormulaError
+
+
+class Outcome:
+    """The outcome. A two-level one is coded 1 for its second level, the `event`.
+
+    Attributes
+    ----------
+    name : str
+    variables : tuple of str
+        The raw columns that it reads.
+    observed : ndarray
+        Its values, NaN where any of those columns is missing.
+    event : object or None
+        The level coded 1, if the outcome is not numeric.
+    """
+
+    def __init__(self, code: str, source: Source) -> None:
+        self.expression = Expression(code, source)
+        self.name, self.variables = code, self.expression.variables
+        self._raw = {name: source.variable(name).values for name in self.variables}
+        levels = self.expression.levels
+        if levels is not None and len(levels) != 2:
+            raise DataError(
+                f"The outcome {code!r} has {len(levels)} levels, {list(levels[:6])}, in {len(source)} rows. It "
+                f"must be numeric or have two levels: write I({code} == {levels[-1]!r}) for one against the rest."
+            )
+        if levels is None and len(self.expression.observed) != 1:
+            raise FormulaError(f"The outcome {code!r} has several columns. Give one.")
+        self.event: Any = None if levels is None else levels[1]
+        self.observed = self._as_number(self.expression.observed)
+
+    def _as_number(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded[0] if self.event is None else np.where(encoded < 0, np.nan, encoded)
+
+    def values(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
+        """Return the outcome on `rows`, with `values` replacing variables as in `Design.matrix`."""
+        if not values or not any(name in values for name in self.variables):
+            return self.observed[rows]
+        inputs = {name: values[name] if name in values else raw[rows] for name, raw in self._raw.items()}
+        return self._as_number(self.expression.evaluate(inputs))
+
+    def take(self, rows: np.ndarray) -> Outcome:
+        taken = copy.copy(self)
+        taken.expression, taken.observed = self.expression.take(rows), self.observed[rows]
+        taken._raw = {name: values[rows] for name, values in self._raw.items()}
+        return taken
+
+
+def compile_formula(formula: str, source: Source) -> tuple[Outcome, Design]:
+    """Compile both sides of ``outcome ~ terms``."""
+    left, right = parse_formula(formula)
+    if not left:
+        raise FormulaError(f"The formula {formula!r} has no outcome. Write it as 'y ~ x + z'.")
+    if len(left) > 1 or len(left[0]) != 1:
+        raise FormulaError(
+            f"The formula {formula!r} must have one outcome. Write a sum or a difference inside I(). For counts "
+            "of successes and failures, give one row per trial."
+        )
+    if left[0] in right:
+        raise FormulaError(
+            f"The outcome {left[0][0]!r} is also a term of {formula!r}. Remove it from the right."
+        )
+    return Outcome(left[0][0], source), Design(right, source)

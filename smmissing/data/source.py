@@ -1,0 +1,159 @@
+"""The user's frame, read one column at a time."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.columns import Variable, name_rows, read_column
+from smmissing.data.namespace import Namespace
+from smmissing.errors import DataError
+
+
+def as_frame(data: Any) -> pd.DataFrame:
+    """Return a pandas frame that later changes to the user's columns do not reach."""
+    if hasattr(data, "to_pandas"):
+        return pd.DataFrame(data.to_pandas())
+    if isinstance(data, pd.DataFrame):
+        return data.copy(deep=False)
+    if isinstance(data, (dict, pd.Series)):
+        return pd.DataFrame(data)
+    raise DataError(f"data must be a data frame with named columns, not {type(data).__name__}.")
+
+
+class Source:
+    """Typed columns of a frame, on all of its rows or on some.
+
+    Attributes
+    ----------
+    frame : DataFrame
+        The whole input.
+    rows : ndarray
+        Positions in `frame` of the rows that this source holds.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self.frame = as_frame(data)
+        if self.frame.empty:
+            raise DataError("data has no rows or no columns.")
+        self.rows = np.arange(len(self.frame))
+        self.namespace = Namespace()
+        self._is_whole = True
+        self._read: dict[str, Variable] = {}
+        self._taken: dict[str, Variable] = {}
+        # Python normalises identifiers (a micro sign becomes mu), so a formula may spell a name either way.
+        self._labels = {unicodedata.normalize("NFKC", str(label)): label for label in self.frame.columns}
+        self._labels.update({str(label): label for label in self.frame.columns})
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: object) -> bool:
+        return str(name) in self._labels
+
+    @property
+    def index(self) -> pd.Index:
+        return self.frame.index if self._is_whole else self.frame.index[self.rows]
+
+    def name_rows(self, mask: np.ndarray) -> str:
+        """Count the rows in `mask` and give the first few labels, for an error message."""
+        return name_rows(self.index, mask)
+
+    def label(self, name: str) -> Any:
+        """Return the frame's own label for the column `name`."""
+        if name not in self:
+            raise DataError(f"The data have no column {name!r}. {self.suggest(name)}")
+        return self._labels[str(name)]
+
+    def suggest(self, name: str) -> str:
+        """Say what the user may have meant by a column that is not there."""
+        columns = [str(label) for label in self.frame.columns]
+        if any(name in column and set(column) & set(";\t|") for column in columns):
+            return "The columns were not split: read the file again with the right sep=."
+        if close := difflib.get_close_matches(str(name), columns, n=1, cutoff=0.5):
+            return f"Did you mean {close[0]!r}?"
+        if any(column.startswith("Unnamed: ") for column in columns[1:]) or len(columns) == 1:
+            return f"The columns are {columns[:6]}: if the file has title rows, read it again with skiprows=."
+        return f"The columns are {columns[:12]}{' and more' * (len(columns) > 12)}."
+
+    def column(self, name: str) -> pd.Series:
+        """Return the raw column, over the whole frame."""
+        column = self.frame[self.label(name)]
+        if isinstance(column, pd.DataFrame):
+            raise DataError(f"{column.shape[1]} columns are called {name!r}. Rename or drop all but one.")
+        return column
+
+    def variable(self, name: str) -> Variable:
+        """Return the typed column, on this source's rows."""
+        name = str(self.label(name))
+        if name not in self._read:
+            self._read[name] = read_column(name, self.column(name))
+        if self._is_whole:
+            return self._read[name]
+        if name not in self._taken:
+            self._taken[name] = self._read[name].take(self.rows)
+        return self._taken[name]
+
+    def any_missing(self, names: Iterable[str]) -> np.ndarray:
+        """Mark the rows that lack at least one of `names`."""
+        mask = np.zeros(len(self), dtype=bool)
+        for name in names:
+            mask |= self.variable(name).missing
+        return mask
+
+    def all_missing(self, names: Iterable[str]) -> np.ndarray:
+        """Mark the rows that lack every one of `names`."""
+        mask = np.ones(len(self), dtype=bool)
+        for name in names:
+            mask &= self.variable(name).missing
+        return mask
+
+    def take(self, rows: np.ndarray) -> Source:
+        """Return the same columns on the given positions, which may repeat."""
+        taken = copy.copy(self)
+        taken.rows, taken._is_whole, taken._taken = self.rows[rows], False, {}
+        return taken
+
+    def to_series(self, values: np.ndarray, name: str | None = None, fill: float = np.nan) -> pd.Series:
+        """Spread per-row `values` over the input's length, order and index."""
+        spread = np.full(len(self.frame), fill)
+        spread[self.rows] = values
+        return pd.Series(spread, index=self.frame.index, name=name)
+
+    def argument(self, value: Any, role: str) -> pd.Series:
+        """Read a column name, a Series aligned by label, or an array of full length, on this source's rows."""
+        if isinstance(value, str):
+            column = self.column(value)
+        elif isinstance(value, pd.Series):
+            column = self._aligned(value, role)
+        elif np.shape(value) == (len(self.frame),):
+            column = pd.Series(np.asarray(value), index=self.frame.index)
+        else:
+            raise DataError(
+                f"{role} has shape {np.shape(value)}, but the data have {len(self.frame)} rows. "
+                "Give a column name, or one value for every row, incomplete rows included."
+            )
+        return column if self._is_whole else column.iloc[self.rows]
+
+    def _aligned(self, series: pd.Series, role: str) -> pd.Series:
+        index = self.frame.index
+        if series.index.equals(index):
+            return series
+        if not (series.index.is_unique and index.is_unique):
+            raise DataError(
+                f"{role} is in another order than the data, and repeated index labels prevent aligning it. "
+                "Make it a column of the data and give its name."
+            )
+        positions = series.index.get_indexer(index)
+        if (positions < 0).any():
+            raise DataError(
+                f"{role} has no value for {name_rows(index, positions < 0)}. "
+                "Give a Series with the data's index, or a column name."
+            )
+        return series.iloc[positions]
