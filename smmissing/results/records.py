@@ -1,0 +1,137 @@
+"""The frozen records that a result is built from, and the protocols that plug into them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+
+class DfRule(Protocol):
+    """Degrees of freedom that depend on the contrast, as Barnard-Rubin's and Satterthwaite's do."""
+
+    def each(self, contrasts: np.ndarray) -> np.ndarray:
+        """The df of each row of `contrasts`, which may have a million rows."""
+
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        """The covariance and denominator df for an F test of two or more independent contrasts.
+
+        `cov` is the contrasts' usual covariance; most rules return it as it is.
+        """
+
+
+@dataclass(frozen=True)
+class ConstantDf:
+    """The same degrees of freedom for every contrast."""
+
+    value: float
+
+    def each(self, contrasts: np.ndarray) -> np.ndarray:
+        return np.full(len(contrasts), self.value)
+
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        return cov, self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """Named estimates, their covariance, and their df: a number (infinite for z tests) or a rule."""
+
+    names: Sequence[str]
+    params: np.ndarray
+    cov: np.ndarray
+    df: float | DfRule = np.inf
+
+    @property
+    def df_rule(self) -> DfRule:
+        return ConstantDf(float(self.df)) if isinstance(self.df, int | float | np.number) else self.df
+
+    def variances(self, contrasts: np.ndarray) -> np.ndarray:
+        """The variance of each row of `contrasts` times the parameters."""
+        return np.maximum(np.einsum("ij,ij->i", contrasts @ self.cov, contrasts), 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a summary says about a fit. Fields left as None are not shown.
+
+    Attributes
+    ----------
+    title : str
+        The kind of model, such as "Generalized linear model".
+    method : str
+        The value of ``fit(method=...)``.
+    outcome, event : str
+        The outcome's name and, when it is binary, the level that counts as 1.
+    nobs, nobs_supplied, nobs_complete : int
+        Rows used, rows supplied, and rows with every variable of the formula observed.
+    helpers : mapping
+        A label and a text for each helper model, such as ``{"Response model": "logit, y + z"}``.
+    assumption : str
+        One line on what must be true of the missingness.
+    notes : sequence of str
+        Automatic repairs and other remarks.
+    statistics : mapping
+        Further entries for the head of the summary, such as ``{"Log-likelihood": -31.2}``.
+    exponentiated : str
+        What exp(coefficient) is, such as "odds ratio".
+    """
+
+    title: str
+    method: str
+    formula: str | None = None
+    outcome: str | None = None
+    event: str | None = None
+    family: str | None = None
+    link: str | None = None
+    cov_type: str | None = None
+    nobs: int | None = None
+    nobs_supplied: int | None = None
+    nobs_complete: int | None = None
+    clusters: int | None = None
+    helpers: Mapping[str, str] = field(default_factory=dict)
+    seed: int | str | None = None
+    assumption: str | None = None
+    notes: Sequence[str] = ()
+    statistics: Mapping[str, float | str] = field(default_factory=dict)
+    exponentiated: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One table of a summary. Numbers are formatted when it is shown; text is escaped.
+
+    `header` and `index` say whether the frame's column and row labels are shown, and `rules` lists
+    the rows that have a line above them.
+    """
+
+    frame: pd.DataFrame
+    title: str | None = None
+    header: bool = True
+    index: bool = True
+    rules: Sequence[int] = ()
+
+
+class Predictor(Protocol):
+    """Turns new rows into a linear predictor's inputs."""
+
+    @property
+    def family(self) -> Any:
+        """Has ``mean(eta)`` and ``link.derivative(eta)``, the slope of the mean in eta."""
+
+    def linear(self, data: Any, **inputs: Any) -> tuple[pd.Index, np.ndarray, Any]:
+        """The index, design and offset of `data`, or of the model's own rows when it is None.
+
+        The design has NaN in rows where an input is missing. The offset may be a number or None.
+        """
+
+
+@dataclass(frozen=True)
+class ModelNames:
+    """Stands in for the model of a result that has none; table packages read these names."""
+
+    endog_names: str
+    exog_names: list[str]
