@@ -15,6 +15,14 @@ from smmissing.results.base import Results
 from smmissing.results.records import Description, Estimates, Predictor
 
 
+def require_several(m: int) -> None:
+    """Refuse a single imputation, whose standard errors would ignore what is missing."""
+    if m < 2:
+        raise DataError(
+            f"Pooling needs at least 2 imputations to measure how they vary; got {m}. Use m=20 or more."
+        )
+
+
 class PooledResults(Results):
     """Estimates pooled by Rubin's rules, with Barnard-Rubin df and D1 joint tests.
 
@@ -45,11 +53,7 @@ class PooledResults(Results):
         terms: Mapping[str, slice] | None = None,
         predictor: Predictor | None = None,
     ) -> None:
-        if len(params) < 2:
-            raise DataError(
-                f"Pooling needs at least 2 imputations to measure how they vary; got {len(params)}. "
-                "Use m=20 or more."
-            )
+        require_several(len(params))
         self.rubin = Rubin(np.asarray(params, dtype=float), np.asarray(covs, dtype=float), float(df_complete))
         self.imputations = imputations
         super().__init__(
