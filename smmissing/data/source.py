@@ -120,6 +120,18 @@ class Source:
         taken.rows, taken._is_whole, taken._taken = self.rows[rows], False, {}
         return taken
 
+    def with_variable(self, name: str, values: np.ndarray) -> tuple[Source, str]:
+        """Return a source that also holds `values`, and the name, free of clashes, that formulas can use."""
+        while name in self:
+            name += "_"
+        extended = copy.copy(self)
+        spread = np.full(len(self.frame), np.nan)
+        spread[self.rows] = values
+        extended._labels = {**self._labels, name: name}
+        extended._read = {**self._read, name: Variable(name, spread)}
+        extended._taken = {**self._taken, name: Variable(name, values)}
+        return extended, name
+
     def to_series(self, values: np.ndarray, name: str | None = None, fill: float = np.nan) -> pd.Series:
         """Spread per-row `values` over the input's length, order and index."""
         spread = np.full(len(self.frame), fill)
