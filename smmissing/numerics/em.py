@@ -37,17 +37,16 @@ class Maximum:
 
 
 class FlatLikelihoodError(IdentificationError):
-    """The likelihood has no curvature along `direction`, a unit vector in standardised parameters."""
+    """At `theta` the likelihood has no curvature along `direction`, a unit vector in scaled parameters."""
 
-    def __init__(self, direction: np.ndarray) -> None:
-        super().__init__(
-            "The likelihood is flat at its maximum, so the data do not determine every parameter. "
-            "Simplify the model, or drop variables that are rarely observed together."
-        )
-        self.direction = direction
+    theta: np.ndarray
+    direction: np.ndarray
 
-    def __reduce__(self) -> tuple[type, tuple[np.ndarray]]:
-        return type(self), (self.direction,)
+
+class NoMaximumError(ConvergenceError):
+    """The likelihood was still rising at `theta`."""
+
+    theta: np.ndarray
 
 
 class _Path:
@@ -124,7 +123,7 @@ def maximize(
     ------
     FlatLikelihoodError
         The gradient vanishes where the information is not positive definite.
-    ConvergenceError
+    NoMaximumError
         No maximum was found inside the parameter space.
     """
     path = _Path(likelihood, np.asarray(start, dtype=float))
@@ -146,15 +145,22 @@ def maximize(
             # Leave a saddle along its rising direction; on a ridge there is none.
             escape = 0.1 * curvature.scale * curvature.weakest
             if not (path.add(escape) or path.add(-escape)) or np.diff(path.history[-2:]) < 1e-7:
-                raise FlatLikelihoodError(curvature.weakest)
+                flat = FlatLikelihoodError(
+                    "The likelihood is flat at its maximum, so the data do not determine every parameter. "
+                    "Simplify the model, or drop variables that are rarely observed together."
+                )
+                flat.theta, flat.direction = path.theta, curvature.weakest
+                raise flat
         elif moved and curvature.weakest is None:
             _reuse(curvature, path, distance)
         elif not (path.run_em(em_steps) or moved):
             break
-    raise ConvergenceError(
+    rising = NoMaximumError(
         "The likelihood has no maximum inside the parameter space: it keeps rising towards a boundary. "
         "Simplify the model, or drop variables that are rarely observed."
     )
+    rising.theta = path.theta
+    raise rising
 
 
 def _reuse(curvature: _Curvature, path: _Path, distance: float) -> None:

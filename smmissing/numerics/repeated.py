@@ -136,20 +136,21 @@ class Satterthwaite:
     root: np.ndarray  # root @ root.T is the coefficients' covariance
     slopes: np.ndarray  # P_j, for covariance parameters made uncorrelated with unit variance
 
-    def df(self, contrasts: np.ndarray) -> np.ndarray:
+    def each(self, contrasts: np.ndarray) -> np.ndarray:
         """One value for each row of `contrasts`."""
         rows = contrasts @ self.root
-        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-        return 2 / sum((rows @ slope * rows).sum(axis=1) ** 2 for slope in self.slopes)
+        spread = np.sum([(rows @ slope * rows).sum(axis=1) ** 2 for slope in self.slopes], axis=0)
+        twice_squared = 2 * (rows**2).sum(axis=1) ** 2
+        return np.divide(twice_squared, spread, out=np.full(len(rows), np.inf), where=spread > 0)
 
-    def joint_df(self, contrasts: np.ndarray) -> float:
-        """The denominator df of the F test of linearly independent rows (Fai and Cornelius 1996)."""
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        """`cov` as it is, and the denominator df of the F test (Fai and Cornelius 1996)."""
         directions = np.linalg.svd(contrasts @ self.root, full_matrices=False)[0]
-        df = self.df(directions.T @ contrasts)
+        df = self.each(directions.T @ contrasts)
         if df.min() <= 2:
-            return float(df.min())
+            return cov, float(df.min())
         mean = (df / (df - 2)).sum()
-        return float(2 * mean / (mean - len(df)))
+        return cov, float(2 * mean / (mean - len(df)))
 
 
 @dataclass(frozen=True)

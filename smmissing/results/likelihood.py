@@ -1,0 +1,130 @@
+"""Results of maximum likelihood: information criteria and likelihood-ratio tests."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from smmissing.errors import IdentificationError
+from smmissing.results.base import Results
+from smmissing.results.records import Description, Estimates
+
+
+class RatioTest(NamedTuple):
+    """A chi-square test. It unpacks as statsmodels' ``compare_lr_test`` does."""
+
+    statistic: float
+    pvalue: float
+    df: int
+
+    @classmethod
+    def of(cls, statistic: float, df: int) -> RatioTest:
+        statistic = max(float(statistic), 0.0)
+        return cls(statistic, float(special.chdtrc(df, statistic)), int(df))
+
+
+def fingerprint(modelled: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Digest the observed values of each variable whose density is in a likelihood, in any row order."""
+    return {name: int(pd.util.hash_array(x[~np.isnan(x)] + 0.0).sum()) for name, x in modelled.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodFit:
+    """A maximised likelihood.
+
+    Attributes
+    ----------
+    history : ndarray
+        The log-likelihood after each step, on the scale of the data. The last is the maximum.
+    n_params : int
+        All free parameters, those of helper models included.
+    sample_size : int
+        The n of BIC.
+    data : mapping
+        From `fingerprint`.
+    no_ratio_test : str, optional
+        Why likelihood-ratio tests do not hold for this fit, such as "it has sampling weights".
+    """
+
+    history: np.ndarray
+    n_params: int
+    sample_size: int
+    data: Mapping[str, int]
+    no_ratio_test: str | None = None
+
+
+class LikelihoodResults(Results):
+    """A fit by maximum likelihood. Other keywords are those of `Results`.
+
+    Attributes
+    ----------
+    llf : float
+        The log-likelihood of the observed data, with all constants.
+    aic, bic : float
+        These count every parameter, those of helper models included.
+    history : ndarray
+        The log-likelihood after each step.
+    """
+
+    def __init__(
+        self, estimates: Estimates, description: Description, fit: LikelihoodFit, **rest: Any
+    ) -> None:
+        self.likelihood, self.history, self.llf = fit, fit.history, float(fit.history[-1])
+        self.aic = -2 * self.llf + 2 * fit.n_params
+        self.bic = -2 * self.llf + float(np.log(fit.sample_size)) * fit.n_params
+        criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
+        statistics = {**description.statistics, **{name: f"{value:.2f}" for name, value in criteria.items()}}
+        super().__init__(estimates, replace(description, statistics=statistics), **rest)
+
+    def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
+        """Test a smaller model that is nested in this one and fitted to the same data.
+
+        Parameters
+        ----------
+        restricted : LikelihoodResults
+
+        Returns
+        -------
+        RatioTest
+            ``statistic``, ``pvalue`` and ``df``.
+        """
+        if not isinstance(restricted, LikelihoodResults):
+            raise TypeError("A likelihood-ratio test needs two fits by method='ml'.")
+        full, small = self.likelihood, restricted.likelihood
+        if reason := full.no_ratio_test or small.no_ratio_test:
+            raise IdentificationError(f"The likelihood-ratio test does not hold: {reason}. Use wald_test.")
+        differing = sorted({name for name, _ in set(full.data.items()) ^ set(small.data.items())})
+        if differing:
+            raise IdentificationError(
+                f"The two likelihoods are of different data: they differ in {differing}. Both fits must "
+                "model the same values of the same variables, incomplete covariates included. Use wald_test."
+            )
+        df, statistic = full.n_params - small.n_params, 2 * (self.llf - restricted.llf)
+        if df <= 0 or statistic < -1e-4 or not self._spans(restricted):
+            raise IdentificationError(
+                f"The fit given ({small.n_params} parameters, log-likelihood {restricted.llf:.2f}) is not "
+                f"nested in this one ({full.n_params}, {self.llf:.2f}). Call compare_lr_test on the larger "
+                "model, or compare aic."
+            )
+        return RatioTest.of(statistic, df)
+
+    def _spans(self, other: LikelihoodResults) -> bool:
+        """Whether this regression can match the other's, as far as their rows can be lined up."""
+        kinds = {(r.description.title, r.description.family, r.description.link) for r in (self, other)}
+        if len(kinds) > 1 or self.predictor is None or other.predictor is None:
+            return len(kinds) == 1
+        (index, exog, _), (other_index, other_exog, _) = (
+            p.linear(None) for p in (self.predictor, other.predictor)
+        )
+        if not index.equals(other_index):
+            return True
+        both = np.hstack([exog, other_exog])
+        both = both[~np.isnan(both).any(axis=1)]
+        both = both / (np.linalg.norm(both, axis=0) + np.finfo(float).tiny)
+        mine, theirs = np.hsplit(both, [exog.shape[1]])
+        return bool(np.linalg.norm(theirs - mine @ np.linalg.lstsq(mine, theirs, rcond=None)[0]) < 1e-6)
