@@ -1,0 +1,267 @@
+"""Generalised linear models on arrays, and their covariances."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from smmissing.errors import ConvergenceError, DataError, IdentificationError
+from smmissing.numerics.families import Family
+from smmissing.numerics.newton import Solution, maximize
+from smmissing.numerics.sandwich import Block, Sandwich, cluster_grams, row_leverage, sandwich
+from smmissing.numerics.scaling import Whitening, gram, whiten
+from smmissing.numerics.separation import check_separation
+
+COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
+# A negative binomial with this alpha is a Poisson for every purpose.
+SMALLEST_ALPHA = 1e-8
+_ROWS_PER_BLOCK = 8192
+
+
+@dataclass(frozen=True)
+class GLMFit:
+    """A fitted GLM. It holds the whitened design ``Z``, so keep its numbers and let it go.
+
+    ``gamma`` and ``information`` (observed, weighted, at unit dispersion, penalty included) are
+    on the scale of ``Z``. ``family`` carries the estimated ``alpha`` of a negative binomial.
+    """
+
+    family: Family
+    whitening: Whitening
+    Z: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray | None
+    gamma: np.ndarray
+    eta: np.ndarray
+    information: np.ndarray
+
+    @property
+    def params(self) -> np.ndarray:
+        """The coefficients of ``X``."""
+        return self.whitening.transform @ self.gamma
+
+    @property
+    def df_resid(self) -> int:
+        """Rows less coefficients."""
+        return len(self.y) - len(self.gamma)
+
+    @property
+    def dispersion(self) -> float:
+        """Pearson's estimate, as in statsmodels (weights scaled to mean one); else 1."""
+        if not self.family.has_dispersion:
+            return 1.0
+        mu = self.family.mean(self.eta)
+        pearson = np.average((self.y - mu) ** 2 / self.family.variance(mu), weights=self.weights)
+        return float(pearson * len(self.y) / max(self.df_resid, 1))
+
+    def covariance(self, cov_type: str = "nonrobust", groups: np.ndarray | None = None) -> np.ndarray:
+        """The covariance of ``params``.
+
+        ``nonrobust`` inverts the expected information; with ``weights`` it means ``HC0``, and
+        with ``groups`` (integer codes) a clustered sandwich. See :meth:`sandwich`.
+        """
+        if cov_type != "nonrobust" or groups is not None or self.weights is not None:
+            return self.sandwich(cov_type, groups).cov
+        self._require_spare_rows()
+        canonical = self.family.link == self.family.natural and self.family.name in _CANONICAL
+        expected = self.information if canonical else gram(self.Z, self.family.fisher(self.eta))
+        return self.whitening.covariance(self.dispersion * np.linalg.inv(expected))
+
+    def sandwich(self, cov_type: str = "HC0", groups: np.ndarray | None = None) -> Sandwich:
+        """The robust covariance of ``params``, with the observed information as bread.
+
+        With ``groups``, ``HC2`` and ``HC3`` correct for each cluster's leverage, and the other
+        types use statsmodels' factor G/(G-1) (n-1)/(n-k).
+        """
+        if cov_type not in COV_TYPES:
+            raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
+        self._require_spare_rows()
+        n, weights = len(self.y), 1.0 if self.weights is None else self.weights
+        scores = self.Z * (weights * self.family.score(self.y, self.eta))[:, None]
+        blocks = [Block("glm", scores, {"glm": -self.information})]
+        if cov_type in ("HC2", "HC3"):
+            # Hat values use the expected information, as in R.
+            fisher = weights * self.family.fisher(self.eta)
+            leverage = (
+                row_leverage(self.Z, fisher) if groups is None else cluster_grams(self.Z, fisher, groups)
+            )
+            whitened = sandwich(blocks, groups=groups, leverage=leverage, root=cov_type == "HC2")
+        elif groups is not None:
+            whitened = sandwich(blocks, groups=groups, cluster_factor=True).scaled((n - 1) / self.df_resid)
+        else:
+            whitened = sandwich(blocks).scaled(n / self.df_resid if cov_type == "HC1" else 1.0)
+        return whitened.transformed(self.whitening.transform)
+
+    def _require_spare_rows(self) -> None:
+        if self.df_resid < 1:
+            raise IdentificationError(
+                f"The model has {len(self.gamma)} coefficients but only {len(self.y)} usable rows, "
+                "which leaves nothing to estimate their errors from. Use fewer terms."
+            )
+
+
+_CANONICAL = ("gaussian", "binomial", "poisson")
+
+
+def fit_glm(
+    X: np.ndarray,
+    y: np.ndarray,
+    family: Family,
+    weights: np.ndarray | None = None,
+    offset: np.ndarray | None = None,
+    start: np.ndarray | None = None,
+    *,
+    penalty: float | np.ndarray = 0.0,
+    names: Sequence[str] | None = None,
+    drop_aliased: bool = False,
+    tol: float = 1e-12,
+) -> GLMFit:
+    """Fit a GLM by maximum likelihood.
+
+    Parameters
+    ----------
+    X, y, family, offset
+        The model, with no missing values.
+    weights
+        Positive multipliers of each row's log density.
+    start
+        Coefficients to start from.
+    penalty
+        The precision of a normal prior centred on zero: a matrix for the coefficients of ``X``,
+        or a number for the whitened ones, which makes it free of units.
+    names
+        Column names for error messages.
+    drop_aliased
+        Give zero coefficients to columns that depend on earlier ones, instead of an error.
+    tol
+        The squared distance, in standard errors, from which one last step is taken. From a warm
+        start, ``1e-2`` needs two Hessians and leaves an error far below Monte Carlo noise.
+
+    Raises
+    ------
+    CollinearityError, SeparationError, ConvergenceError
+    """
+    whitening = whiten(X, names=names, drop_aliased=drop_aliased)
+    Z, transform = whitening.apply(X), whitening.transform
+    ridge = transform.T @ penalty @ transform if np.ndim(penalty) else penalty * np.eye(Z.shape[1])
+    likelihood = _Likelihood(Z, y, family, weights, offset, ridge)
+    # Stop early enough that a separated model's information can still be inverted.
+    solution = likelihood.solve(None if start is None else whitening.inverse @ start, max(tol, 1e-7))
+    if family.discrete and (not solution.converged or np.abs(Z @ solution.step).max() > 5e-3):
+        if tol > 1e-7 and np.abs(Z @ solution.step).max() > 2e-2:
+            solution = likelihood.solve(solution.x, 1e-7)
+        if not ridge.any():
+            gap = np.abs(y - family.mean(likelihood.eta(solution.x)))
+            edge = (y == 0) | ((y == 1) & (family.name == "binomial"))
+            check_separation(X, y, edge & (gap < 1e-4), whitening, names)
+    if solution.converged and solution.gradient @ solution.step > tol:
+        solution = likelihood.solve(solution.x, tol)
+    if solution.converged and family.estimates_alpha:
+        likelihood, solution = _estimate_alpha(likelihood, solution, tol)
+    if not solution.converged:
+        raise ConvergenceError(
+            f"The {family.name} model with the {family.link.name} link found no maximum at which every "
+            "fitted mean is valid. Try the log link for a positive outcome, or logit for a binary one."
+        )
+    information = solution.information * likelihood.unit
+    return GLMFit(
+        likelihood.family, whitening, Z, y, weights, solution.x, likelihood.eta(solution.x), information
+    )
+
+
+@dataclass
+class _Likelihood:
+    """The log-likelihood of the whitened coefficients, divided by ``unit`` to free it of units."""
+
+    Z: np.ndarray
+    y: np.ndarray
+    family: Family
+    weights: np.ndarray | None
+    offset: np.ndarray | None
+    ridge: np.ndarray
+    unit: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.centre = float(np.average(self.y, weights=self.weights))
+        self.unit = 1.0 if self.weights is None else float(self.weights.mean())
+        if self.family.has_dispersion:
+            self.unit *= float(np.var(self.y) / self.family.variance(self.centre)) or 1.0
+
+    def eta(self, gamma: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
+        eta = self.Z[rows] @ gamma
+        return eta if self.offset is None else eta + self.offset[rows]
+
+    def __call__(self, gamma: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        gradient, information = -self.ridge @ gamma, self.ridge.copy()
+        value = gamma @ gradient / 2
+        for first in range(0, len(self.y), _ROWS_PER_BLOCK):
+            rows = slice(first, first + _ROWS_PER_BLOCK)
+            eta, y = self.eta(gamma, rows), self.y[rows]
+            kernel = self.family.kernel(y, eta)
+            value += kernel.sum() if self.weights is None else kernel @ self.weights[rows]
+            if not np.isfinite(value):
+                return -np.inf, gradient, information
+            score, curvature = self.family.derivatives(y, eta)
+            if self.weights is not None:
+                score, curvature = score * self.weights[rows], curvature * self.weights[rows]
+            gradient += score @ self.Z[rows]
+            information += gram(
+                self.Z[rows], None if self.family.linear and self.weights is None else curvature
+            )
+        return value / self.unit, gradient / self.unit, information / self.unit
+
+    def solve(self, start: np.ndarray | None, tol: float) -> Solution:
+        """Maximise from the first valid starting point."""
+        with np.errstate(all="ignore"):
+            for gamma in self._starts(start):
+                solution = maximize(self, gamma, tol=tol)
+                if solution.converged or (solution.iterations > 1 and gamma is not start):
+                    break
+        return solution
+
+    def _starts(self, given: np.ndarray | None) -> Iterator[np.ndarray]:
+        if given is not None:
+            yield given
+        n, p = self.Z.shape
+        if n > 5000 * p and not self.family.linear:
+            # A fit to a thinned sample saves half of the passes over a large one.
+            weights, offset = (None if a is None else a[::23] for a in (self.weights, self.offset))
+            thinned = _Likelihood(
+                np.asfortranarray(self.Z[::23]), self.y[::23], self.family, weights, offset, 1e-2 * np.eye(p)
+            )
+            yield thinned.solve(None, 1.0).x
+        centre = 0.5 if self.family.name == "binomial" else self.centre
+        shift = 0.0 if self.offset is None else self.offset
+        for mu in (self.y if self.family.linear else (self.y + centre) / 2, np.full(n, self.centre)):
+            yield (self.family.link.apply(mu) - shift) @ self.Z / n
+        yield np.zeros(p)
+
+
+def _estimate_alpha(likelihood: _Likelihood, solution: Solution, tol: float) -> tuple[_Likelihood, Solution]:
+    """Alternate between alpha and the coefficients, which is quick because they are orthogonal."""
+    y, family = likelihood.y, likelihood.family
+    weights = np.ones(len(y)) if likelihood.weights is None else likelihood.weights / likelihood.unit
+
+    def objective(log_alpha: np.ndarray) -> tuple[Any, Any, Any]:
+        trial = family.with_alpha(np.exp(np.clip(log_alpha[0], -25, 25)))
+        score, curvature = trial.dispersion_score(y, eta), trial.dispersion_curvature(y, eta)
+        return (
+            weights @ trial.log_density(y, eta),
+            np.array([weights @ score]),
+            np.array([[weights @ curvature]]),
+        )
+
+    for _ in range(50):
+        before, eta = solution.x, likelihood.eta(solution.x)
+        mu = family.mean(eta)
+        alpha = weights @ ((y - mu) ** 2 - y) / (weights @ mu**2)
+        if alpha > SMALLEST_ALPHA:
+            alpha = np.exp(maximize(objective, np.log([alpha]), tol=max(tol, 1e-8)).x[0])
+        likelihood = replace(likelihood, family=family.with_alpha(max(alpha, SMALLEST_ALPHA)))
+        solution = likelihood.solve(before, tol)
+        if (solution.x - before) @ solution.information @ (solution.x - before) < max(tol, 1e-10):
+            break
+    return likelihood, solution

@@ -1,0 +1,184 @@
+"""The one sandwich: covariances of stacked estimating equations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from smmissing.errors import IdentificationError, SizeLimitError
+from smmissing.numerics.scaling import gram
+
+MAX_CLUSTER_VALUES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """Estimating equations for one named set of parameters.
+
+    Attributes
+    ----------
+    name
+        The name of this block's parameters.
+    scores
+        One row per unit and one column per parameter, at the solution.
+    jacobian
+        The derivative of the summed scores in each block's parameters, by name; those left out
+        are zero. For a likelihood, the block's own is *minus* the information.
+    rows
+        The distinct units that ``scores`` belongs to (positions or a mask), if not all.
+    """
+
+    name: str
+    scores: np.ndarray
+    jacobian: Mapping[str, np.ndarray]
+    rows: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """A covariance, and each row's influence, with ``estimate - truth ~ influence.sum(axis=0)``.
+
+    ``influence`` includes the correction for row leverage, but not that for cluster leverage,
+    nor any constant factor.
+    """
+
+    cov: np.ndarray
+    influence: np.ndarray
+    n_clusters: int | None = None
+
+    def scaled(self, factor: float) -> Sandwich:
+        """With the covariance multiplied by a small-sample factor."""
+        return replace(self, cov=self.cov * factor)
+
+    def transformed(self, matrix: np.ndarray) -> Sandwich:
+        """For the parameters ``matrix @ theta``."""
+        cov = matrix @ self.cov @ matrix.T
+        return replace(self, cov=(cov + cov.T) / 2, influence=self.influence @ matrix.T)
+
+
+def influence(blocks: Sequence[Block], target: str | Sequence[str] | None = None) -> np.ndarray:
+    """Each row's influence on the ``target`` blocks' parameters; by default the last block's.
+
+    At least one block must cover all rows.
+    """
+    ends = np.cumsum([block.scores.shape[1] for block in blocks])
+    spans = {b.name: slice(end - b.scores.shape[1], end) for b, end in zip(blocks, ends, strict=True)}
+    jacobian = np.zeros((ends[-1], ends[-1]))
+    for block in blocks:
+        for name, derivative in block.jacobian.items():
+            jacobian[spans[block.name], spans[name]] = derivative
+    names = [blocks[-1].name] if target is None else [target] if isinstance(target, str) else target
+    inverse = _inverse(jacobian)
+    bread = -np.vstack([inverse[spans[name]] for name in names])
+    whole, *others = sorted(blocks, key=lambda block: block.rows is not None)
+    total = bread[:, spans[whole.name]] @ whole.scores.T
+    for block in others:
+        total[:, slice(None) if block.rows is None else block.rows] += (
+            bread[:, spans[block.name]] @ block.scores.T
+        )
+    return total.T
+
+
+def sandwich(
+    blocks: Sequence[Block],
+    target: str | Sequence[str] | None = None,
+    *,
+    groups: np.ndarray | None = None,
+    leverage: np.ndarray | None = None,
+    root: bool = False,
+    cluster_factor: bool = False,
+) -> Sandwich:
+    """The covariance of the ``target`` blocks' parameters, allowing for all the others.
+
+    Parameters
+    ----------
+    blocks, target
+        As for :func:`influence`.
+    groups
+        Each row's cluster, as integers from zero; codes may be unused.
+    leverage
+        For HC3, either each row's leverage in the target equations (:func:`row_leverage`), or
+        each cluster's share of their Jacobian, of either sign, as a (clusters, p, p) array
+        (:func:`cluster_grams`). Without ``groups``, each row is then a cluster.
+    root
+        Correct by the square root of the leverage factor, which gives HC2.
+    cluster_factor
+        Multiply by G/(G-1) when there are ``groups``.
+    """
+    rows = influence(blocks, target)
+    if leverage is not None and leverage.ndim == 1:
+        # A row that fixes a coefficient by itself has no residual to inflate.
+        room = np.where(leverage < 1 - 1e-8, 1 - leverage, 1.0)
+        rows /= (np.sqrt(room) if root else room)[:, None]
+    units = rows if groups is None else cluster_sums(rows, groups)
+    count = None if groups is None else int(np.count_nonzero(np.bincount(groups)))
+    if count is not None and count < 2:
+        raise IdentificationError(
+            "A clustered covariance needs at least two clusters; the rows used have one."
+        )
+    if leverage is not None and leverage.ndim == 3:
+        units = (_without_half_own_pull if root else _without_own_pull)(units, leverage)
+    factor = count / (count - 1) if count and cluster_factor else 1.0
+    return Sandwich(factor * (units.T @ units), rows, count)
+
+
+def row_leverage(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Hat values of equations whose Jacobian is ``-X.T @ diag(weights) @ X``."""
+    return weights * np.einsum("ji,ji->i", _inverse(gram(X, weights)) @ X.T, X.T)
+
+
+def cluster_sums(values: np.ndarray, groups: np.ndarray, size: int = 0) -> np.ndarray:
+    """Sum the rows of a matrix by cluster, giving at least ``size`` rows."""
+    return np.column_stack([np.bincount(groups, column, size) for column in values.T])
+
+
+def cluster_grams(X: np.ndarray, weights: Any, groups: np.ndarray, size: int = 0) -> np.ndarray:
+    """Each cluster's ``X.T @ diag(weights) @ X``, for at least ``size`` clusters."""
+    from scipy.sparse import csc_array
+
+    n, p = X.shape
+    size = max(size, int(groups.max(initial=0)) + 1)
+    if size * p * p > MAX_CLUSTER_VALUES:
+        raise SizeLimitError(
+            f"The leverage correction for {size} clusters and {p} coefficients needs {size * p * p:,} "
+            f"values; the limit is {MAX_CLUSTER_VALUES:,}. Use cov_type='HC0'."
+        )
+    X, pointers = np.ascontiguousarray(X), np.arange(n + 1)
+    return np.stack([csc_array((weights * x, groups, pointers), shape=(size, n)) @ X for x in X.T], axis=1)
+
+
+def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Multiply each cluster's influence by the inverse of one minus its leverage matrix."""
+    total = shares.sum(axis=0)
+    spread = np.sqrt((units**2).sum(axis=0))
+    spread[spread == 0] = 1.0
+    inverse, identity = _inverse(total) / spread[:, None], np.eye(len(total))
+    corrected, size = units / spread, max(2**20 // total.size, 1)
+    for start in range(0, len(units), size):
+        part = corrected[start : start + size, :, None]
+        pull = inverse @ shares[start : start + len(part)] * spread
+        room = (identity - pull).transpose(0, 2, 1)
+        # The ridge leaves uncorrected any direction that one cluster fixes by itself.
+        part += np.linalg.solve(room @ (identity - pull) + 1e-11 * identity, room @ (pull @ part))
+    return corrected * spread
+
+
+def _without_half_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The same with the inverse square root, which needs positive semidefinite shares."""
+    basis = np.linalg.cholesky(_inverse(shares.sum(axis=0)))
+    pulls, axes = np.linalg.eigh(basis.T @ shares[: len(units)] @ basis)
+    along = np.einsum("gji,gj->gi", axes, units @ np.linalg.inv(basis).T)
+    along /= np.sqrt(np.where(pulls < 1 - 1e-8, 1 - pulls, 1.0))
+    return np.einsum("gij,gj->gi", axes, along) @ basis.T
+
+
+def _inverse(matrix: np.ndarray) -> np.ndarray:
+    try:
+        return np.linalg.inv(matrix)
+    except np.linalg.LinAlgError:
+        raise IdentificationError(
+            "The estimating equations do not determine every parameter: their Jacobian is singular."
+        ) from None
