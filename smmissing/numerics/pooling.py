@@ -167,11 +167,16 @@ class BootstrapImputed:
         """The covariance of the mean, with the sampling part cut off at zero in every direction."""
         between, within = self._parts()
         resamples = len(self.params)
+        # Whitening first makes the cut independent of the covariates' units and origins.
         unit = np.sqrt(np.diag(between + within))
-        unit = np.outer(*[np.where(unit > 0, unit, 1.0)] * 2)
+        unit = np.where(unit > 0, unit, 1.0)
+        spread, axes = np.linalg.eigh((between + within) / np.outer(unit, unit))
+        varies = spread > 1e-14
+        whiten = axes[:, varies] / np.sqrt(spread[varies]) / unit[:, None]
         floor = within / resamples
-        values, vectors = np.linalg.eigh((between - within - floor) / unit)
-        return (vectors * np.maximum(values, 0.0)) @ vectors.T * unit + floor
+        values, vectors = np.linalg.eigh(whiten.T @ (between - within - floor) @ whiten)
+        back = (axes[:, varies] * np.sqrt(spread[varies]) * unit[:, None]) @ vectors
+        return between - within - (back * np.minimum(values, 0.0)) @ back.T
 
     def each(self, contrasts: np.ndarray) -> np.ndarray:
         """Satterthwaite's df of each contrast."""

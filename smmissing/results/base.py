@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
+from statsmodels.base.wrapper import ResultsWrapper
 
 from smmissing.results import hypotheses, layout
 from smmissing.results.prediction import Prediction
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from smmissing.results.summary import Summary
 
 
-class Results:
+class Results(ResultsWrapper):
     """Estimates with their tests, intervals, predictions and summary, under statsmodels' names.
 
     Parameters
@@ -34,6 +35,10 @@ class Results:
     -----
     A subclass may override `conf_int`, `_test_columns`, `_extra_columns` and `_extra_tables`.
     """
+
+    # The base class is how stargazer knows a result. Nothing is wrapped, so its forwarding is undone.
+    __getattribute__ = object.__getattribute__
+    __dir__ = object.__dir__
 
     def __init__(
         self,

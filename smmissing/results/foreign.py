@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.results.base import Results
-from smmissing.results.records import Description
+from smmissing.results.records import Description, Estimates
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ def _design_terms(model: Any, names: list[str]) -> tuple[dict[str, slice], dict[
 
 
 def _read_statsmodels(result: Any) -> Fit:
-    model = getattr(result, "model", None)
+    model: Any = getattr(result, "model", None)
     names = _statsmodels_names(result, model)
     params = np.asarray(result.params, dtype=float).ravel(order="F")
     cov = np.asarray(result.cov_params(), dtype=float).reshape(len(params), len(params))
@@ -126,9 +126,19 @@ def _read_statsmodels(result: Any) -> Fit:
         family=type(family).__name__.lower() if family else None,
         link=link,
         cov_type=getattr(result, "cov_type", None),
-        nobs=len(model.endog) if model is not None and hasattr(model, "endog") else None,
+        nobs=len(model.endog) if hasattr(model, "endog") else None,
         clusters=clusters,
         notes=notes,
         exponentiated="odds ratio" if link == "logit" else ratios.get(kind),
     )
     return Fit(names, params, cov, description, float(df), *_design_terms(model, names))
+
+
+def as_results(result: Any) -> Results:
+    """Any supported result as ours, with the tests and intervals that its own package gives."""
+    if isinstance(result, Results):
+        return result
+    fit = read_fit(result)
+    use_t = any(getattr(result, flag, False) for flag in ("use_t", "debiased", "_debiased"))
+    df = (getattr(result, "df_resid_inference", None) or result.df_resid) if use_t else np.inf
+    return Results(Estimates(fit.names, fit.params, fit.cov, float(df)), fit.description, terms=fit.terms)

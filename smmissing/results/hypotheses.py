@@ -91,7 +91,7 @@ def read_constraints(hypothesis: Any, names: Sequence[str], terms: Mapping[str, 
             raise FormulaError(f"{list(labels.difference(names))} are not among {', '.join(names)}.")
     try:
         constraint = DesignInfo(placeholders).linear_constraint(given)
-    except (PatsyError, ValueError) as error:
+    except (PatsyError, ValueError, IndexError) as error:
         reason = getattr(error, "message", error)
         raise FormulaError(
             f"Cannot read the hypothesis {hypothesis!r} ({reason}). Write linear equations, such as "
@@ -113,7 +113,9 @@ def t_test(estimates: Estimates, constraints: Constraints) -> Any:
         return ContrastResults(
             effect=effect, sd=error, statistic=statistic, df_denom=np.inf, distribution="norm"
         )
-    return ContrastResults(effect=effect, sd=error, t=statistic.squeeze(), df_denom=df.squeeze()[()])
+    return ContrastResults(
+        effect=effect, sd=error, t=statistic, df_denom=df[0] if (df == df[0]).all() else df
+    )
 
 
 def _independent(estimates: Estimates, constraints: Constraints) -> tuple[np.ndarray, np.ndarray]:

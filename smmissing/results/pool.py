@@ -90,7 +90,7 @@ def _usable(fits: Sequence[Fit], number_required: int) -> np.ndarray:
             f"{(~good[:, column]).sum()} of {len(fits)} fits, first in fit {number + 1}. Mend those fits; "
             "leaving them out would bias the result."
         )
-    return good.all(axis=0)
+    return np.asarray(good.all(axis=0))
 
 
 def _describe(fits: Sequence[Fit], df_complete: float, left_out: Sequence[str]) -> Description:

@@ -14,6 +14,8 @@ from statsmodels.iolib import summary2
 from smmissing.results.formats import escape_csv, escape_latex, escape_markdown, format_cell, is_numeric
 from smmissing.results.records import Table
 
+_LINES_PER_PAGE = 40
+
 
 @dataclass(frozen=True)
 class _Grid:
@@ -115,12 +117,17 @@ class Summary(summary2.Summary):
 
     def as_latex(self, label: str = "") -> str:
         """A LaTeX table environment that needs no package; `label` is its cross-reference key."""
-        out = [r"\begin{table}[htbp]", r"\centering\small"]
+        opening = [r"\begin{table}[htbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
+        out, height = [*opening], 0
         if self.title:
             out.append(rf"\caption{{{escape_latex(format_cell(self.title))}}}")
         if label:
             out.append(rf"\label{{{label}}}")
         for grid in self._grids():
+            # A float cannot break across pages, so a long summary goes on in another.
+            if height and height + len(grid.lines) > _LINES_PER_PAGE:
+                out, height = [*out, r"\end{table}", *opening], 0
+            height += len(grid.lines) + 2
             if grid.title:
                 out.append(rf"{escape_latex(grid.title)}\par\smallskip")
             columns = "".join("r" if right else "l" for right in grid.right_aligned)

@@ -1,0 +1,140 @@
+"""Columns read for a first look, where no content is an error, and what their values say of missingness."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.columns import Variable
+from smmissing.data.source import Source
+from smmissing.errors import DataError
+
+MOST_LEVELS = 20
+_CHUNK = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Where a column is missing. `variable` is None for dates, identifiers, free text and damaged numbers."""
+
+    name: str
+    missing: np.ndarray
+    variable: Variable | None = None
+    remark: str | None = None
+
+    def take(self, rows: np.ndarray) -> Column:
+        return replace(self, missing=self.missing[rows], variable=self.variable and self.variable.take(rows))
+
+    def features(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The values as labelled numbers: themselves, or an indicator for each level (one if binary)."""
+        if self.variable is None:
+            return
+        values, levels = self.variable.values, self.variable.levels
+        if levels is None:
+            yield self.name, values
+            return
+        for code in range(len(levels) == 2, len(levels)):
+            yield f"{self.name} = {levels[code]}", np.where(self.missing, np.nan, values == code)
+
+
+def _is_identifier(variable: Variable) -> bool:
+    if variable.levels is not None:
+        return len(variable.levels) > MOST_LEVELS
+    values = variable.values
+    rising = len(values) > MOST_LEVELS and bool((np.diff(values) > 0).all())
+    return rising and bool((values % 1 == 0).all())
+
+
+def read(source: Source, name: str) -> Column:
+    """Read a column as models do. One that no model could use still has its missing values counted."""
+    raw = source.column(name)
+    try:
+        variable = source.variable(name)
+    except DataError as error:
+        is_time = raw.dtype.kind in "mM"
+        return Column(name, raw.isna().to_numpy(), remark=None if is_time else str(error))
+    usable = not (variable.misread or _is_identifier(variable))
+    return Column(name, variable.missing, variable if usable else None, variable.misread)
+
+
+def _moments(values: np.ndarray, binary: bool) -> tuple[float, float]:
+    if len(values) < 2:
+        return (float(values[0]) if len(values) else np.nan), np.nan
+    return float(values.mean()), float(values.var(ddof=0 if binary else 1))
+
+
+def compare_rows(columns: Sequence[Column], complete: np.ndarray) -> pd.DataFrame:
+    """Means in complete and incomplete rows, and their difference over the root mean variance."""
+    rows, labels = [], []
+    for column in columns:
+        sides = [np.flatnonzero(side & ~column.missing) for side in (complete, ~complete)]
+        for label, values in column.features() if len(sides[0]) and len(sides[1]) else ():
+            binary = bool(((values == 0) | (values == 1) | column.missing).all())
+            (first, first_var), (second, second_var) = (_moments(values[side], binary) for side in sides)
+            spread = np.sqrt((first_var + second_var) / 2)
+            constant = np.nanmin(values) == np.nanmax(values)
+            with np.errstate(divide="ignore"):
+                difference = 0.0 if constant else (second - first) / spread
+            rows.append((len(sides[0]), first, len(sides[1]), second, difference))
+            labels.append(label)
+    names = ["n_complete", "mean_complete", "n_incomplete", "mean_incomplete", "std_difference"]
+    return pd.DataFrame(rows, index=labels, columns=names)
+
+
+def _pairwise(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each pair (i, j): the rows with both, their correlation, and that of i with j's being seen."""
+    size = len(features)
+    centres = np.array([np.nanmean(values) for values in features])
+    both, sums, squares, products = np.zeros((4, size, size))
+    for start in range(0, len(features[0]), _CHUNK):
+        block = np.array([values[start : start + _CHUNK] for values in features]) - centres[:, None]
+        absent = np.isnan(block)
+        block[absent] = 0.0
+        seen = (~absent).astype(float)
+        both += seen @ seen.T
+        sums += block @ seen.T
+        squares += block**2 @ seen.T
+        products += block @ block.T
+    own_count, own_squares = np.diag(both)[:, None], np.diag(squares)[:, None]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        spread = squares - sums**2 / both
+        spread[~(spread > 1e-10 * squares)] = np.nan
+        values = (products - sums * sums.T / both) / np.sqrt(spread * spread.T)
+        response = sums / np.sqrt(own_squares * both * (1 - both / own_count))
+    values, response = (np.where(np.isfinite(r), np.abs(r), 0.0) for r in (values, response))
+    return both, values, response
+
+
+def suggest_auxiliaries(targets: Sequence[Column], candidates: Sequence[Column]) -> pd.DataFrame:
+    """The candidates that would help to impute or weight for each incomplete target, strongest first.
+
+    A candidate must be observed in half of the rows that lack the target. Its correlation with the target
+    must be 0.3, or 0.1 when it is as correlated with the target's being missing, and beyond chance.
+    """
+    names = ["auxiliary", "variable", "corr_value", "corr_missing", "available"]
+    targets = [column for column in targets if column.missing.any()]
+    features: list[np.ndarray] = []
+    spans = {}
+    for column in {column.name: column for column in (*targets, *candidates)}.values() if targets else ():
+        own = [] if column.missing.all() else [values for _, values in column.features()]
+        if own:
+            spans[column.name] = slice(len(features), len(features) + len(own))
+            features += own
+    rows = []
+    if features:
+        both, values, response = _pairwise(features)
+        for target in (column for column in targets if column.name in spans):
+            for name in (
+                column.name for column in candidates if column.name in spans and column is not target
+            ):
+                pair = spans[name], spans[target.name]
+                shared, seen = both[pair].max(), both[spans[name], spans[name]].max()
+                value, missing = values[pair].max(), response[pair].max()
+                available = (seen - shared) / target.missing.sum()
+                related = value >= 0.3 or (min(value, missing) >= 0.1 and missing**2 * seen > 9)
+                if available >= 0.5 and related and value**2 * shared > 9:
+                    rows.append((name, target.name, value, missing, available))
+    return pd.DataFrame(rows, columns=names).sort_values("corr_value", ascending=False, ignore_index=True)

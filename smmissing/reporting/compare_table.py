@@ -1,0 +1,209 @@
+"""The table that `smmissing.compare` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from smmissing.errors import FormulaError
+from smmissing.results.base import Results
+from smmissing.results.formats import format_cell, format_number, format_pvalue
+from smmissing.results.hypotheses import find_name
+from smmissing.results.layout import METHOD_NAMES
+from smmissing.results.records import Table
+from smmissing.results.summary import Summary
+
+
+@dataclass(frozen=True)
+class Style:
+    """How estimates are shown; see `smmissing.compare`."""
+
+    exponentiate: bool
+    show: tuple[str, ...]
+    stars: tuple[float, ...]
+    alpha: float
+    digits: int
+
+    def __post_init__(self) -> None:
+        if not set(self.show) <= {"se", "ci", "p"}:
+            raise ValueError(f"show must be 'se', 'ci', 'p' or a list of them; got {self.show}.")
+
+    def cells(self, row: pd.Series) -> list[str]:
+        """The estimate and the lines below it, from one row of a tidy frame."""
+        spread = max(row["std_error"], (row["conf_high"] - row["conf_low"]) / 4)
+        estimate, error, low, high = (
+            format_number(row[name], self.digits, spread)
+            for name in ("estimate", "std_error", "conf_low", "conf_high")
+        )
+        pvalue = row.get("p_value", float("nan"))
+        below = {"se": f"({error})", "ci": f"[{low}, {high}]", "p": format_pvalue(pvalue)}
+        return [estimate + "*" * sum(pvalue < level for level in self.stars), *(below[k] for k in self.show)]
+
+    def legend(self, ratio: str) -> str:
+        errors = "delta-method standard errors" if self.exponentiate else "standard errors"
+        below = {
+            "se": f"{errors} in parentheses",
+            "ci": f"{100 * (1 - self.alpha):g}% intervals in brackets",
+            "p": "p-values below",
+        }
+        text = "; ".join([ratio if self.exponentiate else "Estimates", *(below[key] for key in self.show)])
+        marks = ", ".join(f"{'*' * count} p < {level:g}" for count, level in enumerate(self.stars, start=1))
+        return f"{text}. {marks}".strip()
+
+
+def _choose(results: Sequence[Results], terms: Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
+    """The coefficients to show, each with its label."""
+    names = list(dict.fromkeys(name for result in results for name in result.estimates.names))
+    if terms is None:
+        return {name: name for name in names}
+    chosen = {}
+    for term in [terms] if isinstance(terms, str) else terms:
+        if (at := find_name(term, names)) is not None:
+            chosen[names[at]] = terms[term] if isinstance(terms, Mapping) else names[at]
+            continue
+        members = [
+            name
+            for result in results
+            if (at := find_name(term, list(result.terms))) is not None
+            for name in list(result.estimates.names)[list(result.terms.values())[at]]
+        ]
+        if not members:
+            raise FormulaError(f"No result has the term {term!r}. Choose from: {', '.join(names)}.")
+        label = terms[term] if isinstance(terms, Mapping) else term
+        chosen.update({name: name.replace(term, label, 1) for name in members})
+    return chosen
+
+
+def _facts(result: Results) -> dict[str, Any]:
+    description = result.description
+    return {
+        "Outcome": description.outcome,
+        "Event": description.event,
+        "Rows supplied": description.nobs_supplied,
+        "Rows complete": description.nobs_complete,
+        "Rows used": description.nobs,
+        "Clusters": description.clusters,
+        "Imputations": description.statistics.get("Imputations"),
+    }
+
+
+class Comparison(Summary):
+    """Results side by side. It prints as text and has ``as_html``, ``as_latex``, ``as_markdown``, ``as_csv``.
+
+    Attributes
+    ----------
+    results : dict
+        The result of each column that was fitted; ``comparison["mi"]`` is one of them.
+    errors : dict
+        The reason for each column that was not.
+    table : DataFrame
+        The cells as they are shown.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Results | str],
+        style: Style,
+        terms: Sequence[str] | Mapping[str, str] | None,
+        title: str | None,
+    ) -> None:
+        self.results = {label: fit for label, fit in columns.items() if isinstance(fit, Results)}
+        self.errors = {label: why for label, why in columns.items() if isinstance(why, str)}
+        self._labels, self._style = list(columns), style
+        self._terms = _choose(list(self.results.values()), terms)
+        self._tidy = {
+            label: result.to_frame(style.alpha, exponentiate=style.exponentiate)
+            for label, result in self.results.items()
+        }
+        estimates = self._estimate_rows()
+        self.table = pd.concat([estimates, self._fact_rows()])
+        super().__init__(title, [Table(self.table, rules=[len(estimates)])], self._notes())
+
+    def __getitem__(self, label: str) -> Results:
+        if label in self.errors:
+            raise KeyError(f"{label} could not be fitted: {self.errors[label]}")
+        return self.results[label]
+
+    def _estimate_rows(self) -> pd.DataFrame:
+        blank = [""] * (1 + len(self._style.show))
+        index = [line for label in self._terms.values() for line in (label, *blank[1:])]
+        cells = {
+            label: ["not fitted", "(see note)", *[""] * len(index)][: len(index)] for label in self.errors
+        }
+        for label, tidy in self._tidy.items():
+            rows = (
+                self._style.cells(tidy.loc[name]) if name in tidy.index else blank for name in self._terms
+            )
+            cells[label] = [cell for row in rows for cell in row]
+        return pd.DataFrame(cells, index=index)[self._labels]
+
+    def _fact_rows(self) -> pd.DataFrame:
+        facts = pd.DataFrame({label: _facts(result) for label, result in self.results.items()}, dtype=object)
+        shared = [name for name in ("Outcome", "Event") if facts.loc[name].nunique() < 2]
+        shown = facts.drop(index=shared).dropna(how="all").map(format_cell)
+        return shown.reindex(columns=self._labels, fill_value="")
+
+    @property
+    def _ratio(self) -> str:
+        kinds = {result.description.exponentiated for result in self.results.values()}
+        kind = kinds.pop() if len(kinds) == 1 else None
+        return kind.capitalize() if kind else "Exponentiated coefficient"
+
+    def _notes(self) -> list[str]:
+        notes = [self._style.legend(self._ratio + "s")]
+        outcomes = {(fit.description.outcome, fit.description.event) for fit in self.results.values()}
+        if len(outcomes) == 1:
+            outcome, event = outcomes.pop()
+            notes += [f"Outcome: {outcome}{f' (event: {event})' if event else ''}."] if outcome else []
+        if names := [f"{label}: {METHOD_NAMES[label]}" for label in self._labels if label in METHOD_NAMES]:
+            notes.append("; ".join(names) + ".")
+        return notes + [f"{label} was not fitted: {why}" for label, why in self.errors.items()]
+
+    def _wide(self, column: str) -> pd.DataFrame:
+        frame = pd.DataFrame({label: tidy[column] for label, tidy in self._tidy.items()})
+        return frame.reindex(index=list(self._terms), columns=self._labels).rename(index=self._terms)
+
+    @property
+    def params(self) -> pd.DataFrame:
+        """The estimates as shown, a column for each result."""
+        return self._wide("estimate")
+
+    @property
+    def bse(self) -> pd.DataFrame:
+        """Their standard errors."""
+        return self._wide("std_error")
+
+    def to_frame(self) -> pd.DataFrame:
+        """The numbers, with a row for each method and term.
+
+        A method that was not fitted has one row, with its reason in the column ``error``.
+        """
+        parts = {label: pd.DataFrame({"error": [why]}) for label, why in self.errors.items()}
+        for label, result in self.results.items():
+            tidy = self._tidy[label]
+            shown = tidy.loc[[name for name in self._terms if name in tidy.index]].rename(index=self._terms)
+            counts = {name: getattr(result, name) for name in ("nobs_supplied", "nobs_complete", "nobs")}
+            parts[label] = shown.reset_index().assign(**{k: n for k, n in counts.items() if n is not None})
+        frame = pd.concat([parts[label].assign(method=label) for label in self._labels], ignore_index=True)
+        return frame[["method", *sorted(frame.columns.drop("method"), key=lambda name: name == "error")]]
+
+    def plot(self, ax: Any = None, *, intercept: bool = False) -> Any:
+        """Draw a forest plot of the estimates and their intervals, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+        intercept : bool
+            Include the intercept, which is otherwise left out unless it is the only term.
+        """
+        from smmissing.plots.forest import plot_forest
+
+        frames = [self._wide(name)[list(self.results)] for name in ("estimate", "conf_low", "conf_high")]
+        keep = [intercept or name != "Intercept" or len(self._terms) == 1 for name in self._terms]
+        estimate, low, high = (frame[keep] for frame in frames)
+        ratios = self._style.exponentiate
+        label = f"{self._ratio if ratios else 'Estimate'} with {100 * (1 - self._style.alpha):g}% interval"
+        return plot_forest(estimate, low, high, label=label, ratios=ratios, ax=ax)
