@@ -111,3 +111,8 @@ def test_plots_draw_the_tables(pbc, trial):
     assert [label.get_text() for label in left.get_xticklabels()] == ["276", "91", "28", "23 in others"]
     smm.describe(trial, time="month").plot_visits(right)
     assert_allclose(right.lines[0].get_xydata(), [[2, 3], [3, 27], [5, 42], [8, 48]])
+
+
+def test_long_free_text_is_counted():
+    notes = [f"note {number}" for number in range(25_000)] + [" ", None]
+    assert smm.describe(pd.DataFrame({"note": notes})).n_missing == 2

@@ -142,9 +142,11 @@ class Missingness:
         parts = {}
         for label, part in (self.by_group or {None: self}).items():
             assert part._visits is not None
-            frame = table(part._visits, [column for column in part._columns if column.name in self._repeated])
-            parts[label] = frame
-        return pd.concat(parts, axis=axis).swaplevel(axis=axis) if self.by_group else parts[None]
+            parts[label] = table(part._visits, [c for c in part._columns if c.name in self._repeated])
+        if not self.by_group:
+            return parts[None]
+        order = pd.MultiIndex.from_product([self._repeated, list(parts)])
+        return pd.concat(parts, axis=axis).swaplevel(axis=axis).reindex(order, axis=axis)
 
     @cached_property
     def visits(self) -> pd.DataFrame | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from smmissing.data.columns import Variable
+from smmissing.data.columns import Variable, read_column
 from smmissing.data.source import Source
 from smmissing.errors import DataError
 
@@ -48,10 +48,20 @@ def _is_identifier(variable: Variable) -> bool:
     return rising and bool((values % 1 == 0).all())
 
 
+def _is_free_text(name: str, raw: pd.Series) -> bool:
+    """Judged on the first rows, since sorting a million distinct strings into levels takes seconds."""
+    if len(raw) <= _CHUNK or raw.dtype.kind not in "OU":
+        return False
+    sample = read_column(name, raw.iloc[:_CHUNK])
+    return not sample.misread and len(sample.levels or ()) > _CHUNK / 10
+
+
 def read(source: Source, name: str) -> Column:
     """Read a column as models do. One that no model could use still has its missing values counted."""
     raw = source.column(name)
     try:
+        if _is_free_text(name, raw):
+            return Column(name, (raw.isna() | raw.astype(str).str.strip().eq("")).to_numpy(bool))
         variable = source.variable(name)
     except DataError as error:
         is_time = raw.dtype.kind in "mM"

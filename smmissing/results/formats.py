@@ -34,7 +34,7 @@ _GREEK_CAPITALS = ("gamma", "delta", "theta", "lambda", "xi", "pi", "sigma", "up
 
 
 def format_number(value: float, digits: int = 4, error: float = math.nan) -> str:
-    """`value` to `digits` decimals, or to more where that would hide it or its standard `error`."""
+    """`value` to `digits` decimals: fewer from a thousand up, more if needed to show it or its `error`."""
     if math.isnan(value):
         return ""
     if value == 0 or math.isinf(value):
@@ -45,7 +45,8 @@ def format_number(value: float, digits: int = 4, error: float = math.nan) -> str
         figures = min(max(figures, magnitude - math.floor(math.log10(error)) + 2), 15)
     if not -5 < magnitude < 7:
         return f"{value:.{figures - 1}e}"
-    return f"{value:.{max(digits, figures - 1 - magnitude)}f}"
+    decimals = digits - max(magnitude - 2, 0)
+    return f"{value:.{max(decimals, figures - 1 - magnitude, 0)}f}"
 
 
 def format_pvalue(value: float) -> str:

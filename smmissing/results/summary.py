@@ -95,11 +95,12 @@ class Summary(summary2.Summary):
 
     def as_html(self) -> str:
         """An HTML fragment."""
-        out = ['<div class="smmissing">']
+        out = ['<div class="smmissing tex2jax_ignore mathjax_ignore" style="overflow-x:auto">']
         if self.title:
             out.append(f"<p><strong>{html.escape(self.title)}</strong></p>")
         for grid in self._grids():
-            out.append('<table class="simpletable" style="border-collapse:collapse;margin-bottom:1em">')
+            style = "border-collapse:collapse;margin-bottom:1em;white-space:nowrap"
+            out.append(f'<table class="simpletable" style="{style}">')
             if grid.title:
                 out.append(f'<caption style="text-align:left">{html.escape(grid.title)}</caption>')
             for number, line in enumerate(grid.lines):
@@ -131,11 +132,11 @@ class Summary(summary2.Summary):
             if grid.title:
                 out.append(rf"{escape_latex(grid.title)}\par\smallskip")
             columns = "".join("r" if right else "l" for right in grid.right_aligned)
-            out += [rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
+            out += [rf"\makebox[\linewidth]{{\begin{{tabular}}{{{columns}}}", r"\hline"]
             for number, line in enumerate(grid.lines):
                 row = " & ".join(map(escape_latex, line)) + r" \\"
                 out += [r"\hline", row] if number in grid.rules else [row]
-            out += [r"\hline", r"\end{tabular}\par\medskip"]
+            out += [r"\hline", r"\end{tabular}}\par\medskip"]
         if self.extra_txt:
             notes = [escape_latex(format_cell(note)) + r"\par" for note in self.extra_txt]
             out += [r"\begin{minipage}{\linewidth}\footnotesize\raggedright", *notes, r"\end{minipage}"]
