@@ -128,7 +128,7 @@ def _describe(model: MVN, method: str, **fields: Any) -> Description:
         nobs=model.sample.nobs,
         nobs_supplied=model.nobs_supplied,
         nobs_complete=model.sample.nobs_complete,
-        assumption="values are missing at random given the observed ones, and the variables are jointly normal.",
+        assumption="values are missing at random given the observed ones, and jointly normal.",
         **fields,
     )
 

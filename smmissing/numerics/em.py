@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import lapack
 
 from smmissing.errors import ConvergenceError, IdentificationError
+from smmissing.numerics import newton
 
+_ROUNDS = 4
 _TOLERANCE = 1e-12  # squared distance from the maximum, in standard errors
 _FLAT = 1e-10  # smallest usable eigenvalue of the information, scaled to a unit diagonal
+_SUSPECT = 1e-5  # an eigenvalue small enough to need a closer look
 _EM_HANDOVER = 1e-4  # gain in log-likelihood below which Newton steps take over
 
 
@@ -49,63 +51,7 @@ class NoMaximumError(ConvergenceError):
     theta: np.ndarray
 
 
-class _Path:
-    """The current point, which only ever moves uphill."""
-
-    def __init__(self, likelihood: Likelihood, start: np.ndarray) -> None:
-        self.likelihood, self.theta = likelihood, start
-        self.history = [likelihood.loglike(start)]
-
-    def move(self, propose: Callable[[np.ndarray], np.ndarray]) -> bool:
-        # A trial point may lie far outside the region where the likelihood can be evaluated.
-        try:
-            with np.errstate(all="ignore"):
-                theta = propose(self.theta)
-                llf = self.likelihood.loglike(theta)
-        except np.linalg.LinAlgError:
-            return False
-        if not self.history[-1] <= llf < np.inf:
-            return False
-        self.theta = theta
-        self.history.append(llf)
-        return True
-
-    def add(self, step: np.ndarray) -> bool:
-        return self.move(lambda theta: theta + step)
-
-    def run_em(self, steps: int) -> bool:
-        em_step = getattr(self.likelihood, "em_step", None)
-        before = self.history[-1]
-        for _ in range(steps):
-            if em_step is None or not self.move(em_step) or np.diff(self.history[-2:]) < _EM_HANDOVER:
-                break
-        return self.history[-1] > before
-
-
-class _Curvature:
-    """Solves with the information; where that is not positive definite, with its eigenvalues made so."""
-
-    def __init__(self, information: np.ndarray) -> None:
-        diagonal = np.abs(np.diag(information))
-        # The floor keeps a diagonal entry that is only rounding error from being scaled up to one.
-        self.scale = 1 / np.sqrt(np.maximum(diagonal, 1e-3 * np.median(diagonal) or 1.0))
-        scaled = information * np.outer(self.scale, self.scale)
-        self.weakest: np.ndarray | None = None
-        try:
-            np.linalg.cholesky(scaled - _FLAT * np.eye(len(scaled)))
-        except np.linalg.LinAlgError:
-            values, vectors = np.linalg.eigh(scaled)
-            self.weakest = vectors[:, 0]
-            scaled = (vectors * np.maximum(np.abs(values), 1e-6)) @ vectors.T
-        self.factor = cho_factor(scaled)
-
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        return (self.scale * cho_solve(self.factor, (self.scale * right.T).T).T).T
-
-
-def maximize(
-    likelihood: Likelihood, start: np.ndarray, *, em_steps: int = 15, newton_steps: int = 100
-) -> Maximum:
+def maximize(likelihood: Likelihood, start: np.ndarray, *, em_steps: int = 15) -> Maximum:
     """Climb from `start` to a local maximum.
 
     Parameters
@@ -116,8 +62,6 @@ def maximize(
     start : ndarray
     em_steps : int
         The most EM steps before Newton steps are tried, and again whenever they stall.
-    newton_steps : int
-        The most evaluations of the information.
 
     Raises
     ------
@@ -126,48 +70,127 @@ def maximize(
     NoMaximumError
         No maximum was found inside the parameter space.
     """
-    path = _Path(likelihood, np.asarray(start, dtype=float))
-    path.run_em(em_steps)
-    for _ in range(newton_steps):
-        gradient, information = likelihood.gradient(path.theta), likelihood.information(path.theta)
-        if not (np.isfinite(gradient).all() and np.isfinite(information).all()):
-            break
-        curvature = _Curvature(information)
-        step = curvature.solve(gradient)
-        distance = step @ gradient
-        # Below this, rounding in the log-likelihood hides any gain.
-        resolution = max(_TOLERANCE, 1e-13 * abs(path.history[-1]))
-        moved = distance > resolution and any(path.add(step / 2**halving) for halving in range(20))
-        if not moved and distance < max(1e-6, resolution):
-            if curvature.weakest is None:
-                cov = curvature.solve(np.eye(len(step)))
-                return Maximum(path.theta + step, path.history[-1], (cov + cov.T) / 2, np.array(path.history))
-            # Leave a saddle along its rising direction; on a ridge there is none.
-            escape = 0.1 * curvature.scale * curvature.weakest
-            if not (path.add(escape) or path.add(-escape)) or np.diff(path.history[-2:]) < 1e-7:
-                flat = FlatLikelihoodError(
-                    "The likelihood is flat at its maximum, so the data do not determine every parameter. "
-                    "Simplify the model, or drop variables that are rarely observed together."
-                )
-                flat.theta, flat.direction = path.theta, curvature.weakest
-                raise flat
-        elif moved and curvature.weakest is None:
-            _reuse(curvature, path, distance)
-        elif not (path.run_em(em_steps) or moved):
-            break
+    theta = np.asarray(start, dtype=float)
+    history = [likelihood.loglike(theta)]
+    # Trial points may lie far outside the region where the likelihood can be evaluated.
+    with np.errstate(all="ignore"):
+        for _ in range(_ROUNDS):
+            before = history[-1]
+            theta = _run_em(likelihood, theta, history, em_steps)
+            solution = newton.maximize(_Objective(likelihood), theta, tol=_TOLERANCE, max_iter=40)
+            history += [llf for llf in np.maximum.accumulate(solution.history) if llf > history[-1]]
+            theta = solution.x
+            if not solution.converged:
+                if history[-1] > before:
+                    continue
+                break
+            theta, curvature = _settle(likelihood, theta)
+            if curvature.exceeds(_FLAT):
+                return Maximum(theta, history[-1], curvature.inverse(), np.array(history))
+            theta = _leave_saddle(likelihood, theta, curvature, history[-1])
     rising = NoMaximumError(
         "The likelihood has no maximum inside the parameter space: it keeps rising towards a boundary. "
         "Simplify the model, or drop variables that are rarely observed."
     )
-    rising.theta = path.theta
+    rising.theta = theta
     raise rising
 
 
-def _reuse(curvature: _Curvature, path: _Path, distance: float) -> None:
-    """Keep stepping with the same information, which is dear, for as long as that converges quickly."""
-    while distance > _TOLERANCE:
-        gradient = path.likelihood.gradient(path.theta)
-        step = curvature.solve(gradient)
-        previous, distance = distance, step @ gradient
-        if distance > previous / 10 or not path.add(step):
-            return
+def _loglike(likelihood: Likelihood, theta: np.ndarray) -> float:
+    try:
+        llf = likelihood.loglike(theta)
+    except np.linalg.LinAlgError:
+        return -np.inf
+    return llf if np.isfinite(llf) else -np.inf
+
+
+def _run_em(likelihood: Any, theta: np.ndarray, history: list[float], steps: int) -> np.ndarray:
+    for _ in range(steps if hasattr(likelihood, "em_step") else 0):
+        try:
+            trial = likelihood.em_step(theta)
+        except np.linalg.LinAlgError:
+            break
+        llf = _loglike(likelihood, trial)
+        if llf <= history[-1]:
+            break
+        theta = trial
+        history.append(llf)
+        if llf - history[-2] < _EM_HANDOVER:
+            break
+    return theta
+
+
+class _Objective:
+    """Feeds the solver. The information is dear, so an old one stands in while it converges quickly."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self.likelihood, self.distance = likelihood, 0.0
+        self.gradient = self.information = np.zeros(0)
+
+    def __call__(self, theta: np.ndarray) -> tuple[float, Any, Any]:
+        return (
+            _loglike(self.likelihood, theta),
+            lambda: self._gradient(theta),
+            lambda: self._information(theta),
+        )
+
+    def _gradient(self, theta: np.ndarray) -> np.ndarray:
+        self.gradient = self.likelihood.gradient(theta)
+        return self.gradient
+
+    def _information(self, theta: np.ndarray) -> np.ndarray:
+        previous = self.distance
+        if not (previous and self._measure() < previous / 20):
+            self.information = self.likelihood.information(theta)
+            self._measure()
+        return self.information
+
+    def _measure(self) -> float:
+        usable = np.isfinite(self.information).all()
+        self.distance = self.gradient @ newton.ascent_step(self.information, self.gradient) if usable else 0.0
+        return self.distance
+
+
+class _Curvature:
+    """The information, scaled to a unit diagonal."""
+
+    def __init__(self, information: np.ndarray) -> None:
+        diagonal = np.abs(np.diag(information))
+        # The floor keeps a diagonal entry that is only rounding error from being scaled up to one.
+        self.scale = 1 / np.sqrt(np.maximum(diagonal, 1e-3 * np.median(diagonal) or 1.0))
+        self.scaled = information * np.outer(self.scale, self.scale)
+
+    def exceeds(self, eigenvalue: float) -> bool:
+        return not lapack.dpotrf(self.scaled - eigenvalue * np.eye(len(self.scale)))[1]
+
+    def inverse(self) -> np.ndarray:
+        inverse = np.linalg.inv(self.scaled)
+        return (inverse + inverse.T) / 2 * np.outer(self.scale, self.scale)
+
+
+def _settle(likelihood: Likelihood, theta: np.ndarray) -> tuple[np.ndarray, _Curvature]:
+    """Step exactly onto a suspected ridge: just beside a bent one, the information looks regular."""
+    curvature = _Curvature(likelihood.information(theta))
+    for _ in range(2):
+        if curvature.exceeds(_SUSPECT):
+            break
+        values, vectors = np.linalg.eigh(curvature.scaled)
+        firm, slope = vectors[:, values > _SUSPECT], curvature.scale * likelihood.gradient(theta)
+        theta = theta + curvature.scale * (firm @ (slope @ firm / values[values > _SUSPECT]))
+        curvature = _Curvature(likelihood.information(theta))
+    return theta, curvature
+
+
+def _leave_saddle(likelihood: Likelihood, theta: np.ndarray, curvature: _Curvature, llf: float) -> np.ndarray:
+    """Move along the direction of least curvature, if the likelihood rises there."""
+    direction = np.linalg.eigh(curvature.scaled)[1][:, 0]
+    for length in (0.1, -0.1):
+        trial = theta + length * curvature.scale * direction
+        if _loglike(likelihood, trial) > llf + 1e-7:
+            return trial
+    flat = FlatLikelihoodError(
+        "The likelihood is flat at its maximum, so the data do not determine every parameter. "
+        "Simplify the model, or drop variables that are rarely observed together."
+    )
+    flat.theta, flat.direction = theta, direction
+    raise flat

@@ -7,14 +7,17 @@ of W and U = W [X, y], and each pattern of visits is reduced to its cross-produc
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg import solve_triangular
 
+from smmissing.errors import IdentificationError
 from smmissing.numerics.compress import compress, sort_by_pattern
 from smmissing.numerics.em import maximize
+from smmissing.numerics.scaling import whiten
 
 
 @dataclass(frozen=True)
@@ -166,25 +169,31 @@ class RepeatedFit:
 
 
 class RepeatedDesign:
-    """A design of full rank laid out by subject and visit, ready to be fitted to any outcome.
+    """A design laid out by subject and visit, ready to be fitted to any outcome.
 
     `subject` and `visit` are integer codes for the rows of `exog`, with no pair repeated.
     """
 
-    def __init__(self, exog: np.ndarray, subject: np.ndarray, visit: np.ndarray) -> None:
-        self.upper = np.linalg.qr(exog, mode="r")
-        self.to_beta = solve_triangular(self.upper, np.eye(len(self.upper)))
-        self.basis = exog @ self.to_beta
+    def __init__(
+        self, exog: np.ndarray, subject: np.ndarray, visit: np.ndarray, names: Sequence[str] | None = None
+    ) -> None:
+        whitening = whiten(exog, names=names)
+        self.to_beta, self.basis = whitening.transform, whitening.apply(exog)
         self.cells = subject, visit
         self.seen = np.zeros((subject.max() + 1, visit.max() + 1), dtype=bool)
         self.seen[self.cells] = True
 
     def fit(self, endog: np.ndarray, *, reml: bool = True) -> RepeatedFit:
-        """Work on an orthonormal design and standardised least-squares residuals, then map back."""
-        least_squares = cho_solve((np.linalg.cholesky(self.basis.T @ self.basis), True), endog @ self.basis)
+        """Work on the whitened design and standardised least-squares residuals, then map back."""
+        least_squares = np.linalg.solve(self.basis.T @ self.basis, endog @ self.basis)
         residuals = endog - self.basis @ least_squares
         scale = np.sqrt(np.mean(residuals**2))
-        values = np.zeros((*self.seen.shape, len(self.upper) + 1))
+        if scale <= 1e-13 * np.abs(endog).max():
+            raise IdentificationError(
+                f"The formula fits the outcome exactly in all {len(endog)} rows, which leaves no variance to "
+                "estimate. Use fewer terms, and none that is a copy of the outcome."
+            )
+        values = np.zeros((*self.seen.shape, len(self.to_beta) + 1))
         values[(*self.cells, slice(-1))] = self.basis
         values[(*self.cells, -1)] = residuals / scale
         likelihood = RepeatedLikelihood(values, self.seen, reml)
@@ -194,7 +203,7 @@ class RepeatedDesign:
         slopes = np.tensordot(np.linalg.cholesky(best.cov), likelihood.variance_slopes(best.theta), (0, 0))
         jacobian = len(endog) * np.log(scale)
         if reml:
-            jacobian += np.log(np.abs(np.diag(self.upper)) / scale).sum()
+            jacobian -= np.log(np.abs(np.diag(self.to_beta)) * scale).sum()
         return RepeatedFit(
             beta=self.to_beta @ (least_squares + scale * state.beta),
             cov=root @ root.T,

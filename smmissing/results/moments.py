@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -13,6 +15,8 @@ from smmissing.results.posterior import PosteriorResults
 
 class MomentResults(Results):
     """Parameters ``mean[a]`` and ``cov[a, b]``, as vectors and matrices."""
+
+    model: Any
 
     @property
     def mean(self) -> pd.Series:

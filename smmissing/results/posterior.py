@@ -126,7 +126,7 @@ class PosteriorResults(Results):
 
     @property
     def posterior(self) -> dict[str, np.ndarray]:
-        """Each parameter's draws with shape (chains, draws), the ``posterior`` group of ``arviz.from_dict``."""
+        """Each parameter's draws with shape (chains, draws): ArviZ's ``posterior`` group."""
         return {name: self._chains[:, :, at].copy() for at, name in enumerate(self.estimates.names)}
 
     @property

@@ -1,0 +1,194 @@
+"""Heckman's model for an outcome that is seen only in a self-selected sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.arguments import read_groups, read_weights
+from smmissing.data.design import Design, TermCode, parse_formula
+from smmissing.data.outcome import Outcome, compile_formula
+from smmissing.data.source import Source
+from smmissing.data.subset import columns_of, restrict
+from smmissing.errors import DataError, FormulaError, IdentificationError
+from smmissing.models.options import find_method
+from smmissing.results.records import Description
+
+METHODS = {"ml": "methods.heckman:fit_ml", "twostep": "methods.heckman:fit_twostep"}
+
+
+class Heckman:
+    """An outcome equation and a selection equation with their data. Made by `heckman`.
+
+    Attributes
+    ----------
+    selectors, selected, usable, weights, groups : ndarray
+        On the rows of the selection equation. `usable` marks the selected rows that have the whole outcome
+        equation; `outcome` and `design` hold those alone.
+    """
+
+    methods = METHODS
+
+    def __init__(
+        self, formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None
+    ) -> None:
+        self.formula, self.selection, self.source = formula, selection, Source(data)
+        source = self.source
+        outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
+        indicator, terms = parse_formula(selection)
+        predictors = columns_of(terms, source)
+        if shared := [name for name in predictors if name in outcome_columns and name not in covariates]:
+            raise FormulaError(
+                f"The selection equation reads the outcome {shared[0]!r}, which unselected rows lack. Remove "
+                "it: the model lets selection depend on the outcome through rho."
+            )
+        measured = ~source.any_missing(outcome_columns)
+        selected = _read_indicator(indicator, source) if indicator else measured.astype(float)
+        used = ~source.any_missing(predictors) & ~np.isnan(selected)
+        blank = source.all_missing(outcome_columns + covariates + predictors)
+        sizes = read_weights(source, weights, used)
+        counted = ~blank & (sizes is None or sizes != 0)
+        self.notes = _left_out(
+            source, counted & ~used, predictors + columns_of(indicator, source), "left out"
+        )
+        used &= sizes is None or sizes > 0
+        usable = used & (selected == 1) & measured & ~source.any_missing(covariates)
+        partial = used & (selected == 1) & ~usable
+        self.notes += _left_out(
+            source, partial, outcome_columns + covariates, "used in the selection equation only"
+        )
+        self.selected, self.usable, self.nobs = selected[used] == 1, usable[used], int(used.sum())
+        self._require_both_kinds(source, predictors, ~used & counted & (selected == 0))
+
+        self.selection_design = Design(terms, restrict(source, used, predictors))
+        self.selectors = self.selection_design.matrix()
+        self.outcome, self.design = compile_formula(
+            formula, restrict(source, usable, outcome_columns + covariates)
+        )
+        self.endog_names, self.exog_names = self.outcome.name, list(self.design.names)
+        if len(pd.unique(self.outcome.observed)) <= 2:
+            raise DataError(
+                f"The outcome {self.endog_names!r} has at most two values in its {usable.sum()} selected "
+                "rows, but this model needs a continuous one. Use smm.glm with selection=, or smm.bounds."
+            )
+        self.is_weighted = sizes is not None
+        self.weights = np.ones(self.nobs) if sizes is None else sizes[used] / sizes[used].mean()
+        clusters = read_groups(source, groups, used)
+        self.groups = None if clusters is None else pd.factorize(clusters[used])[0]
+        self.excluded = [name for name in predictors if name not in covariates]
+
+    def _require_both_kinds(self, source: Source, predictors: Sequence[str], lost: np.ndarray) -> None:
+        if not self.usable.any():
+            raise IdentificationError(
+                f"None of the {len(source)} rows is selected and has every variable of both equations."
+            )
+        if self.selected.all() and lost.any():
+            lacking = [name for name in predictors if source.variable(name).missing[lost].any()]
+            raise IdentificationError(
+                f"All {lost.sum()} unselected rows lack one of {lacking}. The selection equation can use "
+                "only variables that are known whether or not the outcome is."
+            )
+        if self.selected.all():
+            raise IdentificationError(
+                f"The outcome is observed in all {self.nobs} rows, so there is no selection to model. "
+                "Include the unselected rows with NaN as their outcome, or name an indicator: "
+                "selection='works ~ x + z'."
+            )
+
+    def describe(self, method: str, cov_type: str, notes: Sequence[str]) -> Description:
+        """What the summary says about a fit."""
+        helpers, notes = {"Selection": self.selection}, [*self.notes, *notes]
+        if self.excluded:
+            helpers["Excluded from the outcome equation"] = ", ".join(self.excluded)
+        else:
+            notes.append(
+                "There is no exclusion restriction: every variable of the selection equation is also in the "
+                "outcome's. The correction then rests on normality and the form of the equations alone, and "
+                "is fragile."
+            )
+        return Description(
+            title="Heckman selection model",
+            method=method,
+            formula=self.formula,
+            outcome=self.endog_names,
+            cov_type=cov_type,
+            nobs=self.nobs,
+            nobs_supplied=len(self.source),
+            nobs_complete=int(self.usable.sum()),
+            clusters=None if self.groups is None else int(self.groups.max()) + 1,
+            helpers=helpers,
+            assumption="the errors of the two equations are jointly normal, whatever the covariates.",
+            notes=notes,
+            statistics={"Rows selected": int(self.selected.sum())},
+        )
+
+    def fit(self, method: str = "ml", **options: Any) -> Any:
+        """Fit both equations. The model and the data stay as they are.
+
+        Parameters
+        ----------
+        method : {"ml", "twostep"}
+        **options
+            ``cov_type``: ``"nonrobust"`` (the default), ``"HC0"`` or ``"HC1"``. With `weights` the covariance
+            is always a sandwich, and with `groups` a clustered one.
+
+        Returns
+        -------
+        HeckmanResults
+        """
+        return find_method(METHODS, method, options)(self, **options)
+
+
+def _read_indicator(left: Sequence[TermCode], source: Source) -> np.ndarray:
+    if len(left) > 1 or len(left[0]) != 1:
+        raise FormulaError("The selection equation takes one indicator on its left, as in 'works ~ x + z'.")
+    values = Outcome(left[0][0], source).observed
+    if (wrong := (values != 0) & (values != 1) & ~np.isnan(values)).any():
+        raise DataError(
+            f"The indicator {left[0][0]!r} is not 0 or 1 in {source.name_rows(wrong)}. Code selected rows as "
+            "1."
+        )
+    return values
+
+
+def _left_out(source: Source, rows: np.ndarray, names: Sequence[str], fate: str) -> list[str]:
+    lacking = ", ".join(name for name in names if source.variable(name).missing[rows].any())
+    condition = "That is unbiased only if lacking these is unrelated to the errors of the equations."
+    return [f"{rows.sum()} rows that lack {lacking} were {fate}. {condition}"] if rows.any() else []
+
+
+def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None) -> Heckman:
+    """Set up a linear regression whose outcome is observed only in a self-selected sample.
+
+    Parameters
+    ----------
+    formula : str
+        The outcome equation. Its covariates may be missing in unselected rows.
+    selection : str
+        The right-hand side of the probit for the outcome being observed. It should hold a variable that
+        `formula` does not. With an indicator on its left, as in ``"works ~ x + z"``, outcomes are ignored
+        where that is 0.
+    data : DataFrame
+        Selected and unselected rows.
+    weights : str, Series or array, optional
+        Sampling weights. Their scale does not matter.
+    groups : str, Series or array, optional
+        Cluster identifiers.
+
+    Returns
+    -------
+    Heckman
+        Call its ``fit(method="ml")`` or ``fit(method="twostep")``.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> mroz = smm.datasets.load("mroz")
+    >>> selection = "educ + exper + expersq + nwifeinc + age + kidslt6 + kidsge6"
+    >>> round(smm.heckman("lwage ~ educ + exper + expersq", selection, mroz).fit().rho, 4)
+    0.0266
+    """
+    return Heckman(formula, selection, data, weights=weights, groups=groups)
