@@ -15,6 +15,7 @@ _HOMES = {
     "heckman": "models.heckman",
     "estimating_equations": "models.equations",
     "impute": "models.impute",
+    "covariate": "joint.plan",
     "pool": "results.pool",
     "describe": "explore.describe",
     "little_test": "explore.little",

@@ -308,6 +308,12 @@ class Expression:
         self._require_defined(encoded, present, source)
         return self._spread(encoded, present)
 
+    def rebased(self, source: Source) -> Expression:
+        """Return the same factor, state included, on a source in which more values are known."""
+        rebased = copy.copy(self)
+        rebased.observed = self.evaluate_source(source)
+        return rebased
+
     def take(self, rows: np.ndarray) -> Expression:
         taken = copy.copy(self)
         taken.observed = self.observed[..., rows]

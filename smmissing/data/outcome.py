@@ -10,7 +10,8 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Design, Rows, parse_formula
 from smmissing.data.expression import Expression, Values
 from smmissing.data.source import Source
-from smmissing.errors import DataError, FormulaError
+from smmissing.errors import DataError, FormulaError, IdentificationError
+from smmissing.numerics.families import Family
 
 
 class Outcome:
@@ -57,6 +58,26 @@ class Outcome:
         taken.expression, taken.observed = self.expression.take(rows), self.observed[rows]
         taken._raw = {name: values[rows] for name, values in self._raw.items()}
         return taken
+
+
+def require_in_range(outcome: Outcome, family: Family, source: Source) -> None:
+    """Refuse an outcome that its family cannot have produced, or that never varies."""
+    outside = family.outside(outcome.observed)
+    if outside.any():
+        seen = np.unique(outcome.observed[~np.isnan(outcome.observed)])
+        remedy = "Correct these values, or choose another family."
+        if family.name == "binomial":
+            remedy = f"Name the event, as in I({outcome.name} == {seen[-1]:g}), or recode it to 0 and 1."
+        raise DataError(
+            f"The {family.name} family needs an outcome that is {family.support}, but {outcome.name!r} is "
+            f"{outcome.observed[outside][0]:g} or the like in {source.name_rows(outside)}. {remedy}"
+        )
+    present = ~np.isnan(outcome.observed)
+    if np.ptp(outcome.observed[present]) == 0:
+        raise IdentificationError(
+            f"The outcome {outcome.name!r} has one value in all {present.sum()} rows where it is observed, so "
+            "there is nothing to explain. Check its coding, or use more rows."
+        )
 
 
 def compile_formula(formula: str, source: Source) -> tuple[Outcome, Design]:

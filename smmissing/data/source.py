@@ -6,6 +6,7 @@ import copy
 import difflib
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -124,13 +125,21 @@ class Source:
         """Return a source that also holds `values`, and the name, free of clashes, that formulas can use."""
         while name in self:
             name += "_"
-        extended = copy.copy(self)
-        spread = np.full(len(self.frame), np.nan)
-        spread[self.rows] = values
-        extended._labels = {**self._labels, name: name}
-        extended._read = {**self._read, name: Variable(name, spread)}
-        extended._taken = {**self._taken, name: Variable(name, values)}
-        return extended, name
+        return self._holding(Variable(name, values)), name
+
+    def with_values(self, name: str, values: np.ndarray) -> Source:
+        """Return a source in which the variable `name` has other values, in the same coding."""
+        return self._holding(replace(self.variable(name), values=values))
+
+    def _holding(self, variable: Variable) -> Source:
+        changed, name = copy.copy(self), variable.name
+        changed._labels = {name: name, **self._labels}
+        changed._read = {
+            **self._read,
+            name: replace(variable, values=self.to_series(variable.values).to_numpy()),
+        }
+        changed._taken = {**self._taken, name: variable}
+        return changed
 
     def to_series(self, values: np.ndarray, name: str | None = None, fill: float = np.nan) -> pd.Series:
         """Spread per-row `values` over the input's length, order and index."""

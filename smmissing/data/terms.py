@@ -24,7 +24,11 @@ def default_term(name: str, source: Source, expressions: Iterable[Expression]) -
     if not any(expression.is_raw for expression in own):
         values = source.variable(name).values
         for expression in own:
-            if expression.levels is None and len(expression.observed) == 1 and _is_monotone(expression, values):
+            if (
+                expression.levels is None
+                and len(expression.observed) == 1
+                and _is_monotone(expression, values)
+            ):
                 return expression.name
     return quote(name)
 
@@ -37,7 +41,11 @@ def _is_monotone(expression: Expression, values: np.ndarray) -> bool:
 
 def domain(name: str, source: Source, expressions: Iterable[Expression]) -> tuple[float, float]:
     """Return the interval, around a variable's observed values, on which its numeric terms are defined."""
-    own = [e for e in expressions if e.variables == (name,) and not e.is_raw and e.levels is None and e.is_rowwise]
+    own = [
+        e
+        for e in expressions
+        if e.variables == (name,) and not e.is_raw and e.levels is None and e.is_rowwise
+    ]
     if not own or source.variable(name).levels is not None:
         return -np.inf, np.inf
     values = source.variable(name).values

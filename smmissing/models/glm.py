@@ -27,6 +27,8 @@ _HELPER_FORMULAS = ("response", "working", "models", "selection")
 class GLM:
     """A regression formula with its data, ready to be fitted by any method. Made by `glm`."""
 
+    methods = METHODS
+
     def __init__(
         self,
         formula: str,
@@ -118,7 +120,7 @@ class GLM:
         -------
         Results
         """
-        return find_method(METHODS, method, options)(self.problem(options), **options)
+        return find_method(self.methods, method, options)(self.problem(options), **options)
 
 
 def glm(

@@ -1,0 +1,226 @@
+"""From a plan to factors: compiled columns, a law, the possible values and a weak prior."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from smmissing.data.design import ALL_ROWS, Design, TermCode
+from smmissing.data.expression import Expression
+from smmissing.data.terms import domain
+from smmissing.errors import DataError, IdentificationError, SizeLimitError
+from smmissing.joint.chain import Chain, Factor
+from smmissing.joint.columns import Columns
+from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.catalogue import FOR_CATEGORIES, LAWS, Target
+from smmissing.joint.laws.family import law_of_family
+from smmissing.joint.plan import Node, Plan
+from smmissing.joint.possible import Possible
+from smmissing.joint.regression import Cases, Prior, Regression
+
+MOST_PARAMETERS = 3000
+MOST_INCOMPLETE_LEVELS = 200
+# Prior sds, on standardised columns and a standardised, log or logit scale.
+_HELPER_SD, _OUTCOME_SD, _JOINT_SD, _SHAPE_SD = 4.0, 10.0, 20.0, 15.0
+_ROWS_FOR_PRIOR = 20_000
+
+
+class Builder:
+    """Builds a plan's factors, and rebuilds one when the data call for other terms or another law."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._known = {expression.name: expression for expression in plan.expressions}
+        written = [node.terms for node in plan.nodes if not node.has_default_terms and node.terms]
+        for terms in written:
+            self._design(terms)
+        self._users = tuple(self._known.values())
+        self.targets = {node.name: self._target(node) for node in plan.nodes}
+        #: Arbitrary observed values for each incomplete target's missing rows, valid in every term.
+        self.placeholders = {name: cells for name in self.targets if len(cells := self._placeholders(name))}
+        self._filled = {name: self._fill(name) for name in self.placeholders}
+        self._mend_placeholders()
+
+    def _design(self, terms: tuple[TermCode, ...]) -> Design:
+        design = Design(terms, self.plan.source, self._known.values())
+        self._known.update(design.expressions)
+        return design
+
+    def expression(self, code: str) -> Expression:
+        if code not in self._known:
+            self._known[code] = Expression(code, self.plan.source)
+        return self._known[code]
+
+    def _target(self, node: Node) -> Target:
+        variable = self.plan.source.variable(node.name)
+        observed = variable.values[~variable.missing]
+        if len(observed) == 0 or np.ptp(observed) == 0:
+            raise IdentificationError(
+                f"{node.name!r} has at most one distinct value in the {len(observed)} rows where it is observed, "
+                "so nothing can be learned about its missing values. Remove it from the model, or fill it in."
+            )
+        boxed = any(e.is_raw and e.levels is not None and e.variables == (node.name,) for e in self._users)
+        if variable.levels is None and not boxed:
+            return Target(node.name, observed, domain=domain(node.name, self.plan.source, self._users))
+        distinct = np.unique(observed)
+        if len(distinct) > MOST_INCOMPLETE_LEVELS:
+            raise SizeLimitError(
+                f"{node.name!r} has {len(distinct):,} levels and needs a model of its own; the limit for that is "
+                f"{MOST_INCOMPLETE_LEVELS}. Merge levels, or leave it out."
+            )
+        labels = tuple(
+            f"{v:g}" if variable.levels is None else str(variable.levels[int(v)]) for v in distinct
+        )
+        return Target(node.name, observed, labels, variable.ordered)
+
+    def _placeholders(self, name: str) -> np.ndarray:
+        missing, observed = self.plan.source.variable(name).missing, self.targets[name].observed
+        node = next(node for node in self.plan.nodes if node.name == name)
+        slots = (
+            self.plan.groups[missing]
+            if node.per_cluster and self.plan.groups is not None
+            else np.arange(missing.sum())
+        )
+        return observed[slots % len(observed)]
+
+    def _fill(self, name: str) -> np.ndarray:
+        variable = self.plan.source.variable(name)
+        values = variable.values.copy()
+        values[variable.missing] = self.placeholders[name]
+        return values
+
+    def _mend_placeholders(self) -> None:
+        """Redraw placeholders that leave a term of several variables, such as ``np.log(x - z)``, undefined."""
+        rng, source = np.random.default_rng(0), self.plan.source
+        shared = [
+            e for e in self._users if len(e.variables) > 1 and not self._filled.keys().isdisjoint(e.variables)
+        ]
+        for _ in range(500):
+            faulty = None
+            for expression in shared:
+                inputs = {v: self._filled.get(v, source.variable(v).values) for v in expression.variables}
+                if any(np.isnan(values).any() for values in inputs.values()):
+                    continue
+                if (undefined := expression.is_undefined(expression.evaluate(inputs))).any():
+                    faulty = expression.name, undefined
+                    for name in self._filled.keys() & inputs.keys():
+                        missing = source.variable(name).missing
+                        redrawn = undefined[missing]
+                        self.placeholders[name][redrawn] = rng.choice(
+                            self.targets[name].observed, redrawn.sum()
+                        )
+                        self._filled[name] = self._fill(name)
+            if faulty is None:
+                return
+        assert faulty is not None
+        raise DataError(
+            f"The term {faulty[0]!r} is undefined in {source.name_rows(faulty[1])} whatever observed value "
+            "fills the gap. Correct these rows, or compute the term as a column and impute that."
+        )
+
+    def chain(self) -> Chain:
+        """Return the chain with each node's first law. Default models share the longest one's columns."""
+        nodes = self.plan.nodes
+        longest = max((node.terms for node in nodes if node.has_default_terms), key=len, default=None)
+        shared = None if longest is None else self.columns(longest)
+        factors = []
+        for node in nodes:
+            is_prefix = (
+                longest is not None and node.has_default_terms and longest[: len(node.terms)] == node.terms
+            )
+            columns = shared if is_prefix and shared else self.columns(node.terms)
+            factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
+        return Chain(tuple(factors), self.plan.weights, self.plan.groups)
+
+    def columns(self, terms: tuple[TermCode, ...]) -> Columns:
+        return Columns(self._design(terms), self._filled, terms)
+
+    def _first_law(self, node: Node) -> Law:
+        target = self.targets[node.name]
+        if not isinstance(node.law, str):
+            return law_of_family(
+                node.law, target.observed, centred=() in node.terms, adaptive=node.may_change_law
+            )
+        if target.labels and node.law not in FOR_CATEGORIES:
+            raise DataError(f"{node.name!r} holds categories, so its law must be one of {FOR_CATEGORIES}.")
+        return LAWS[node.law](target)
+
+    def factor(self, node: Node, columns: Columns, law: Law, n_terms: int | None = None) -> Factor:
+        """Return the factor with `law`, on the first `n_terms` terms of `columns`."""
+        width = len(columns) if n_terms is None else int((columns.term_of < n_terms).sum())
+        size = len(law.predictors) * width + len(law.shape_names)
+        if size > MOST_PARAMETERS:
+            raise SizeLimitError(
+                f"The model for {node.name!r} would have {size:,} parameters; the limit is {MOST_PARAMETERS:,}. "
+                "Merge levels, or give it fewer terms through models=."
+            )
+        observed = self.plan.source.variable(node.name).values
+        offset = None if node.offset is None else node.offset / law.unit
+        rows = (
+            ALL_ROWS
+            if len(observed) <= _ROWS_FOR_PRIOR
+            else slice(None, None, len(observed) // _ROWS_FOR_PRIOR)
+        )
+        matrix = columns.build(rows, {name: values[rows] for name, values in self._filled.items()})[:width]
+        y = self._filled.get(node.name, observed)[rows]
+        cases = Cases(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
+        regression = Regression.start(law, cases, columns.has_intercept)
+        regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix))
+        family = None if isinstance(node.law, str) else node.law
+        possible = self._possible(node, law)
+        return Factor(node.name, observed, columns, regression, possible, offset, node.per_cluster, family)
+
+    def _possible(self, node: Node, law: Law) -> Possible:
+        target = self.targets[node.name]
+        given = [
+            -np.inf if node.bounds[0] is None else node.bounds[0],
+            np.inf if node.bounds[1] is None else node.bounds[1],
+        ]
+        values = self.plan.source.variable(node.name).values
+        outside = (values < given[0]) | (values > given[1])
+        if outside.any():
+            raise DataError(
+                f"{node.name!r} lies outside its bounds {node.bounds} in {self.plan.source.name_rows(outside)}. "
+                "Widen the bounds, or correct these values."
+            )
+        if law.support is not None:
+            return Possible()
+        learned = Possible.learn(target.observed)
+        if node.law == "plain":
+            # The user asked for the plain model, which coarse rounding or an unstated bound would change.
+            learned = Possible(
+                origin=learned.origin, step=learned.step * (learned.step < target.observed.std() / 4)
+            )
+        lower = learned.lower if node.bounds[0] is None else given[0]
+        upper = learned.upper if node.bounds[1] is None else given[1]
+        return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
+
+
+def _weak_prior(regression: Regression, node: Node, columns: Columns, matrix: np.ndarray) -> Prior:
+    """Shrink just enough that separation, rare levels and collinearity do no harm.
+
+    Where a variable is in several terms, a prior on each coefficient would depend on the variable's origin.
+    Those terms get only Zellner's prior, which is on the linear predictor as a whole.
+    """
+    is_outcome = not isinstance(node.law, str)
+    terms = [columns.terms[k] for k in columns.term_of[: regression.width]]
+    uses = Counter(name for term in set(terms) for name in term.variables)
+    is_shrunk = [
+        bool(term.factors)
+        and (
+            node.has_default_terms
+            or term.factors not in node.terms
+            or all(uses[v] == 1 for v in term.variables)
+        )
+        for term in terms
+    ]
+    ridge = np.where(is_shrunk, (_OUTCOME_SD if is_outcome else _HELPER_SD) ** -2, 0)
+    joint = matrix @ matrix.T / matrix.shape[1] / _JOINT_SD**2
+    joint[np.diag_indices_from(joint)] += ridge + 1e-14
+    split = regression.n_coefficients
+    precision = np.eye(len(regression.template)) / _SHAPE_SD**2
+    precision[:split, :split] = np.kron(np.eye(len(regression.law.predictors)), joint)
+    free = regression.free
+    return Prior(regression.initial, precision[np.ix_(free, free)], 1e-8 if is_outcome else 1e-2)

@@ -1,0 +1,160 @@
+"""The joint law of the incomplete variables: a product of conditional models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.design import ALL_ROWS, Rows, Term
+from smmissing.data.expression import Values
+from smmissing.joint.columns import Columns
+from smmissing.joint.laws.base import Law
+from smmissing.joint.possible import Possible
+from smmissing.joint.regression import Cases, Regression
+from smmissing.numerics.families import Family
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One conditional model: `target` given the leading ``regression.width`` of `columns`.
+
+    Attributes
+    ----------
+    observed : ndarray
+        The target, NaN where missing.
+    offset : ndarray or None
+        On the scale of the first linear predictor.
+    per_cluster : bool
+        Whether the target has one value per cluster, so that each cluster counts once.
+    family : Family or None
+        The analysis family, if the target is an outcome.
+    """
+
+    target: str
+    observed: np.ndarray
+    columns: Columns
+    regression: Regression
+    possible: Possible = field(default_factory=Possible)
+    offset: np.ndarray | None = None
+    per_cluster: bool = False
+    family: Family | None = None
+
+    @property
+    def law(self) -> Law:
+        return self.regression.law
+
+    @property
+    def width(self) -> int:
+        return self.regression.width
+
+    @cached_property
+    def missing_rows(self) -> np.ndarray:
+        return np.flatnonzero(np.isnan(self.observed))
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.columns.terms[: self.columns.term_of[self.width - 1] + 1]
+
+    @cached_property
+    def parents(self) -> tuple[str, ...]:
+        """The raw variables that the predictors read."""
+        return tuple(dict.fromkeys(name for term in self.terms for name in sorted(term.variables)))
+
+    def cases(self, rows: Rows, values: Values, weights: np.ndarray) -> Cases:
+        """Return the target and its predictors on `rows`, with `values` in place of variables."""
+        y = values[self.target] if self.target in values else self.observed[rows]
+        offset = None if self.offset is None else self.offset[rows]
+        return Cases(y, self.columns.build(rows, values)[: self.width], weights, offset)
+
+    def describe(self) -> str:
+        """Return the law and the right-hand side, for a summary."""
+        names = [term.name for term in self.terms if term.factors]
+        return f"{self.law.name}, given {' + '.join(names)}" if names else self.law.name
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Factors in an order in which each depends only on complete variables and on earlier targets.
+
+    Attributes
+    ----------
+    weights : ndarray or None
+        Sampling weights.
+    groups : ndarray or None
+        Cluster codes. With them, each row-level factor has a random intercept.
+    """
+
+    factors: tuple[Factor, ...]
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    @property
+    def nobs(self) -> int:
+        return len(self.factors[0].observed)
+
+    def position(self, target: str) -> int:
+        return [factor.target for factor in self.factors].index(target)
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        """For each factor, the positions of the factors that read its target."""
+        return [
+            [k for k, other in enumerate(self.factors) if f.target in other.parents] for f in self.factors
+        ]
+
+    @cached_property
+    def first_of_cluster(self) -> np.ndarray:
+        """The first row of each cluster."""
+        assert self.groups is not None
+        return np.unique(self.groups, return_index=True)[1]
+
+    def counted(self, position: int) -> np.ndarray:
+        """Mark the rows in which a factor is part of the likelihood.
+
+        Where a target that nothing reads is missing, its density integrates to one and drops out.
+        """
+        factor = self.factors[position]
+        counted = np.ones(self.nobs, dtype=bool) if self.children[position] else ~np.isnan(factor.observed)
+        if factor.per_cluster:
+            counted &= np.isin(np.arange(self.nobs), self.first_of_cluster)
+        return counted
+
+    def fitting_weights(self, position: int) -> np.ndarray:
+        """Return a factor's row weights, which sum to the effective sample size, as a posterior needs."""
+        weights = self.counted(position).astype(float)
+        if self.weights is not None:
+            weights *= self.weights
+            weights *= weights.sum() / (weights @ weights)
+        return weights
+
+    def fill(self, cells: Values, rows: Rows = ALL_ROWS) -> dict[str, np.ndarray]:
+        """Return each incomplete target with `cells` in its missing rows."""
+        filled = {}
+        for factor in self.factors:
+            if factor.target in cells:
+                values = factor.observed.copy()
+                values[factor.missing_rows] = cells[factor.target]
+                filled[factor.target] = values[rows]
+        return filled
+
+    def with_factor(self, position: int, factor: Factor) -> Chain:
+        return replace(self, factors=(*self.factors[:position], factor, *self.factors[position + 1 :]))
+
+    def take(self, rows: np.ndarray) -> Chain:
+        """Return the same models on the given rows."""
+        columns = {id(factor.columns): factor.columns for factor in self.factors}
+        taken = {key: shared.take(rows) for key, shared in columns.items()}
+        factors = tuple(
+            replace(
+                factor,
+                observed=factor.observed[rows],
+                columns=taken[id(factor.columns)],
+                offset=None if factor.offset is None else factor.offset[rows],
+            )
+            for factor in self.factors
+        )
+        weights = None if self.weights is None else self.weights[rows]
+        return Chain(factors, weights, None if self.groups is None else pd.factorize(self.groups[rows])[0])

@@ -1,0 +1,274 @@
+"""Choosing one factor's terms and law from the data.
+
+Each factor starts simple. Score tests on completed data decide whether it needs more. When a continuous
+covariate fails them, its completed values are suspect, so rival laws compete on the observed rows instead,
+weighted to stand for the missing ones. Whatever wins is then estimated inside the chain.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit
+
+from smmissing.data.design import quote
+from smmissing.data.expression import Values
+from smmissing.joint import misfit
+from smmissing.joint.build import Builder
+from smmissing.joint.chain import Factor
+from smmissing.joint.flexible import PENALTY, best_scale, effective, spline_errors
+from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.catalogue import tilted
+from smmissing.joint.laws.discrete import Discrete
+from smmissing.joint.laws.family import FamilyLaw, Logistic, QuasiLaw
+from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.scales import Scale
+from smmissing.joint.plan import Node
+from smmissing.joint.regression import Cases, Prior, Regression
+from smmissing.numerics.families import resolve_family
+
+_FEWEST_FOR_CHOICE = 20
+_MOST_LEVELS_IN_PRODUCTS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A factor on all rows, with its fit to some of them."""
+
+    factor: Factor
+    cases: Cases
+    params: np.ndarray
+
+    @property
+    def merit(self) -> float:
+        fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
+        law = self.factor.law
+        bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() if isinstance(law, Location) else 0
+        return float(np.nan_to_num(fit, nan=-np.inf) - PENALTY * (len(self.params) + bounds))
+
+    def predictors(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.factor.regression.predictors(self.params, self.cases)
+
+
+class Chooser:
+    """Revises one node's factor, on the rows that `weights` select.
+
+    Parameters
+    ----------
+    builder : Builder
+    node : Node
+    rows : ndarray
+        Positions, among the plan's rows, of the sample in use.
+    values : mapping
+        Completed values of the incomplete targets on that sample.
+    weights : ndarray
+        A weight for each of `rows`.
+    effects : ndarray, optional
+        Random intercepts on `rows`, of shape (predictors, rows).
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        node: Node,
+        rows: np.ndarray,
+        values: Values,
+        weights: np.ndarray,
+        effects: np.ndarray | None,
+    ) -> None:
+        kept = np.flatnonzero(weights)
+        self._builder, self._node, self._rows, self._weights = builder, node, rows[kept], weights[kept]
+        self._values = {name: column[kept] for name, column in values.items()}
+        self._effects = None if effects is None else effects[:, kept]
+
+    def fit(self, factor: Factor, start: np.ndarray | None = None) -> Fitted:
+        cases = effective(factor.cases(self._rows, self._values, self._weights))
+        if self._effects is not None:
+            offset = self._effects[: len(factor.law.predictors)].copy()
+            offset[0] += 0 if cases.offset is None else cases.offset
+            cases = cases._replace(offset=offset)
+        return Fitted(factor, cases, factor.regression.fit(cases, start))
+
+    def with_law(
+        self, old: Fitted, law: Law, spread_columns: np.ndarray | None = None, refit: bool = True
+    ) -> Fitted:
+        """Change the law, starting from, and fixing redundant parameters at, the old fit's values."""
+        factor = self._builder.factor(self._node, old.factor.columns, law, len(old.factor.terms))
+        regression, before = factor.regression, old.factor.regression
+        template, free = regression.template.copy(), regression.free.copy()
+        coefficients, shape = before.unpack(old.params)
+        template[: coefficients.size] = coefficients.ravel()
+        if law.shape_names[: len(shape)] == old.factor.law.shape_names:
+            template[regression.n_coefficients :][: len(shape)] = shape
+        width = regression.width
+        if isinstance(law, Location) and law.varying_spread:
+            free[width : 2 * width] &= (
+                before.free[width : 2 * width] if spread_columns is None else spread_columns
+            )
+        assert regression.prior is not None
+        kept = free[regression.free]
+        prior = Prior(
+            regression.prior.mean[kept],
+            regression.prior.precision[np.ix_(kept, kept)],
+            regression.prior.squares,
+        )
+        factor = replace(factor, regression=Regression(law, width, template, free, prior))
+        return self.fit(factor) if refit else Fitted(factor, old.cases, factor.regression.initial)
+
+    def with_terms(self, old: Fitted) -> Fitted:
+        """Add the squares, splines and products that the fit's scores call for."""
+        law, cases = old.factor.law, old.cases
+        if not self._node.may_add_terms:
+            return old
+        eta, shape = old.predictors()
+        scores = law.scores(cases.y, eta, shape).eta
+        curvature = np.ones((len(scores), len(scores), len(cases.y)))
+        if isinstance(law, Location):
+            curvature = curvature * np.exp(-2 * law.log_sd(eta, shape))
+        else:
+            curvature = np.abs(law.information(cases.y, eta, shape, curvature[0, 0]).eta) + 1e-12
+        candidates = misfit.candidate_terms(
+            self._pieces(old.factor), (eta[0] - eta[0].mean()) * cases.weights
+        )
+        needed = []
+        for k in range(min(len(scores), 3)):
+            # A spread is tested only through its own terms, at a level as strict.
+            bend = np.ones(len(cases.y)) if isinstance(law, Location) and k else curvature[k, k]
+            needed += misfit.needed_terms(candidates, cases.columns, scores[k], bend, cases.weights)
+        terms = [term.factors for term in old.factor.terms]
+        replaced = {t for candidate in needed for t in candidate.replaces if isinstance(self._node.law, str)}
+        revised = tuple(
+            term for term in dict.fromkeys(terms + [c.term for c in needed]) if term not in replaced
+        )
+        if set(revised) == set(terms):
+            return old
+        columns = self._builder.columns(revised)
+        if not isinstance(law, Location):
+            return self.fit(self._builder.factor(self._node, columns, law))
+        return self.enriched(self.fit(self._builder.factor(self._node, columns, Location(law.scale))))
+
+    def _pieces(self, factor: Factor) -> list[misfit.Piece]:
+        plan, pieces = self._builder.plan, []
+        for name, (code,) in zip(factor.parents, plan.main_effects(factor.parents)[1:], strict=True):
+            variable, expression = plan.source.variable(name), self._builder.expression(code)
+            values = self._values[name] if name in self._values else variable.values[self._rows]
+            encoded = expression.evaluate({name: values})
+            if expression.levels is None:
+                pieces.append(misfit.Piece(code, name, encoded[0], False))
+            elif len(expression.levels) <= _MOST_LEVELS_IN_PRODUCTS:
+                for k, level in list(enumerate(expression.levels))[1:]:
+                    if isinstance(level, (str, int, float)):
+                        pieces.append(
+                            misfit.Piece(f"({quote(name)} == {level!r})", name, (encoded == k) * 1.0, True)
+                        )
+        return pieces
+
+    def enriched(self, fitted: Fitted) -> Fitted:
+        """Give the law whatever its score tests call for, keeping its scale and link."""
+        law = fitted.factor.law
+        if not self._node.may_change_law or fitted.cases.weights.sum() < _FEWEST_FOR_CHOICE:
+            return fitted
+        if isinstance(law, Location):
+            return self._with_spread(self._with_errors(self._with_spread(fitted)))
+        if isinstance(law, Discrete):
+            return self._with_statistics(fitted, law)
+        return self._with_dispersion(fitted, law) if isinstance(law, FamilyLaw) else fitted
+
+    def misfits(self, fitted: Fitted) -> bool:
+        """Whether a continuous variable's errors depart from normal ones of constant spread."""
+        errors = self._errors(fitted)
+        return misfit.is_not_normal(errors, fitted.cases.weights) or bool(self._spread_columns(fitted).any())
+
+    @staticmethod
+    def _errors(fitted: Fitted) -> np.ndarray:
+        assert isinstance(fitted.factor.law, Location)
+        return fitted.factor.law.standardise(fitted.cases.y, *fitted.predictors())[0]
+
+    @staticmethod
+    def _spread_columns(fitted: Fitted) -> np.ndarray:
+        cases, (eta, shape) = fitted.cases, fitted.predictors()
+        in_log_sd = fitted.factor.law.scores(cases.y, eta, shape).shape[0]
+        return misfit.spread_predictors(cases.columns, eta[0], in_log_sd, cases.weights)
+
+    def _with_spread(self, fitted: Fitted) -> Fitted:
+        law = fitted.factor.law
+        assert isinstance(law, Location)
+        if law.varying_spread or not (columns := self._spread_columns(fitted)).any():
+            return fitted
+        return self.with_law(fitted, Location(law.scale, law.errors, varying_spread=True), columns)
+
+    def _with_errors(self, fitted: Fitted) -> Fitted:
+        law, weights = fitted.factor.law, fitted.cases.weights
+        assert isinstance(law, Location)
+        errors, is_named = self._errors(fitted), self._node.law == "flexible"
+        if not law.has_normal_errors or not (is_named or misfit.is_not_normal(errors, weights)):
+            return fitted
+        flexible = self.with_law(
+            fitted, Location(law.scale, spline_errors(errors, weights), law.varying_spread)
+        )
+        return flexible if is_named or flexible.merit > fitted.merit else fitted
+
+    def _with_statistics(self, fitted: Fitted, law: Discrete) -> Fitted:
+        target = self._builder.targets[self._node.name]
+        while law.name != "multinomial" and fitted.factor.width > 1:
+            richer = tilted(target, len(law.predictors) + 1)
+            added = (len(richer.predictors) - len(law.predictors)) * (fitted.factor.width - 1)
+            if not added or (added + len(fitted.params)) * 4 > fitted.cases.weights.sum():
+                break
+            trial = self.with_law(fitted, richer, refit=False)
+            regression = trial.factor.regression
+            gradient = regression.evaluate(trial.params, trial.cases)[1]
+            if not misfit.score_test_rejects(
+                gradient, regression.information(trial.params, trial.cases), added
+            ):
+                break
+            fitted, law = self.fit(trial.factor), richer
+        return fitted
+
+    def _with_dispersion(self, fitted: Fitted, law: FamilyLaw) -> Fitted:
+        family, cases = law.family, fitted.cases
+        if family.name != "poisson" or isinstance(law, QuasiLaw):
+            return fitted
+        mean = family.mean(law.at(*fitted.predictors())[1])
+        excess = misfit.dispersion_excess((cases.y - mean) / np.sqrt(mean), cases.weights)
+        if not excess:
+            return fitted
+        observed = self._builder.targets[self._node.name].observed
+        if excess < 0:
+            return self.with_law(fitted, QuasiLaw(family, observed))
+        return self.with_law(
+            fitted, FamilyLaw(replace(resolve_family("negative_binomial"), link=family.link), observed)
+        )
+
+    def contest(self, first: Factor) -> Fitted:
+        """Return the best law for a continuous covariate, over its scales, terms, errors and spread."""
+        assert isinstance(first.law, Location)
+        observed = self._builder.targets[self._node.name].observed
+        start = self.fit(first)
+        if np.ptp(start.cases.y) == 0:
+            return start
+        scales = [
+            first.law.scale,
+            Scale().standardised(observed),
+            best_scale(start.cases, np.unique(observed)),
+        ]
+        rivals = []
+        for scale in {(scale.lower, scale.upper): scale for scale in scales}.values():
+            plain = self.fit(
+                self._builder.factor(self._node, first.columns, Location(scale), len(first.terms))
+            )
+            with_terms = self.with_terms(plain)
+            rivals.append(self.enriched(plain) if with_terms is plain else with_terms)
+        return max(rivals, key=lambda rival: rival.merit)
+
+
+def response_weights(is_observed: np.ndarray, predictors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return weights under which the observed rows resemble all rows. `predictors` starts with an intercept."""
+    cases = Cases(is_observed * 1.0, predictors, weights)
+    regression = Regression.start(Logistic(np.array([0.0, 1.0])), cases, has_intercept=True)
+    size = len(predictors)
+    regression = replace(regression, prior=Prior(regression.initial, np.eye(size)))
+    probability = expit(regression.predictors(regression.fit(cases), cases)[0][0])
+    # A few huge weights would let a few rows choose the model.
+    return weights * is_observed / np.maximum(probability, is_observed.mean() / 6)

@@ -1,0 +1,96 @@
+"""A design in the form that the chain computes with: centred, scaled, one row of the array per column."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from smmissing.data.design import ALL_ROWS, Design, Rows, Term, TermCode
+from smmissing.data.expression import Values
+
+
+class Part(NamedTuple):
+    """The columns that change with one variable, and all the variables that they read."""
+
+    terms: list[Term]
+    positions: np.ndarray
+    variables: frozenset[str]
+
+
+class Columns:
+    """Standardised columns of a design. An intercept comes first.
+
+    Parameters
+    ----------
+    design : Design
+    filled : mapping
+        A value on every row for each incomplete variable, from which centres and scales are learned.
+    order : sequence of tuple, optional
+        The order of terms, if not patsy's. Factors can then share leading columns.
+    """
+
+    def __init__(self, design: Design, filled: Values, order: Sequence[TermCode] | None = None) -> None:
+        self.design, self.terms = design, list(design.terms)
+        if order is not None:
+            rank = {frozenset(code): position for position, code in enumerate(order)}
+            self.terms.sort(key=lambda term: (bool(term.factors), rank[frozenset(term.factors)]))
+        self.names = [name for term in self.terms for name in design.names[term.columns]]
+        #: For each column, the position of its term in `terms`.
+        self.term_of = np.repeat(
+            np.arange(len(self.terms)), [len(design.names[t.columns]) for t in self.terms]
+        )
+        self.has_intercept = design.has_intercept
+        self._parts: dict[str, Part] = {}
+        self._learn_scales(self._raw(ALL_ROWS, filled))
+
+    def _learn_scales(self, raw: np.ndarray) -> None:
+        self.centre, self.scale = np.zeros(len(raw)), np.ones(len(raw))
+        for k in range(self.has_intercept, len(raw)):
+            column = raw[k][np.isfinite(raw[k])]
+            low, high = column.min(), column.max()
+            self.centre[k] = column.mean() if self.has_intercept else 0
+            # Scaling an indicator by its range keeps a rare level's prior on the scale of the others'.
+            is_indicator = low < high and ((column == low) | (column == high)).all()
+            spread = high - low if is_indicator else np.sqrt(np.mean(np.square(column - self.centre[k])))
+            self.scale[k] = spread if low < high else abs(high) or 1.0
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def _raw(self, rows: Rows, values: Values) -> np.ndarray:
+        return self.design.block(self.terms, rows, values)
+
+    def build(self, rows: Rows, values: Values) -> np.ndarray:
+        """Return all the columns on `rows`, with `values` in place of variables, with shape (columns, rows)."""
+        columns = self._raw(rows, values)
+        columns -= self.centre[:, None]
+        columns /= self.scale[:, None]
+        return columns
+
+    def part(self, name: str) -> Part:
+        """Return what must be rebuilt when the variable `name` changes."""
+        if name not in self._parts:
+            touched = [k for k, term in enumerate(self.terms) if name in term.variables]
+            terms = [self.terms[k] for k in touched]
+            variables = frozenset(variable for term in terms for variable in term.variables)
+            self._parts[name] = Part(terms, np.flatnonzero(np.isin(self.term_of, touched)), variables)
+        return self._parts[name]
+
+    def build_part(self, part: Part, rows: Rows, values: Values) -> np.ndarray:
+        block = self.design.block(part.terms, rows, values)
+        return (block - self.centre[part.positions, None]) / self.scale[part.positions, None]
+
+    def to_original(self, width: int | None = None) -> np.ndarray:
+        """Return the matrix that turns coefficients of these columns into those of the design's own."""
+        transform = np.diag(1 / self.scale[:width])
+        if self.has_intercept:
+            transform[0] -= self.centre[:width] / self.scale[:width]
+        return transform
+
+    def take(self, rows: np.ndarray) -> Columns:
+        taken = copy.copy(self)
+        taken.design = self.design.take(rows)
+        return taken

@@ -1,0 +1,67 @@
+"""Fitting a continuous variable's richer laws: a transformed scale, flexible errors, a varying spread."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from smmissing.joint.laws.errors import SplineErrors
+from smmissing.joint.laws.scales import Scale
+from smmissing.joint.regression import Cases
+
+#: The log-likelihood that a parameter must earn. Leaning to the richer model costs time, not bias.
+PENALTY = 1.5
+_GAPS = 24
+
+
+def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
+    """Return the member of Johnson's system under which a normal regression fits `cases` best.
+
+    `extremes` holds the sorted distinct observed values, all of which the scale must contain.
+    """
+    y, columns, weights, _ = cases
+    spread, count = y.std(), weights.sum()
+    # A bound that hugs the extreme value would rule out a missing value just beyond it.
+    reach = min(2, len(extremes) - 1)
+    closest = np.array([extremes[reach] - extremes[0], extremes[-1] - extremes[-1 - reach]]) / 2
+    gaps = np.geomspace(np.clip(closest, 1e-9 * spread, 5 * spread), 10 * spread, _GAPS)
+    lowers, uppers = np.r_[-np.inf, extremes[0] - gaps[:, 0]], np.r_[np.inf, extremes[-1] + gaps[:, 1]]
+    logs = np.zeros((2, _GAPS + 1, len(y)))
+    logs[0, 1:], logs[1, 1:] = (
+        np.log((y - lowers[1:, None]) / spread),
+        np.log((uppers[1:, None] - y) / spread),
+    )
+    stacked = np.vstack([logs[0], logs[1], (y - y.mean()) / spread]) * np.sqrt(weights)
+    design = (columns * np.sqrt(weights)).T
+    residuals = stacked.T - design @ np.linalg.lstsq(design, stacked.T, rcond=1e-9)[0]
+    products, half = residuals.T @ residuals, _GAPS + 1
+    own = np.diag(products)
+    squares = own[:half, None] + own[half:-1] - 2 * products[:half, half:-1]
+    squares[0, 0] = own[-1]
+    widths = (uppers - lowers[:, None]) / spread
+    is_finite = np.isfinite(lowers)[:, None] * 1 + np.isfinite(uppers)
+    fit = count * (np.log(np.where(is_finite == 2, widths, 1)) - np.log(np.maximum(squares, 1e-12)) / 2)
+    fit -= (logs[0] @ weights)[:, None] + logs[1] @ weights + PENALTY * is_finite
+    low, high = np.unravel_index(fit.argmax(), fit.shape)
+    return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
+
+
+def spline_errors(errors: np.ndarray, weights: np.ndarray) -> SplineErrors:
+    """Return a spline density whose knots suit these standardised errors, more of them in a larger sample."""
+    count = weights.sum()
+    order = np.argsort(errors)
+    reach = -ndtri(np.clip(3 / count, 0.001, 0.1))
+    levels = ndtr(np.linspace(-reach, reach, int(np.clip(1.75 * np.log(count) - 2.5, 4, 12))))
+    knots = np.interp(levels, (np.cumsum(weights[order]) - weights[order] / 2) / count, errors[order])
+    # Knots that nearly coincide would let the density spike on tied errors.
+    spacing = 0.08 * max(np.subtract(*np.quantile(errors, [0.75, 0.25])), 0.2) * np.arange(len(knots))
+    knots = np.maximum.accumulate(knots - spacing) + spacing
+    widths = np.maximum([knots[0] - errors.min(), errors.max() - knots[-1]], np.diff(knots)[[0, -1]])
+    return SplineErrors(knots, tuple(np.maximum(widths, 1.0)))
+
+
+def effective(cases: Cases) -> Cases:
+    """Keep the rows that have weight, and scale the weights to sum to the effective sample size."""
+    cases = cases if (cases.weights > 0).all() else cases.take(np.flatnonzero(cases.weights))
+    weights = cases.weights
+    return cases._replace(weights=weights * weights.sum() / (weights @ weights))

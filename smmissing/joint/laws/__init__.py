@@ -1,0 +1,1 @@
+"""Conditional laws: the density of one variable given its linear predictors."""

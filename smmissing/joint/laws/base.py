@@ -1,0 +1,96 @@
+"""What the chain needs to know about a conditional distribution."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Scores(NamedTuple):
+    """Each row's log density, and its derivatives of shape (predictors, rows) and (shape, rows)."""
+
+    log_density: np.ndarray
+    eta: np.ndarray
+    shape: np.ndarray
+
+
+class Information(NamedTuple):
+    """Minus the weighted second derivatives.
+
+    The shapes are (predictors, predictors, rows), (predictors, shape, rows) and, summed over the rows,
+    (shape, shape).
+    """
+
+    eta: np.ndarray
+    cross: np.ndarray
+    shape: np.ndarray
+
+
+class Law(ABC):
+    """A density of `y`, given linear predictors `eta` of shape (predictors, rows) and a vector `shape`.
+
+    Parameters are on standardised scales, so that one weak prior suits data in any units.
+    """
+
+    #: What the summary prints.
+    name: str
+    #: A name for each linear predictor, and for each shape parameter.
+    predictors: tuple[str, ...] = ("mean",)
+    shape_names: tuple[str, ...] = ()
+    #: The values that it can take, if they are finite in number.
+    support: np.ndarray | None = None
+    #: Whether it takes whole numbers without end.
+    is_count: bool = False
+    #: One unit of the first predictor, on the scale of the user's linear predictor.
+    unit: float = 1.0
+
+    @abstractmethod
+    def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """Return each row's log density, with all constants; NaN or -inf where `y` is impossible."""
+
+    @abstractmethod
+    def scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> Scores:
+        """Return the log density and its first derivatives."""
+
+    @abstractmethod
+    def information(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
+    ) -> Information:
+        """Return the observed information."""
+
+    @abstractmethod
+    def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """Return the value whose quantile is that of the standard normal variate `normal`."""
+
+    @abstractmethod
+    def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return intercepts and a shape that fit `y` roughly, without covariates."""
+
+    def fixed(self) -> tuple[list[int], list[int]]:
+        """Return the predictors whose intercept, and the shape parameters, that the rest make redundant."""
+        return [], []
+
+    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.quantile(rng.standard_normal(eta.shape[1]), eta, shape)
+
+    @abstractmethod
+    def walk(
+        self, y: np.ndarray, size: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        """Propose values near `y`, and return them with the log of the proposal's Hastings ratio.
+
+        `size` is a typical step, as a share of the variable's spread.
+        """
+
+
+def jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
+    """Return symmetric steps of widely mixed lengths, since rows differ in how tightly they are pinned."""
+    return size * rng.standard_normal(count) * np.exp(rng.uniform(-1, 1, count))
+
+
+def whole_jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
+    """Return symmetric steps that are whole numbers other than zero."""
+    steps = jumps(count, size, rng)
+    return (np.sign(steps) * np.ceil(np.abs(steps))).astype(np.intp)

@@ -1,0 +1,140 @@
+"""The laws that users can name, and the one that each kind of variable starts with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from smmissing.errors import DataError
+from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.discrete import Cells, Discrete
+from smmissing.joint.laws.family import Logistic
+from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.scales import Scale
+
+_MOST_CELLS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What is known of a variable before any model is fitted.
+
+    Attributes
+    ----------
+    observed : ndarray
+        Its observed values, without NaN.
+    labels : tuple of str or None
+        The name of each distinct value, if it is used as categories.
+    domain : tuple of float
+        Where the formula's terms are defined.
+    """
+
+    name: str
+    observed: np.ndarray
+    labels: tuple[str, ...] | None = None
+    is_ordered: bool = True
+    domain: tuple[float, float] = (-np.inf, np.inf)
+
+
+def normal(target: Target) -> Location:
+    """Normal errors, on the log scale if the formula needs the variable to be positive."""
+    lower, upper = target.domain
+    inside = Scale(
+        lower if lower < target.observed.min() else -np.inf,
+        upper if upper > target.observed.max() else np.inf,
+    )
+    return Location(inside.standardised(target.observed))
+
+
+def lognormal(target: Target) -> Location:
+    count = int((target.observed <= 0).sum())
+    if count:
+        raise DataError(
+            f"{target.name!r} is zero or negative in {count} rows, so not lognormal. Use law='auto'."
+        )
+    return Location(Scale(lower=0.0).standardised(target.observed))
+
+
+def multinomial(target: Target) -> Law:
+    distinct = np.unique(target.observed)
+    return Logistic(distinct) if len(distinct) == 2 else Discrete.multinomial(target.observed, target.labels)
+
+
+def tilted(target: Target, richness: int = 1) -> Discrete:
+    """The observed distribution, tilted by the value and, when richer, by further summaries of it."""
+    cells = Cells(target.observed, None if target.labels else _edges(target.observed))
+    share = cells.counts / cells.counts.sum()
+    scores = ndtri(np.cumsum(share) - share / 2)
+    commonest = np.arange(len(cells)) == share.argmax()
+    offered = {"value": cells.means, "rank": scores, "squared rank": scores**2}
+    if share.max() > 0.25 or cells.is_binned:
+        offered = {
+            "value": cells.means,
+            "commonest value": commonest,
+            "rank": scores,
+            "squared rank": scores**2,
+        }
+    names = tuple(offered)[: min(richness, len(cells) - 1)]
+    # Orthonormal statistics nest each model in the next, and suit one prior.
+    weighted = np.sqrt(share)[:, None] * np.column_stack(
+        [np.ones(len(cells)), *(offered[name] for name in names)]
+    )
+    weighted[:, 1:] -= np.outer(weighted[:, 0], weighted[:, 0] @ weighted[:, 1:])
+    basis, triangle = np.linalg.qr(weighted)
+    statistics = (basis * np.where(np.diag(triangle) < 0, -1, 1))[:, 1:] / np.sqrt(share)[:, None]
+    kind = "ordinal" if target.labels else "observed values"
+    return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
+
+
+def _edges(observed: np.ndarray) -> np.ndarray | None:
+    """Group many values into cells that narrow towards the tails. A common value keeps a cell to itself."""
+    distinct, counts = np.unique(observed, return_counts=True)
+    if len(distinct) <= min(_MOST_CELLS, max(len(observed) // 8, 10)):
+        return None
+    is_common = counts > len(observed) / 20
+    rest = np.repeat(distinct[~is_common], counts[~is_common])
+    reach = -ndtri(max(3 / len(rest), 0.002)) if len(rest) > 8 else 0.0
+    cuts = ndtr(np.linspace(-reach, reach, int(np.clip(len(rest) // 12, 3, _MOST_CELLS - 6))))
+    after_common = distinct[1:][is_common[:-1]]
+    return np.unique(
+        np.r_[distinct[0], rest[(cuts * len(rest)).astype(int)], distinct[is_common], after_common]
+    )
+
+
+def is_lumpy(observed: np.ndarray) -> bool:
+    """Whether a numeric variable has few values, or a heap of ties that no density could give."""
+    counts = np.sort(np.unique(observed, return_counts=True)[1])
+    if len(counts) <= min(_MOST_CELLS, len(observed) / 4):
+        return True
+    typical = counts[int(0.85 * (len(counts) - 1))]
+    return bool(counts[-1] >= max(6, 0.03 * len(observed), min(4 * typical, 0.15 * len(observed))))
+
+
+def plain(target: Target) -> Law:
+    """Logistic for two values, multinomial for categories, else normal."""
+    return multinomial(target) if target.labels or len(np.unique(target.observed)) == 2 else normal(target)
+
+
+def automatic(target: Target) -> Law:
+    """The simplest law that suits the kind of values. The data may then call for a richer one."""
+    if len(np.unique(target.observed)) == 2 or not target.is_ordered:
+        return multinomial(target)
+    return tilted(target) if target.labels or is_lumpy(target.observed) else normal(target)
+
+
+#: Each name that ``smmissing.covariate(law=...)`` takes.
+LAWS: dict[str, Callable[[Target], Law]] = {
+    "auto": automatic,
+    "plain": plain,
+    "normal": normal,
+    "lognormal": lognormal,
+    "flexible": normal,
+    "ordinal": tilted,
+    "tilted": lambda target: tilted(target, richness=2),
+    "multinomial": multinomial,
+}
+#: The laws that make sense for categories.
+FOR_CATEGORIES = ("auto", "plain", "ordinal", "tilted", "multinomial")

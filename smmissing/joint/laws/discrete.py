@@ -1,0 +1,136 @@
+"""Log-linear models on a finite set of values: multinomial, ordinal and tilted."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtr
+
+from smmissing.joint.laws.base import Information, Law, Scores, whole_jumps
+
+
+class Cells:
+    """Observed values, in cells of one value or of several neighbours.
+
+    Parameters
+    ----------
+    observed : ndarray
+        The variable's observed values.
+    edges : ndarray, optional
+        The lowest value of each cell. By default each distinct value is a cell.
+    """
+
+    def __init__(self, observed: np.ndarray, edges: np.ndarray | None = None) -> None:
+        distinct = np.unique(observed)
+        self.edges = distinct if edges is None else edges
+        self.is_binned = len(self.edges) < len(distinct)
+        cell = self.locate(observed)
+        self.counts = np.bincount(cell)
+        self.means = np.bincount(cell, observed) / self.counts if self.is_binned else distinct
+        self._donors = np.sort(observed) if self.is_binned else distinct
+        self._first = np.cumsum(self.counts) - self.counts
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def locate(self, y: np.ndarray) -> np.ndarray:
+        # The tolerance keeps a cell's mean in its cell when that mean is rounded down.
+        tolerance = 1e-9 * np.diff(self.edges).min()
+        return np.searchsorted(self.edges[1:] - tolerance, y, side="right")
+
+    def donate(self, cell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return one of the observed values in each of the cells `cell`."""
+        if not self.is_binned:
+            return self.means[cell]
+        return self._donors[self._first[cell] + (rng.random(len(cell)) * self.counts[cell]).astype(np.intp)]
+
+
+class Discrete(Law):
+    """``P(cell k) ∝ exp(a[k] + statistics[k] @ eta)``, with a free baseline `a`.
+
+    Indicator statistics give the multinomial logit, and a score gives adjacent-category logits. The value
+    itself gives the exponential tilt of an arbitrary distribution, which contains Poisson and binomial
+    regression.
+
+    Parameters
+    ----------
+    cells : Cells
+    statistics : ndarray of shape (cells, predictors)
+    predictors : tuple of str
+    name : str
+    """
+
+    def __init__(self, cells: Cells, statistics: np.ndarray, predictors: tuple[str, ...], name: str) -> None:
+        self.cells, self.statistics, self.predictors, self.name = cells, statistics, predictors, name
+        self.support = cells.means
+        # The shape is a departure from the observed frequencies, so a prior centred on zero is neutral.
+        self._baseline = np.log(cells.counts / cells.counts.sum())
+        self.shape_names = tuple(f"baseline[{k}]" for k in range(len(cells)))
+
+    @classmethod
+    def multinomial(cls, observed: np.ndarray, labels: tuple[str, ...] | None = None) -> Discrete:
+        cells = Cells(observed)
+        labels = labels or tuple(f"{value:g}" for value in cells.means)
+        return cls(cells, np.eye(len(cells))[:, 1:], labels[1:], "multinomial")
+
+    def fixed(self) -> tuple[list[int], list[int]]:
+        return list(range(len(self.predictors))), [int(self.cells.counts.argmax())]
+
+    def _logits(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        logits = self.statistics @ eta if len(eta) > 1 else self.statistics * eta
+        logits += (self._baseline + shape)[:, None]
+        logits -= logits.max(axis=0)
+        return logits
+
+    def probabilities(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """Return each cell's probability, with shape (cells, rows)."""
+        masses = np.exp(self._logits(eta, shape))
+        return masses / masses.sum(axis=0)
+
+    def _evaluate(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the log density, each row's flat position, and unnormalised masses with their sums."""
+        logits = self._logits(eta, shape)
+        position = self.cells.locate(y) * len(y) + np.arange(len(y))
+        own = logits.take(position)
+        masses = np.exp(logits, out=logits)
+        total = masses.sum(axis=0)
+        return own - np.log(total), position, masses, total
+
+    def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        return self._evaluate(y, eta, shape)[0]
+
+    def scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> Scores:
+        log_density, position, residual, total = self._evaluate(y, eta, shape)
+        residual *= -1 / total
+        residual.put(position, residual.take(position) + 1)
+        return Scores(log_density, self.statistics.T @ residual, residual)
+
+    def information(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
+    ) -> Information:
+        probabilities = self.probabilities(eta, shape)
+        weighted = probabilities * weights
+        cross = (self.statistics.T[:, :, None] - (self.statistics.T @ probabilities)[:, None]) * weighted
+        in_shape = np.diag(weighted.sum(axis=1)) - weighted @ probabilities.T
+        return Information(self.statistics.T @ cross, cross, in_shape)
+
+    def _cell(self, uniform: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        cumulative = np.exp(self._logits(eta, shape)).cumsum(axis=0)
+        return (cumulative[:-1] < uniform * cumulative[-1]).sum(axis=0)
+
+    def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        return self.cells.means[self._cell(ndtr(normal), eta, shape)]
+
+    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.cells.donate(self._cell(rng.random(eta.shape[1]), eta, shape), rng)
+
+    def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(len(self.predictors)), np.zeros(len(self.cells))
+
+    def walk(
+        self, y: np.ndarray, size: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        count = len(self.cells)
+        moved = self.cells.locate(y) + whole_jumps(len(y), size * count / 4, rng)
+        return self.cells.donate(moved % count, rng), 0.0

@@ -1,0 +1,96 @@
+"""Regression of a continuous variable, perhaps transformed, with an additive error."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from smmissing.joint.laws.base import Information, Law, Scores, jumps
+from smmissing.joint.laws.errors import NormalErrors, SplineErrors
+from smmissing.joint.laws.scales import Scale
+
+
+class Location(Law):
+    """``scale(y) = eta[0] + sd * error``, where log sd is ``shape[0]``, plus ``eta[1]`` if the spread varies.
+
+    Parameters
+    ----------
+    scale : Scale
+    errors : NormalErrors or SplineErrors, optional
+    varying_spread : bool
+        Whether a second linear predictor models the log of the error's spread.
+    """
+
+    def __init__(
+        self, scale: Scale, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
+    ) -> None:
+        self.scale, self.errors, self.varying_spread = scale, errors or NormalErrors(), varying_spread
+        self.unit = scale.spread
+        self.predictors = ("mean", "log sd") if varying_spread else ("mean",)
+        self.shape_names = ("log sd", *(f"log density at knot {k + 1}" for k in range(self.errors.size)))
+        self.has_normal_errors = isinstance(self.errors, NormalErrors)
+        #: Whether Gibbs steps and closed forms apply.
+        self.is_plain = self.has_normal_errors and not varying_spread
+        self.name = "normal" if self.has_normal_errors else "flexible errors"
+        self.name += " of varying spread" * varying_spread + f" on {scale.name}" * (not scale.is_linear)
+
+    def fixed(self) -> tuple[list[int], list[int]]:
+        # A spline density has its own location and spread.
+        flexible = [] if self.has_normal_errors else [0]
+        return flexible + [1] * self.varying_spread, flexible
+
+    def log_sd(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        return shape[0] + eta[1] if self.varying_spread else shape[0]
+
+    def standardise(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the standardised error, one over the sd, and the log Jacobian from `y` to that error."""
+        transformed, log_jacobian = self.scale.forward(y)
+        log_sd = self.log_sd(eta, shape)
+        precision = np.exp(-log_sd)
+        return (transformed - eta[0]) * precision, precision, log_jacobian - log_sd
+
+    def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        error, _, log_jacobian = self.standardise(y, eta, shape)
+        return self.errors.log_density(error, shape[1:]) + log_jacobian
+
+    def scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> Scores:
+        error, precision, log_jacobian = self.standardise(y, eta, shape)
+        log_density, slope, in_weights = self.errors.scores(error, shape[1:])
+        first = np.empty((2 + len(in_weights), len(y)))
+        first[0], first[1], first[2:] = -slope * precision, -slope * error - 1, in_weights
+        return Scores(log_density + log_jacobian, first[: len(self.predictors)], first[1:])
+
+    def information(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
+    ) -> Information:
+        error, precision, _ = self.standardise(y, eta, shape)
+        slope = self.errors.scores(error, shape[1:])[1]
+        bend, mixed, in_weights = self.errors.curvatures(error, shape[1:])
+        twist = -(bend * error + slope)
+        # Rows are the mean and the log sd; columns are those two, then the error's weights.
+        second = weights * np.array(
+            [
+                np.vstack([-bend * precision**2, twist * precision, mixed * precision]),
+                np.vstack([twist * precision, twist * error, mixed * error]),
+            ]
+        )
+        in_shape = np.empty((len(shape), len(shape)))
+        in_shape[0] = in_shape[:, 0] = second[1, 1:].sum(axis=1)
+        in_shape[1:, 1:] = -weights.sum() * in_weights
+        count = len(self.predictors)
+        return Information(second[:count, :count], second[:count, 1:], in_shape)
+
+    def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        error = self.errors.quantile(normal, shape[1:])
+        return self.scale.backward(eta[0] + np.exp(self.log_sd(eta, shape)) * error)
+
+    def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(len(self.predictors)), np.r_[0.0, self.errors.start()]
+
+    def walk(
+        self, y: np.ndarray, size: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        transformed, log_jacobian = self.scale.forward(y)
+        moved = self.scale.backward(transformed + jumps(len(y), size, rng))
+        return moved, log_jacobian - self.scale.forward(moved)[1]

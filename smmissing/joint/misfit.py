@@ -1,0 +1,158 @@
+"""Score tests of a factor on completed data.
+
+If the factor is right, data completed under it follow it whatever the missingness depends on. So these
+tests, unlike tests on the observed rows, raise no false alarm when data are missing at random.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc, ndtr
+
+from smmissing.data.design import TermCode
+
+_LEVEL = 0.01
+_MOST_IN_PRODUCTS = 9
+_FEWEST_FOR_SPLINE = 20
+_ROWS_PER_COLUMN = 10
+
+
+class Piece(NamedTuple):
+    """A predictor from which further terms can be made: a numeric term, or one level of a factor."""
+
+    code: str
+    variable: str
+    values: np.ndarray
+    is_indicator: bool
+
+
+class Candidate(NamedTuple):
+    term: TermCode
+    columns: np.ndarray
+    #: Terms that lie in this one's span.
+    replaces: tuple[TermCode, ...] = ()
+
+
+def candidate_terms(pieces: Sequence[Piece], signal: np.ndarray) -> list[Candidate]:
+    """Return squares and splines of the numeric pieces, and products of those most related to `signal`."""
+    varying = [piece for piece in pieces if np.ptp(piece.values) > 0]
+    standard = [(piece.values - piece.values.mean()) / piece.values.std() for piece in varying]
+    candidates = []
+    for piece, z in zip(varying, standard, strict=True):
+        distinct = 2 if piece.is_indicator else len(np.unique(z[:500]))
+        square = (f"I(standardize({piece.code}) ** 2)",)
+        if distinct > 2:
+            candidates.append(Candidate(square, (z * z)[None]))
+        knots = np.quantile(z, [1 / 3, 2 / 3]) if distinct >= _FEWEST_FOR_SPLINE else None
+        if knots is not None and z.min() < knots[0] < knots[1] < z.max():
+            excess = np.maximum(np.vstack([knots[0] - z, z - knots[0], z - knots[1]]), 0)
+            basis = np.vstack([z * z, excess * excess * excess])
+            candidates.append(Candidate((f"bs({piece.code}, df=5)",), basis, ((piece.code,), square)))
+    strongest = np.sort(np.argsort([-abs(z @ signal) for z in standard], kind="stable")[:_MOST_IN_PRODUCTS])
+    for a, b in combinations(strongest, 2):
+        if varying[a].variable != varying[b].variable:
+            sides = [p.code if p.is_indicator else f"center({p.code})" for p in (varying[a], varying[b])]
+            candidates.append(Candidate((f"I({sides[0]} * {sides[1]})",), (standard[a] * standard[b])[None]))
+    return candidates
+
+
+def residualised(extra: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    weighted = columns * weights
+    gram = weighted @ columns.T
+    gram[np.diag_indices_from(gram)] *= 1 + 1e-10
+    gram[np.diag_indices_from(gram)] += 1e-10
+    return extra - np.linalg.solve(gram, weighted @ extra.T).T @ columns
+
+
+def needed_terms(
+    candidates: Sequence[Candidate],
+    columns: np.ndarray,
+    scores: np.ndarray,
+    curvature: np.ndarray,
+    weights: np.ndarray,
+) -> list[Candidate]:
+    """Pick, one at a time, the candidates that the rows' `scores` in a linear predictor call for.
+
+    The tests are robust, so skewed or unequal errors do not pass for a curve.
+    """
+    chosen: list[Candidate] = []
+    if not candidates:
+        return chosen
+    bounds = np.cumsum([0, *(len(candidate.columns) for candidate in candidates)])
+    information = weights * curvature
+    extra = np.vstack([candidate.columns for candidate in candidates])
+    size = np.square(extra) @ information
+    width = len(columns)
+    while width + 4 < weights.sum() / _ROWS_PER_COLUMN and len(chosen) < 4:
+        extra = residualised(extra, columns, information)
+        is_new = np.square(extra) @ information > 1e-8 * size
+        by_row = extra * (weights * scores)
+        totals, variances = by_row.sum(axis=1), np.einsum("ij,ij->i", by_row, by_row)
+        statistics = (totals**2 / np.where(is_new, variances, np.inf))[bounds[:-1]]
+        for k in np.flatnonzero(np.diff(bounds) > 1):
+            rows = np.arange(bounds[k], bounds[k + 1])[is_new[bounds[k] : bounds[k + 1]]]
+            scaled = by_row[rows] / np.sqrt(variances[rows, None])
+            total = scaled.sum(axis=1)
+            statistics[k] = total @ np.linalg.solve(scaled @ scaled.T + 1e-9 * np.eye(len(rows)), total)
+        significant = chdtrc(np.diff(bounds), statistics) < 2 * _LEVEL / len(candidates)
+        if not significant.any():
+            break
+        best = int(np.where(significant, statistics - 3 * np.diff(bounds), -np.inf).argmax())
+        chosen.append(candidates[best])
+        columns = extra[bounds[best] : bounds[best + 1]]
+        width += len(columns)
+        # One linearised step stands in for refitting with the new term.
+        scores = curvature * residualised((scores / curvature)[None], columns, information)[0]
+    return chosen
+
+
+def is_not_normal(errors: np.ndarray, weights: np.ndarray) -> bool:
+    """Test standardised errors for skewness, kurtosis and lumps."""
+    count = weights.sum()
+    z = errors - errors @ weights / count
+    z /= np.sqrt(z * z @ weights / count)
+    square = z * z
+    skewness, kurtosis = square * z @ weights / count, square * square @ weights / count - 3
+    cells = np.bincount(np.minimum(ndtr(z) * 12, 11).astype(np.intp), weights, 12)
+    statistics = [
+        count * skewness**2 / 6,
+        count * kurtosis**2 / 24,
+        np.square(cells - count / 12).sum() / (count / 12),
+    ]
+    return bool((chdtrc([1, 1, 10], statistics) < _LEVEL).any())
+
+
+def spread_predictors(
+    columns: np.ndarray, mean: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Mark the columns that the error's spread depends on, from the rows' `scores` in the log sd.
+
+    None is marked unless the spread follows the fitted `mean` or some one column beyond doubt.
+    """
+    tested = np.vstack([columns, mean])
+    tested = tested - (tested @ weights / weights.sum())[:, None]
+    centred = weights * (scores - scores @ weights / weights.sum())
+    # Koenker's studentised form holds for errors of any shape.
+    variances = np.square(tested) @ weights * (centred @ centred / weights.sum())
+    statistics = np.square(tested @ centred) / np.where(variances > 1e-12, variances, np.inf)
+    pvalues = chdtrc(1, statistics)
+    if pvalues[-1] > _LEVEL / 2 and pvalues[:-1].min() > _LEVEL / 2 / len(columns):
+        return np.zeros(len(columns), dtype=bool)
+    return (pvalues[:-1] < 0.1) | (statistics[:-1] == statistics[:-1].max())
+
+
+def dispersion_excess(pearson: np.ndarray, weights: np.ndarray) -> int:
+    """Return 1 or -1 if squared Pearson residuals are clearly above or below one on average, else 0."""
+    excess = pearson**2 - 1
+    mean = excess @ weights / weights.sum()
+    statistic = (excess @ weights) ** 2 / (np.square(weights * (excess - mean)).sum() + 1e-12)
+    return int(np.sign(mean)) if chdtrc(1, statistic) < 5 * _LEVEL else 0
+
+
+def score_test_rejects(gradient: np.ndarray, information: np.ndarray, added: int) -> bool:
+    """Whether `added` parameters are needed, from a larger model's derivatives at the smaller one's fit."""
+    return bool(chdtrc(added, gradient @ np.linalg.solve(information, gradient)) < 2 * _LEVEL)

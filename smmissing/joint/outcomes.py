@@ -1,0 +1,120 @@
+"""Imputing the outcome so that the analysis model's mean holds, whatever the outcome's shape."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import ndtri
+
+from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
+from smmissing.joint.laws.location import Location
+from smmissing.joint.parameters import Block
+from smmissing.joint.possible import Possible
+from smmissing.joint.regression import Cases, Prior, Regression
+
+_NORMAL_POOL = ndtri((np.arange(1000) + 0.5) / 1000)
+
+
+def draw_outcome(block: Block, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return draws for an outcome's missing rows, and their means.
+
+    A family that fits is drawn from as it is. Otherwise its likelihood would tilt the coefficients, so they
+    are drawn by a Bayesian bootstrap of the analysis equations, and errors come from the observed rows.
+    """
+    law, rows, possible = block.law, block.factor.missing_rows, block.factor.possible
+    if isinstance(law, Location) and law.is_plain:
+        mean, spread = law.scale.backward(block.eta[0, rows]), law.unit * np.exp(block.shape[0])
+        return _possible_draws(mean, np.full(len(rows), spread), _NORMAL_POOL, possible, rng), mean
+    if isinstance(law, FamilyLaw) and law.support is not None:
+        mean = law.family.mean(law.at(block.eta[:, rows], block.shape)[1])
+        return (rng.random(len(rows)) < mean) * 1.0, mean
+    mean, spread, pool = _bootstrap(block, rng)
+    if isinstance(law, FamilyLaw) and not law.family.discrete and law.family.name != "gaussian":
+        # The family excludes zero, and a lattice or a clip must not produce it.
+        possible = replace(
+            possible, lower=max(possible.lower, min(possible.origin, possible.step or possible.origin / 2))
+        )
+    elif isinstance(law, QuasiLaw) and law.family.name == "binomial":
+        possible = replace(possible, upper=1.0)
+    return _possible_draws(mean[rows], spread[rows], pool, possible, rng), mean[rows]
+
+
+def _bootstrap(block: Block, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return every row's mean and spread, and a sorted pool of errors with mean zero."""
+    law, cases = block.law, block.cases
+    cases = cases._replace(weights=cases.weights * rng.standard_exponential(len(cases.y)))
+    coefficients = block.regression.unpack(block.params)[0][0]
+    if isinstance(law, Location):
+        mean = law.scale.backward(_refit(block, Location(law.scale), cases, coefficients)[0])
+        spread = np.exp(law.log_sd(block.eta, block.shape)) * np.ones(len(mean))
+    else:
+        assert isinstance(law, FamilyLaw)
+        analysis = FamilyLaw(block.factor.family or law.family, cases.y[cases.weights > 0])
+        analysis.unit = law.unit
+        mean = law.family.mean(law.unit * _refit(block, analysis, cases, coefficients)[0])
+        spread = np.sqrt(law.at(block.eta, block.shape)[0].variance(mean))
+    seen = np.flatnonzero(cases.weights)
+    weights = cases.weights[seen]
+    errors = ((cases.y - mean) / spread)[seen]
+    order = np.argsort(errors)
+    size = max(len(seen), 200)
+    pool = errors[order][
+        np.searchsorted(np.cumsum(weights[order]) / weights.sum(), (np.arange(size) + 0.5) / size)
+    ]
+    # Fitting shrinks the residuals, and the bootstrap's weights shrink them as much again.
+    inflation = np.sqrt(len(seen) / max(len(seen) - 2 * len(coefficients), len(seen) / 2))
+    return mean, spread, (pool - pool.mean()) * inflation
+
+
+def _refit(block: Block, law: Location | FamilyLaw, cases: Cases, start: np.ndarray) -> np.ndarray:
+    """Solve the analysis equations, with the dispersion held and only the factor's weak prior."""
+    width, own = len(start), block.regression
+    assert own.prior is not None
+    shape = (
+        block.shape[: len(law.shape_names)]
+        if law.shape_names == block.law.shape_names[: len(law.shape_names)]
+        else []
+    )
+    template = np.r_[start, shape, np.zeros(len(law.shape_names) - len(shape))]
+    free, positions = own.free[:width], np.flatnonzero(own.free[:width])
+    precision = np.eye(width) * 1e-8
+    precision[np.ix_(positions, positions)] = own.prior.precision[: free.sum(), : free.sum()]
+    regression = Regression(law, width, template, np.arange(len(template)) < width, Prior(start, precision))
+    return regression.predictors(regression.fit(cases), cases)[0]
+
+
+def _possible_draws(
+    mean: np.ndarray, spread: np.ndarray, pool: np.ndarray, possible: Possible, rng: np.random.Generator
+) -> np.ndarray:
+    """Add errors from the sorted `pool` to `mean`, giving possible values that still have that mean.
+
+    Clipping at a bound would move the mean, so a row near one is first shifted by just enough to offset it.
+    """
+    centre = mean.copy()
+    near = np.flatnonzero(
+        (mean + spread * pool[0] < possible.lower) | (mean + spread * pool[-1] > possible.upper)
+    )
+    if len(near):
+        lower, upper = (
+            (np.clip((bound - mean[near]) / spread[near], -1e6, 1e6))
+            for bound in (possible.lower, possible.upper)
+        )
+        sums, size, shift = np.r_[0, np.cumsum(pool)], len(pool), np.zeros(len(near))
+        for _ in range(25):
+            below, within = np.searchsorted(pool, lower - shift), np.searchsorted(pool, upper - shift)
+            excess = (
+                lower * below
+                + upper * (size - within)
+                + sums[within]
+                - sums[below]
+                + shift * (within - below)
+            )
+            step = np.clip(excess / np.maximum(within - below, 1), -1, 1)
+            shift -= step
+            if np.abs(step[within > below]).max(initial=0) < 1e-3:
+                break
+        centre[near] += shift * spread[near]
+    drawn = centre + spread * np.interp(rng.random(len(mean)) * len(pool) - 0.5, np.arange(len(pool)), pool)
+    drawn = possible.snap(np.clip(drawn, possible.lower, possible.upper), rng.random(len(mean)))
+    return np.clip(drawn, possible.lower, possible.upper)

@@ -1,0 +1,126 @@
+"""Drawing one factor's parameters, given completed data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.linalg import lapack
+
+from smmissing.joint.chain import Factor
+from smmissing.joint.laws.location import Location
+from smmissing.joint.regression import Cases, Prior
+
+_MOST_LEAPS = 24
+
+
+@dataclass
+class Tuning:
+    """How a factor's proposals are made. It changes only during warm-up.
+
+    Attributes
+    ----------
+    root : ndarray
+        A square root of the parameters' approximate posterior covariance.
+    leaps : int
+        Steps in a Hamiltonian trajectory.
+    rounds : int
+        Random-walk moves of the missing values per sweep, each paired with a fresh proposal.
+    walk_size : float
+    """
+
+    root: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
+    leaps: int = 1
+    acceptance: float = 0.8
+    rounds: int = 1
+    walk_size: float = 0.7
+
+
+def inverse_root(precision: np.ndarray) -> np.ndarray:
+    """Return a triangular R with R R' the inverse of `precision`, damped until that is positive definite."""
+    size = np.abs(np.diag(precision)) + 1e-12
+    for damping in (0, *np.logspace(-12, 3, 16)):
+        upper, failed = lapack.dpotrf(precision + np.diag(damping * size) if damping else precision)
+        if not failed:
+            return lapack.dtrtri(upper)[0]
+    return np.diag(size**-0.5)
+
+
+class Block:
+    """A factor's current parameters, with its linear predictors and log densities on every row."""
+
+    def __init__(self, factor: Factor, cases: Cases, params: np.ndarray, tuning: Tuning) -> None:
+        self.factor, self.law, self.regression = factor, factor.law, factor.regression
+        self.cases, self.tuning = cases, tuning
+        is_normal = isinstance(self.law, Location) and self.law.is_plain and bool(self.regression.free.all())
+        self.is_conjugate = is_normal and type(self.regression.prior) is Prior
+        self._is_unweighted = bool((cases.weights == 1).all())
+        self.set(params)
+
+    def set(self, params: np.ndarray) -> None:
+        """Adopt `params`, and recompute what depends on them or on the offset."""
+        self.params = params
+        self.eta, self.shape = self.regression.predictors(params, self.cases)
+        self.log_density = self.law.log_density(self.cases.y, self.eta, self.shape)
+
+    def settle(self, cases: Cases | None = None) -> None:
+        """Move to the posterior mode for `cases`, and learn the posterior's shape there."""
+        cases = self.cases if cases is None else cases
+        self.set(self.regression.fit(cases, self.params))
+        if not self.is_conjugate:
+            self.tuning.root = inverse_root(self.regression.information(self.params, cases))
+
+    def draw(self, rng: np.random.Generator, adapt: bool) -> None:
+        if self.is_conjugate:
+            self._gibbs(rng)
+            return
+        tuning = self.tuning
+        # An occasional finer trajectory frees the sampler where the curvature is far above the mode's.
+        acceptance = self._hamiltonian(tuning.leaps * (3 if rng.random() < 0.08 else 1), rng)
+        if adapt:
+            tuning.acceptance += 0.25 * (acceptance - tuning.acceptance)
+            if tuning.acceptance < 0.55:
+                tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.75
+
+    def _gibbs(self, rng: np.random.Generator) -> None:
+        """Draw coefficients given the variance, then the variance, under a flat prior on its logarithm."""
+        assert isinstance(self.law, Location) and self.regression.prior is not None
+        y, columns, weights, offset = self.cases
+        prior = self.regression.prior
+        target = self.law.scale.forward(y)[0]
+        shift = 0.0 if offset is None else np.atleast_2d(offset)[0]
+        weighted = columns if self._is_unweighted else columns * weights
+        precision = np.exp(-2 * self.params[-1])
+        root = inverse_root(precision * (weighted @ columns.T) + prior.precision[:-1, :-1])
+        pull = precision * (weighted @ (target - shift)) + prior.precision[:-1, :-1] @ prior.mean[:-1]
+        coefficients = root @ (pull @ root + rng.standard_normal(len(pull)))
+        mean = coefficients @ columns + shift
+        squares = np.square(target - mean) @ weights + prior.squares
+        self.params = np.append(coefficients, 0.5 * np.log(squares / rng.chisquare(weights.sum())))
+        self.eta, self.shape = mean[None], self.params[-1:]
+        self.log_density = self.law.log_density(y, self.eta, self.shape)
+
+    def _hamiltonian(self, leaps: int, rng: np.random.Generator) -> float:
+        """Make one Metropolis-corrected quarter turn, and return its acceptance probability.
+
+        With these step lengths the leapfrog is exact for a normal posterior of the learned shape, wherever
+        that is centred. One leap is then a Newton step plus noise, and draws are independent.
+        """
+        regression, cases, root = self.regression, self.cases, self.tuning.root
+        angle = np.pi / 2 / leaps
+        kick, drift = np.tan(angle / 2), np.sin(angle)
+        params = self.params
+        value, gradient = regression.total(params, self.law.scores(cases.y, self.eta, self.shape), cases)
+        momentum = rng.standard_normal(len(params))
+        energy = 0.5 * momentum @ momentum - value
+        for _ in range(leaps):
+            momentum += kick * (gradient @ root)
+            params = params + drift * (root @ momentum)
+            eta, shape = regression.predictors(params, cases)
+            scores = self.law.scores(cases.y, eta, shape)
+            value, gradient = regression.total(params, scores, cases)
+            momentum += kick * (gradient @ root)
+        gain = energy - (0.5 * momentum @ momentum - value)
+        if gain > -rng.standard_exponential():
+            self.params, self.eta, self.shape, self.log_density = params, eta, shape, scores.log_density
+        return float(np.exp(min(gain, 0))) if np.isfinite(gain) else 0.0

@@ -1,0 +1,185 @@
+"""Which variables the chain models, in what order, and given what."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from smmissing.data.design import TermCode, parse_formula
+from smmissing.data.expression import Expression, columns_read
+from smmissing.data.source import Source
+from smmissing.data.terms import default_term
+from smmissing.errors import FormulaError
+from smmissing.joint.laws.catalogue import LAWS
+from smmissing.numerics.families import Family
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """The user's wishes for one variable's model. Made by `covariate`."""
+
+    terms: str | None = None
+    law: str = "auto"
+    bounds: tuple[float | None, float | None] = (None, None)
+
+
+def covariate(
+    terms: str | None = None, *, law: str = "auto", bounds: tuple[float | None, float | None] = (None, None)
+) -> Covariate:
+    """Describe an incomplete variable's model, for the ``models`` option. What is left out is chosen.
+
+    Parameters
+    ----------
+    terms : str, optional
+        The right-hand side: other covariates, never the outcome.
+    law : str
+        ``"auto"``, ``"plain"``, ``"normal"``, ``"lognormal"``, ``"flexible"``, ``"ordinal"``, ``"tilted"``
+        or ``"multinomial"``.
+    bounds : tuple
+        The least and the greatest possible value; ``None`` for no bound.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> models = {"chol": smm.covariate("age + sex", law="lognormal", bounds=(50, 2000))}
+    """
+    if law not in LAWS:
+        raise ValueError(f"law must be one of {', '.join(map(repr, LAWS))}, not {law!r}.")
+    return Covariate(terms, law, bounds)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A factor that is yet to be built.
+
+    Attributes
+    ----------
+    name : str
+        The target, a variable of the plan's source.
+    law : str or Family
+        A name from the catalogue, or the family of an outcome.
+    has_default_terms : bool
+        Whether `terms` are just the main effects of what comes before.
+    may_add_terms, may_change_law : bool
+        What the data may revise.
+    """
+
+    name: str
+    terms: tuple[TermCode, ...]
+    law: str | Family = "auto"
+    has_default_terms: bool = False
+    may_add_terms: bool = False
+    may_change_law: bool = False
+    bounds: tuple[float | None, float | None] = (None, None)
+    offset: np.ndarray | None = None
+    per_cluster: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Nodes in the chain's order, with the data that they read.
+
+    Attributes
+    ----------
+    expressions : tuple of Expression
+        The user's compiled factors. They are reused, and they show each variable's scale and domain.
+    groups : ndarray or None
+        Cluster codes, if factors are to have random intercepts.
+    """
+
+    source: Source
+    nodes: tuple[Node, ...]
+    expressions: tuple[Expression, ...] = ()
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
+        """Return an intercept, and each of `names` on the scale that the user's formula gives it."""
+        return ((), *((default_term(name, self.source, self.expressions),) for name in names))
+
+    def then(self, *nodes: Node) -> Plan:
+        return replace(self, nodes=(*self.nodes, *nodes))
+
+    def is_incomplete(self, name: str) -> bool:
+        return bool(self.source.variable(name).missing.any())
+
+    def reads(self, terms: Sequence[TermCode]) -> list[str]:
+        """Return the variables that `terms` name."""
+        return list(
+            dict.fromkeys(v for term in terms for code in term for v in columns_read(code, self.source))
+        )
+
+
+def read_models(source: Source, models: Mapping[str, str | Covariate] | None) -> dict[str, Covariate]:
+    """Return the ``models`` option by column name. A string stands for the plain law."""
+    if models is not None and not isinstance(models, Mapping):
+        raise TypeError("models must be a dict such as {'x': 'z + w'}.")
+    return {
+        source.variable(name).name: wish if isinstance(wish, Covariate) else Covariate(wish, "plain")
+        for name, wish in (models or {}).items()
+    }
+
+
+def add_variables(
+    plan: Plan,
+    targets: Sequence[str],
+    given: Sequence[str],
+    wishes: Mapping[str, Covariate],
+    *,
+    forbidden: Sequence[str] = (),
+    cluster_level: Sequence[str] = (),
+) -> Plan:
+    """Append a node for each of `targets`: by default, given `given` and the targets before it.
+
+    Those with terms of the user's come in the user's order. The rest follow, best observed first, unless a
+    user's terms need them sooner. No terms may read `forbidden`. A target in `cluster_level` comes first,
+    and by default sees only others of that kind.
+    """
+    written = {
+        name: _parse(name, wish.terms) for name, wish in wishes.items() if name in targets and wish.terms
+    }
+    done, order = {node.name for node in plan.nodes}, []
+    for name, terms in written.items():
+        for needed in plan.reads(terms):
+            if needed == name or needed in forbidden or (needed in written and needed not in order):
+                raise FormulaError(
+                    f"The model for {name!r} reads {needed!r}. Each model may read only complete covariates and "
+                    "variables listed before it. Leave out the outcome: the analysis formula links to it already."
+                )
+            if (
+                needed not in done
+                and needed not in order
+                and (needed in targets or plan.is_incomplete(needed))
+            ):
+                order.append(needed)
+        order.append(name)
+    order += sorted(
+        (name for name in targets if name not in order), key=lambda v: plan.source.variable(v).missing.sum()
+    )
+    if not written:
+        order.sort(key=lambda name: name not in cluster_level)
+
+    for position, name in enumerate(order):
+        wish, per_cluster = wishes.get(name, Covariate()), name in cluster_level
+        parents = [v for v in (*given, *order[:position]) if not per_cluster or v in cluster_level]
+        node = Node(
+            name,
+            written.get(name) or plan.main_effects(parents),
+            wish.law,
+            has_default_terms=name not in written,
+            may_add_terms=name not in written,
+            may_change_law=wish.law in ("auto", "flexible"),
+            bounds=wish.bounds,
+            per_cluster=per_cluster,
+        )
+        plan = plan.then(node)
+    return plan
+
+
+def _parse(name: str, text: str) -> tuple[TermCode, ...]:
+    left, right = parse_formula(text)
+    if left:
+        raise FormulaError(f"For {name!r}, give only a right-hand side, without '~', in place of {text!r}.")
+    return tuple(right)

@@ -1,0 +1,134 @@
+"""Data augmentation: draw each factor's parameters, then each variable's missing values, in turn."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from smmissing.data.design import ALL_ROWS
+from smmissing.joint.cells import CellUpdater
+from smmissing.joint.chain import Chain
+from smmissing.joint.effects import Effects, RandomIntercepts
+from smmissing.joint.parameters import Block, Tuning
+from smmissing.joint.regression import Cases
+
+
+@dataclass
+class State:
+    """All that is needed to go on sampling: small, and safe to send between processes.
+
+    Attributes
+    ----------
+    params, tunings : list
+        One for each factor.
+    cells : dict
+        For each incomplete target, its current values in the rows that lack it.
+    effects : dict
+        Random intercepts, by position of the factor.
+    is_settled : bool
+        False when the parameters come from a sample of the rows and the cells are placeholders.
+    """
+
+    params: list[np.ndarray]
+    tunings: list[Tuning]
+    cells: dict[str, np.ndarray]
+    effects: dict[int, Effects] = field(default_factory=dict)
+    is_settled: bool = True
+
+
+class Sampler:
+    """One Markov chain on a chain's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
+
+    A target that no factor reads is integrated out: its missing cells hold placeholders until `draw_leaf`.
+    """
+
+    def __init__(self, chain: Chain, state: State) -> None:
+        self.chain, state = chain, copy.deepcopy(state)
+        self.values = chain.fill(state.cells)
+        self.matrices: dict[int, np.ndarray] = {}
+        self.blocks: list[Block] = []
+        for position, factor in enumerate(chain.factors):
+            if id(factor.columns) not in self.matrices:
+                self.matrices[id(factor.columns)] = factor.columns.build(ALL_ROWS, self.values)
+            columns = self.matrices[id(factor.columns)][: factor.width]
+            y = self.values.get(factor.target, factor.observed)
+            cases = Cases(y, columns, chain.fitting_weights(position), factor.offset)
+            self.blocks.append(Block(factor, cases, state.params[position], state.tunings[position]))
+        self.intercepts = self._random_intercepts(state.effects)
+        self._updaters = [
+            CellUpdater(self, position)
+            for position, factor in enumerate(chain.factors)
+            if chain.children[position] and len(factor.missing_rows)
+        ]
+
+    def _random_intercepts(self, effects: dict[int, Effects]) -> dict[int, RandomIntercepts]:
+        chain, groups = self.chain, self.chain.groups
+        if groups is None:
+            return {}
+        first, intercepts = chain.first_of_cluster, {}
+        varying = {factor.target for factor in chain.factors if not factor.per_cluster}
+        for position, block in enumerate(self.blocks):
+            if block.factor.per_cluster:
+                continue
+            layout = block.factor.columns
+            constant = [
+                k
+                for k, column in enumerate(block.cases.columns)
+                if varying.isdisjoint(layout.terms[layout.term_of[k]].variables)
+                and (column == column[first][groups]).all()
+            ]
+            start = effects.get(position) or Effects.start(block, len(first))
+            intercepts[position] = RandomIntercepts(
+                block, start, groups, chain.counted(position), np.array(constant, int)
+            )
+        return intercepts
+
+    def state(self) -> State:
+        effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}
+        params, tunings = [block.params for block in self.blocks], [block.tuning for block in self.blocks]
+        return State(params, copy.deepcopy(tunings), self.cells(), copy.deepcopy(effects))
+
+    def cells(self) -> dict[str, np.ndarray]:
+        return {
+            f.target: self.values[f.target][f.missing_rows]
+            for f in self.chain.factors
+            if f.target in self.values
+        }
+
+    def update_cells(self, rng: np.random.Generator, adapt: bool = False) -> None:
+        for updater in self._updaters:
+            updater.update(rng, adapt)
+
+    def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
+        """Update everything once. With `adapt`, proposals are tuned too, which only warm-up may do."""
+        for position, block in enumerate(self.blocks):
+            if position in self.intercepts:
+                self.intercepts[position].draw(rng)
+            block.draw(rng, adapt)
+        self.update_cells(rng, adapt)
+
+    def settle(self) -> None:
+        """Move every factor to its mode for the current completed data."""
+        for block in self.blocks:
+            block.settle()
+
+    def draw_leaf(self, position: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the missing values of a target that no factor reads."""
+        block = self.blocks[position]
+        factor, rows = block.factor, block.factor.missing_rows
+        drawn, pending = block.cases.y[rows], np.arange(len(rows))
+        # After many tries a row keeps its placeholder, which is an observed value and so a possible one.
+        for _ in range(200):
+            proposal = factor.possible.snap(block.law.draw(block.eta[:, rows[pending]], block.shape, rng))
+            accepted = factor.possible.contains(proposal)
+            drawn[pending[accepted]] = proposal[accepted]
+            pending = pending[~accepted]
+            if not len(pending):
+                break
+        if factor.per_cluster:
+            assert self.chain.groups is not None
+            _, first, unit = np.unique(self.chain.groups[rows], True, True)
+            return drawn[first][unit]
+        return drawn
