@@ -54,7 +54,8 @@ def test_truth_and_the_unseen_outcomes_are_recovered(method):
     assert (result.rho, result.sigma) == (pytest.approx(0.6, abs=0.05), pytest.approx(2, abs=0.05))
     assert result.selection_test.pvalue < 1e-10
     for which, rows in [("selected", data.works), ("unselected", ~data.works), ("mean", data.index)]:
-        assert (result.predict(which=which) - data.full)[rows].mean() == pytest.approx(0, abs=0.12)
+        prediction = result.get_prediction(which=which)
+        assert abs((prediction.predicted - data.full)[rows].mean()) < 3 * prediction.se[rows].mean()
     np.testing.assert_allclose(fit(data, method, "HC0").bse, result.bse, rtol=0.03)
     chance = result.predict(which="probability")
     mixed = chance * result.predict(which="selected") + (1 - chance) * result.predict(which="unselected")

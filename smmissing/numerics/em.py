@@ -164,8 +164,8 @@ class _Curvature:
         return not lapack.dpotrf(self.scaled - eigenvalue * np.eye(len(self.scale)))[1]
 
     def inverse(self) -> np.ndarray:
-        inverse = np.linalg.inv(self.scaled)
-        return (inverse + inverse.T) / 2 * np.outer(self.scale, self.scale)
+        upper = lapack.dpotri(lapack.dpotrf(self.scaled)[0])[0]
+        return (upper + np.triu(upper, 1).T) * np.outer(self.scale, self.scale)
 
 
 def _settle(likelihood: Likelihood, theta: np.ndarray) -> tuple[np.ndarray, _Curvature]:
