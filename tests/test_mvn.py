@@ -88,6 +88,7 @@ def test_no_complete_row_is_needed():
         ),
         (lambda d: d.assign(d=d.a - 2 * d.c), IdentificationError, r"\['a', 'c', 'd'\] are collinear"),
         (lambda d: d.dropna().assign(d=lambda e: e.b), IdentificationError, r"\['b', 'd'\] are collinear"),
+        (lambda d: d.assign(d=d.b.notna()), IdentificationError, "'d' has one value in the .* have 'b'"),
         (lambda d: d.assign(d=1.0), IdentificationError, "'d' has one value"),
         (lambda d: d.assign(d=np.nan), DataError, "'d' has no observed value"),
         (lambda d: d.assign(d="text"), DataError, "'d' holds categories"),

@@ -54,6 +54,7 @@ class NormalSample:
         try:
             best = maximize(system, system.start())
         except (FlatLikelihoodError, NoMaximumError) as error:
+            self._require_variation()
             self._require_full_rank(system, error.theta, 1e-4 if isinstance(error, NoMaximumError) else 1e-7)
             rarest = int(self.counts.argmin())
             raise IdentificationError(
@@ -63,6 +64,16 @@ class NormalSample:
             ) from error
         self._require_full_rank(system, best.theta, 1e-11)
         return system, best
+
+    def _require_variation(self) -> None:
+        for name, column in zip(self.columns, self.standardised.T, strict=True):
+            rows = self.standardised[~np.isnan(column)]
+            constant = np.fmin.reduce(rows) == np.fmax.reduce(rows)
+            if constant.any():
+                raise IdentificationError(
+                    f"{self.columns[constant.argmax()]!r} has one value in the {len(rows)} rows that have "
+                    f"{name!r}, so the data cannot say how the two are related. Leave one of them out."
+                )
 
     def _require_full_rank(self, system: SaturatedNormal, theta: np.ndarray, smallest: float) -> None:
         values, vectors = np.linalg.eigh(system.mean_and_cov(theta)[1])
