@@ -33,6 +33,7 @@ def test_columns_are_the_models_fits(model, comparison):
     assert_allclose(comparison.bse["ipw"], model.fit("ipw").bse)
     assert list(comparison.table.loc["Rows supplied"]) == ["153"] * 3
     assert comparison.table.loc["Rows used", "cc"] == "111"
+    assert list(comparison.table.loc["Imputations"]) == ["", "", "5"]
     frame = pickle.loads(pickle.dumps(comparison)).to_frame().set_index(["method", "term"])
     assert frame.loc[("cc", "Wind"), "estimate"] == comparison["cc"].params["Wind"]
 

@@ -77,9 +77,9 @@ def _choose(results: Sequence[Results], terms: Sequence[str] | Mapping[str, str]
     return chosen
 
 
-def _facts(result: Results) -> dict[str, Any]:
+def _facts(result: Results) -> dict[str, str]:
     description = result.description
-    return {
+    facts = {
         "Outcome": description.outcome,
         "Event": description.event,
         "Rows supplied": description.nobs_supplied,
@@ -88,6 +88,7 @@ def _facts(result: Results) -> dict[str, Any]:
         "Clusters": description.clusters,
         "Imputations": description.statistics.get("Imputations"),
     }
+    return {name: format_cell(value) for name, value in facts.items()}
 
 
 class Comparison(Summary):
@@ -141,9 +142,9 @@ class Comparison(Summary):
         return pd.DataFrame(cells, index=index)[self._labels]
 
     def _fact_rows(self) -> pd.DataFrame:
-        facts = pd.DataFrame({label: _facts(result) for label, result in self.results.items()}, dtype=object)
+        facts = pd.DataFrame({label: _facts(result) for label, result in self.results.items()})
         shared = [name for name in ("Outcome", "Event") if facts.loc[name].nunique() < 2]
-        shown = facts.drop(index=shared).dropna(how="all").map(format_cell)
+        shown = facts[(facts != "").any(axis=1) & ~facts.index.isin(shared)]
         return shown.reindex(columns=self._labels, fill_value="")
 
     @property
