@@ -34,7 +34,7 @@ class Block:
     name: str
     scores: np.ndarray
     jacobian: Mapping[str, np.ndarray]
-    rows: np.ndarray | None = None
+    rows: np.ndarray | slice | None = None
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,12 @@ class Sandwich:
         return replace(self, cov=(cov + cov.T) / 2, influence=self.influence @ matrix.T)
 
 
-def influence(blocks: Sequence[Block], target: str | Sequence[str] | None = None) -> np.ndarray:
+def influence(
+    blocks: Sequence[Block], target: str | Sequence[str] | None = None, size: int | None = None
+) -> np.ndarray:
     """Each row's influence on the ``target`` blocks' parameters; by default the last block's.
 
-    At least one block must cover all rows.
+    ``size`` is the number of rows, needed only if no block covers them all.
     """
     ends = np.cumsum([block.scores.shape[1] for block in blocks])
     spans = {b.name: slice(end - b.scores.shape[1], end) for b, end in zip(blocks, ends, strict=True)}
@@ -71,14 +73,12 @@ def influence(blocks: Sequence[Block], target: str | Sequence[str] | None = None
         for name, derivative in block.jacobian.items():
             jacobian[spans[block.name], spans[name]] = derivative
     names = [blocks[-1].name] if target is None else [target] if isinstance(target, str) else target
-    inverse = _inverse(jacobian)
+    inverse = invert(jacobian)
     bread = -np.vstack([inverse[spans[name]] for name in names])
-    whole, *others = sorted(blocks, key=lambda block: block.rows is not None)
-    total = bread[:, spans[whole.name]] @ whole.scores.T
-    for block in others:
-        total[:, slice(None) if block.rows is None else block.rows] += (
-            bread[:, spans[block.name]] @ block.scores.T
-        )
+    total = np.zeros((len(bread), size or max(len(block.scores) for block in blocks)))
+    for block in blocks:
+        rows = slice(None) if block.rows is None else block.rows
+        total[:, rows] += bread[:, spans[block.name]] @ block.scores.T
     return total.T
 
 
@@ -90,12 +90,13 @@ def sandwich(
     leverage: np.ndarray | None = None,
     root: bool = False,
     cluster_factor: bool = False,
+    size: int | None = None,
 ) -> Sandwich:
     """The covariance of the ``target`` blocks' parameters, allowing for all the others.
 
     Parameters
     ----------
-    blocks, target
+    blocks, target, size
         As for :func:`influence`.
     groups
         Each row's cluster, as integers from zero; codes may be unused.
@@ -108,7 +109,7 @@ def sandwich(
     cluster_factor
         Multiply by G/(G-1) when there are ``groups``.
     """
-    rows = influence(blocks, target)
+    rows = influence(blocks, target, size)
     if leverage is not None and leverage.ndim == 1:
         # A row that fixes a coefficient by itself has no residual to inflate.
         room = np.where(leverage < 1 - 1e-8, 1 - leverage, 1.0)
@@ -127,7 +128,7 @@ def sandwich(
 
 def row_leverage(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Hat values of equations whose Jacobian is ``-X.T @ diag(weights) @ X``."""
-    return weights * np.einsum("ji,ji->i", _inverse(gram(X, weights)) @ X.T, X.T)
+    return weights * np.einsum("ji,ji->i", invert(gram(X, weights)) @ X.T, X.T)
 
 
 def cluster_sums(values: np.ndarray, groups: np.ndarray, size: int = 0) -> np.ndarray:
@@ -155,7 +156,7 @@ def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
     total = shares.sum(axis=0)
     spread = np.sqrt((units**2).sum(axis=0))
     spread[spread == 0] = 1.0
-    inverse, identity = _inverse(total) / spread[:, None], np.eye(len(total))
+    inverse, identity = invert(total) / spread[:, None], np.eye(len(total))
     corrected, size = units / spread, max(2**20 // total.size, 1)
     for start in range(0, len(units), size):
         part = corrected[start : start + size, :, None]
@@ -168,14 +169,15 @@ def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 def _without_half_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """The same with the inverse square root, which needs positive semidefinite shares."""
-    basis = np.linalg.cholesky(_inverse(shares.sum(axis=0)))
+    basis = np.linalg.cholesky(invert(shares.sum(axis=0)))
     pulls, axes = np.linalg.eigh(basis.T @ shares[: len(units)] @ basis)
     along = np.einsum("gji,gj->gi", axes, units @ np.linalg.inv(basis).T)
     along /= np.sqrt(np.where(pulls < 1 - 1e-8, 1 - pulls, 1.0))
     return np.einsum("gij,gj->gi", axes, along) @ basis.T
 
 
-def _inverse(matrix: np.ndarray) -> np.ndarray:
+def invert(matrix: np.ndarray) -> np.ndarray:
+    """The inverse of a Jacobian, or an error that says what its lack means."""
     try:
         return np.linalg.inv(matrix)
     except np.linalg.LinAlgError:

@@ -1,0 +1,137 @@
+"""The equations that a weighted analysis solves: their protocol, and a GLM's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from smmissing.data.problem import Problem
+from smmissing.methods.common import fit_complete_rows
+from smmissing.numerics.families import Family
+from smmissing.numerics.sandwich import cluster_grams
+from smmissing.numerics.scaling import Whitening, gram
+
+
+class Terms(Protocol):
+    """Estimating functions of some cases, at one value of the parameters."""
+
+    @property
+    def scores(self) -> np.ndarray:
+        """One row per case and one column per equation."""
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        """The weighted sum of `scores`."""
+
+    def jacobian(self, weights: np.ndarray) -> np.ndarray:
+        """The derivative of `total`."""
+
+    def leverage(self, inverse: np.ndarray) -> np.ndarray:
+        """The trace of `inverse` times each case's own Jacobian."""
+
+    def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Each cluster's part of `jacobian`."""
+
+
+class Cases(Protocol):
+    """Rows with a value for every variable. Those that are not `valid` have zero terms."""
+
+    @property
+    def valid(self) -> np.ndarray | None: ...
+
+    def at(self, theta: np.ndarray) -> Terms: ...
+
+
+class Target(Protocol):
+    """Estimating equations, solved with some weights on the complete rows.
+
+    The reported parameters are ``transform @ theta``.
+    """
+
+    @property
+    def theta(self) -> np.ndarray: ...
+
+    @property
+    def transform(self) -> np.ndarray: ...
+
+    @property
+    def complete(self) -> Cases: ...
+
+    def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> Cases:
+        """The given positions, which may repeat, with `values` in place of those variables."""
+
+
+@dataclass(frozen=True, eq=False)
+class GLMTerms:
+    Z: np.ndarray
+    score: np.ndarray
+    curvature: np.ndarray
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.Z * self.score[:, None]
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        return (weights * self.score) @ self.Z
+
+    def jacobian(self, weights: np.ndarray) -> np.ndarray:
+        return -gram(self.Z, weights * self.curvature)
+
+    def leverage(self, inverse: np.ndarray) -> np.ndarray:
+        return -self.curvature * np.einsum("ji,ji->i", inverse @ self.Z.T, self.Z.T)
+
+    def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return cluster_grams(self.Z, -weights * self.curvature, groups)
+
+
+@dataclass(frozen=True, eq=False)
+class GLMCases:
+    family: Family
+    Z: np.ndarray
+    y: np.ndarray
+    offset: np.ndarray | None
+    valid: np.ndarray | None = None
+
+    def at(self, theta: np.ndarray) -> GLMTerms:
+        eta = self.Z @ theta if self.offset is None else self.Z @ theta + self.offset
+        score, curvature = self.family.derivatives(self.y, eta)
+        if self.valid is not None:
+            score, curvature = np.where(self.valid, score, 0.0), np.where(self.valid, curvature, 0.0)
+        return GLMTerms(self.Z, score, curvature)
+
+
+@dataclass(frozen=True, eq=False)
+class GLMTarget:
+    """A GLM's score in whitened coefficients."""
+
+    problem: Problem
+    whitening: Whitening
+    theta: np.ndarray
+    complete: GLMCases
+
+    @classmethod
+    def solve(cls, problem: Problem, weights: np.ndarray) -> GLMTarget:
+        """Fit the complete rows; `weights` has a value for every row."""
+        fit = fit_complete_rows(problem, weights)
+        offset = None if problem.offset is None else problem.offset[problem.complete]
+        return cls(problem, fit.whitening, fit.gamma, GLMCases(fit.family, fit.Z, fit.y, offset))
+
+    @property
+    def transform(self) -> np.ndarray:
+        return self.whitening.transform
+
+    def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> GLMCases:
+        problem = self.problem
+        Z, y = self.whitening.apply(problem.design.matrix(rows, values)), problem.outcome.values(rows, values)
+        offset = None if problem.offset is None else problem.offset[rows]
+        valid = np.isfinite(Z[:, -1] + y)
+        if self.complete.family.link.name != self.complete.family.natural.name:
+            # A link such as the inverse has no valid mean at some far nodes of a covariate.
+            eta = Z @ self.theta + (0.0 if offset is None else offset)
+            valid &= np.isfinite(self.complete.family.kernel(y, eta))
+        if valid.all():
+            return replace(self.complete, Z=Z, y=y, offset=offset)
+        Z[~valid] = 0.0
+        return replace(self.complete, Z=Z, y=np.where(valid, y, 1.0), offset=offset, valid=valid)
