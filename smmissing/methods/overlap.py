@@ -1,0 +1,58 @@
+"""Whether the rows that get a weight can stand for the rest, for dropout and treatment models."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from smmissing.errors import IdentificationError
+from smmissing.numerics.response import Step, count_unrepresented
+from smmissing.numerics.scaling import column_names
+
+
+def judge_separation(
+    step: Step, names: Sequence[str], count: int, size: int, fault: str, remedy: str
+) -> list[str]:
+    """Refuse a model that sets apart `count` of `size` rows with no counterpart, or else describe its repair."""
+    columns = column_names(step.separating, names)
+    # A handful of rows can be separated by chance, and cannot move an estimate far.
+    if count > max(5, np.sqrt(size) / 4, min(len(names) / 2, 20)):
+        raise IdentificationError(
+            f"Positivity fails: the values of {columns} single out {count} rows {fault}, so no weight can stand "
+            f"for them. Merge or drop the term, {remedy}."
+        )
+    notes = []
+    if step.certain:
+        notes.append(
+            f"{step.name}: {step.certain} rows, set apart by {columns}, all go one way and get weight 1."
+        )
+    if len(step.stranded):
+        notes.append(f"{step.name}: {columns} separated it, so it was fitted with a weak prior.")
+    return notes
+
+
+def judge_positivity(probability: np.ndarray, event: str, given: Sequence[str], remedy: str) -> list[str]:
+    """Refuse probabilities of `event` so small that over root n rows have no counterpart. Note half as many."""
+    count, limit = count_unrepresented(probability), max(5, np.sqrt(len(probability)))
+    if count <= max(5, limit / 2):
+        return []
+    fact = (
+        f"{count} rows have a fitted probability of at most {np.sort(probability)[count - 1]:.2g} of {event}, "
+        f"given {', '.join(given)}, so no weighted row stands for them."
+    )
+    if count > limit:
+        raise IdentificationError(f"Positivity fails: {fact} Simplify the model, {remedy}.")
+    return [f"Weak overlap: {fact}"]
+
+
+def find_cap(weights: np.ndarray, truncate: float | None) -> tuple[float, list[str]]:
+    """Return the largest weight that the option `truncate` allows, and a note if it binds."""
+    if truncate is None:
+        return np.inf, []
+    if not truncate > 0.5:
+        raise ValueError(f"truncate is a quantile above 0.5, or a largest weight above 1; got {truncate}.")
+    cap = float(np.quantile(weights[weights > 0], truncate)) if truncate <= 1 else truncate
+    count = int((weights > cap).sum())
+    note = f"{count} weights, up to {weights.max():.3g}, were truncated at {cap:.3g}, which adds bias."
+    return cap, [note] * (count > 0)
