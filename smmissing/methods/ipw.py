@@ -13,7 +13,7 @@ from smmissing.errors import DataError, IdentificationError
 from smmissing.methods.common import alpha_statistic, describe, require_complete_rows, result_arguments
 from smmissing.methods.response import Response, fit_response
 from smmissing.methods.stages import Study
-from smmissing.methods.target import GLMTarget, Target
+from smmissing.methods.target import GLMTarget, Leverage, Target
 from smmissing.numerics.sandwich import Block, Sandwich, invert, sandwich
 from smmissing.results.records import Estimates
 from smmissing.results.weighted import WeightedResults, Weighting
@@ -122,15 +122,10 @@ def weighted_estimate(model: Response, target: Target, cov_type: str) -> Weighte
     scores[rows] = terms.scores if study.weights is None else terms.scores * study.weights[rows, None]
     jacobian = {TARGET: terms.jacobian(weights), **model.weights.jacobian(len(model.weights.steps), scores)}
     scores *= model.weights.after[-1][:, None]
-    leverage = None
-    if cov_type == "HC3" and study.groups is None:
-        leverage = np.zeros(len(scores))
-        leverage[rows] = weights * terms.leverage(invert(jacobian[TARGET]))
-    elif study.groups is not None and cov_type == "HC3":
-        shares = terms.shares(weights, study.groups[rows])
-        leverage = np.pad(shares, [(0, study.groups.max() + 1 - len(shares)), (0, 0), (0, 0)])
+    leverage = Leverage(invert(jacobian[TARGET]) if cov_type == "HC3" else None, study.groups, len(scores))
+    leverage.add(terms, rows, weights[None])
     blocks = [*model.weights.blocks, Block(TARGET, scores, jacobian)]
-    cov = stacked_sandwich(study, blocks, leverage).transformed(target.transform)
+    cov = stacked_sandwich(study, blocks, leverage.values).transformed(target.transform)
     assumption = f"{model.mechanism}, and the response model is right."
     return WeightedEstimate("ipw", model, target.transform @ target.theta, cov, cov_type, assumption)
 

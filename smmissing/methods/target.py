@@ -11,7 +11,7 @@ import numpy as np
 from smmissing.data.problem import Problem
 from smmissing.methods.common import fit_complete_rows
 from smmissing.numerics.families import Family
-from smmissing.numerics.sandwich import cluster_grams
+from smmissing.numerics.sandwich import cluster_grams, empty_shares
 from smmissing.numerics.scaling import Whitening, gram
 
 
@@ -61,6 +61,26 @@ class Target(Protocol):
 
     def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> Cases:
         """The given positions, which may repeat, with `values` in place of those variables."""
+
+
+class Leverage:
+    """Adds up each row's or each cluster's leverage for HC3. With no `inverse` Jacobian it does nothing."""
+
+    def __init__(self, inverse: np.ndarray | None, groups: np.ndarray | None, size: int) -> None:
+        self.inverse, self.groups = inverse, groups
+        self.values: np.ndarray | None = None
+        if inverse is not None:
+            self.values = np.zeros(size) if groups is None else empty_shares(groups.max() + 1, len(inverse))
+
+    def add(self, terms: Terms, rows: np.ndarray, weights: np.ndarray) -> None:
+        """Count `terms`, whose cases are `rows` repeated; `weights` has shape (repeats, rows)."""
+        if self.inverse is None or self.values is None:
+            return
+        if self.groups is None:
+            self.values[rows] += (weights * terms.leverage(self.inverse).reshape(weights.shape)).sum(axis=0)
+        else:
+            present, codes = np.unique(self.groups[rows], return_inverse=True)
+            self.values[present] += terms.shares(weights.ravel(), np.tile(codes, len(weights)))
 
 
 @dataclass(frozen=True, eq=False)

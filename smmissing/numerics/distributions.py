@@ -21,6 +21,9 @@ class Gaussian(Family):
     def variance(self, mu: Any) -> Any:
         return np.ones_like(mu)
 
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu + shift
+
     def outside(self, y: Any) -> Any:
         return np.isinf(y)
 
@@ -45,6 +48,9 @@ class Binomial(Family):
 
     def variance(self, mu: Any) -> Any:
         return mu * (1 - mu)
+
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu / (mu + (1 - mu) * bounded_exp(-shift))
 
     def outside(self, y: Any) -> Any:
         return (y < 0) | (y > 1)
@@ -73,6 +79,9 @@ class Poisson(Family):
     def variance(self, mu: Any) -> Any:
         return mu
 
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu * bounded_exp(shift)
+
     def outside(self, y: Any) -> Any:
         return y < 0
 
@@ -99,6 +108,9 @@ class Gamma(Family):
 
     def variance(self, mu: Any) -> Any:
         return mu * mu
+
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu / _positive(1 - shift * mu)
 
     def outside(self, y: Any) -> Any:
         return y <= 0
@@ -133,6 +145,9 @@ class InverseGaussian(Family):
 
     def variance(self, mu: Any) -> Any:
         return mu**3
+
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu / np.sqrt(_positive(1 - 2 * shift * mu * mu))
 
     def outside(self, y: Any) -> Any:
         return y <= 0
@@ -171,6 +186,9 @@ class NegativeBinomial(Family):
 
     def variance(self, mu: Any) -> Any:
         return mu * (1 + self.alpha * mu)
+
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        return mu / _positive((1 + self.alpha * mu) * bounded_exp(-shift) - self.alpha * mu)
 
     def outside(self, y: Any) -> Any:
         return y < 0
@@ -211,6 +229,10 @@ class NegativeBinomial(Family):
             mu * cube_root**3,
             lambda count, mean: special.betainc(size, count + 1, size / (size + mean)),
         )
+
+
+def _positive(x: Any) -> Any:
+    return np.where(x > 0, x, np.nan)
 
 
 def _count_quantile(u: Any, mu: Any, guess: Any, cdf: Any) -> Any:

@@ -58,6 +58,13 @@ class Family(ABC):
     def outside(self, y: Any) -> Any:
         """Mark the values that the outcome cannot take (``support`` says which); never NaN."""
 
+    @abstractmethod
+    def shifted_mean(self, mu: Any, shift: Any) -> Any:
+        """The mean after adding ``shift`` to the canonical parameter; NaN if no such law exists.
+
+        That multiplies the density by ``exp(shift * y / dispersion)``.
+        """
+
     def kernel(self, y: Any, eta: Any, dispersion: Any = 1.0) -> Any:
         """The log density without the terms free of ``eta``; ``-inf`` where the mean is invalid."""
         if self.link.name == self.natural.name:

@@ -118,7 +118,8 @@ def find_root(
         A valid point.
     scale
         Each summed equation's rough standard deviation, such as the root sum of squares of its
-        rows; or a function of no arguments that gives it at the last point evaluated.
+        rows, or their covariance matrix; or a function of no arguments that gives either at the
+        last point evaluated.
     tol
         Stop when the sum of squared equations, in units of ``scale``, is below this. The last
         step is still taken.
@@ -129,32 +130,43 @@ def find_root(
     total, jacobian = equations(x)
     history: list[float] = []
     while True:
-        jacobian, unit = _now(jacobian), np.broadcast_to(_now(scale), total.shape)
-        unit = np.where(unit > 0, unit, 1.0)
-        distance = float(np.sum((total / unit) ** 2))
+        jacobian, standard = _now(jacobian), _standardiser(_now(scale), len(total))
+        distance = float(np.sum((standard @ total) ** 2))
         history.append(distance)
         usable = np.isfinite(distance) and np.isfinite(jacobian).all() and len(history) <= max_iter
         if not usable:
             return Solution(x, distance, total, jacobian, 0 * x, False, history)
         # Least squares still moves from a start at which the Jacobian happens to be singular.
-        scaled = jacobian / unit[:, None]
+        scaled = standard @ jacobian
         columns = np.abs(scaled).max(axis=0)
         columns[columns == 0] = 1.0
-        inverse = np.linalg.pinv(scaled / columns, 1e-14)
-        length = np.linalg.norm(inverse @ (total / unit))
-        step = -(inverse @ (total / unit)) / columns
+        inverse = np.linalg.pinv(scaled / columns, 1e-14) @ standard
+        length = np.linalg.norm(inverse @ total)
+        step = -(inverse @ total) / columns
         if distance <= tol:
             return Solution(x + step, distance, total, jacobian, step, True, history)
         for _ in range(_HALVINGS):
             trial = equations(x + step)
             # Progress is judged by the length of the step that would remain (Deuflhard's test).
-            if np.isfinite(trial[0]).all() and np.linalg.norm(inverse @ (trial[0] / unit)) < length:
+            if np.isfinite(trial[0]).all() and np.linalg.norm(inverse @ trial[0]) < length:
                 break
             step = step / 2
         else:
             return Solution(x, distance, total, jacobian, step, distance < _ROUNDING_FLOOR, history)
         x = x + step
         total, jacobian = trial
+
+
+def _standardiser(scale: Any, size: int) -> np.ndarray:
+    """A matrix that gives the equations unit variances, and no correlation if ``scale`` shows any."""
+    cov = scale if np.ndim(scale) == 2 else np.diag(np.broadcast_to(scale, size) ** 2.0)
+    unit = np.sqrt(np.diag(cov))
+    unit = np.where(unit > 0, unit, 1.0)
+    if not np.isfinite(cov).all():
+        return np.full((size, size), np.nan)
+    correlation = cov / np.outer(unit, unit)
+    np.fill_diagonal(correlation, 1 + 1e-10)
+    return np.linalg.inv(np.linalg.cholesky(correlation)) / unit
 
 
 def _now(value: Any) -> Any:

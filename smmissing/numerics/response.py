@@ -18,7 +18,7 @@ from smmissing.numerics.scaling import gram
 from smmissing.numerics.separation import SeparationError
 
 # A normal prior with this precision on each whitened slope (sd 2.5) makes a separated model finite.
-_WEAK_PRIOR = 1 / 2.5**2
+WEAK_PRIOR = 1 / 2.5**2
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def logistic_step(
         except SeparationError as error:
             separating += tuple(j for j in error.columns if j not in separating)
             stranded = positions[error.rows & (y == 0)]
-            penalty = _WEAK_PRIOR if len(stranded) else 0.0
+            penalty = WEAK_PRIOR if len(stranded) else 0.0
             positions = positions if len(stranded) else positions[~error.rows]
     probability = LOGIT.mean(fit.eta)
     residual = y - probability if w is None else w * (y - probability)
@@ -109,7 +109,7 @@ def tilt_step(step: Step, fit: GLMFit, shift: np.ndarray) -> Step:
     weights = plain if fit.weights is None else plain * fit.weights
     shift, name = np.where(stays, shift[step.rows], 0.0), f"{step.name}, tilted"
     # With a weak prior the untilted score is not zero at its solution.
-    left_over, ridge = step.blocks[0].scores.sum(axis=0), _WEAK_PRIOR * bool(len(step.stranded))
+    left_over, ridge = step.blocks[0].scores.sum(axis=0), WEAK_PRIOR * bool(len(step.stranded))
 
     def objective(move: np.ndarray) -> tuple[Any, Any, Any]:
         eta = fit.eta + Z @ move

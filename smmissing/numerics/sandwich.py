@@ -140,15 +140,21 @@ def cluster_grams(X: np.ndarray, weights: Any, groups: np.ndarray, size: int = 0
     """Each cluster's ``X.T @ diag(weights) @ X``, for at least ``size`` clusters."""
     from scipy.sparse import csc_array
 
-    n, p = X.shape
-    size = max(size, int(groups.max(initial=0)) + 1)
-    if size * p * p > MAX_CLUSTER_VALUES:
+    shares = empty_shares(max(size, int(groups.max(initial=0)) + 1), X.shape[1])
+    X, pointers = np.ascontiguousarray(X), np.arange(len(X) + 1)
+    for j, column in enumerate(X.T):
+        shares[:, j] = csc_array((weights * column, groups, pointers), shape=(len(shares), len(X))) @ X
+    return shares
+
+
+def empty_shares(clusters: int, p: int) -> np.ndarray:
+    """Zeros for each cluster's share of a Jacobian."""
+    if clusters * p * p > MAX_CLUSTER_VALUES:
         raise SizeLimitError(
-            f"The leverage correction for {size} clusters and {p} coefficients needs {size * p * p:,} "
-            f"values; the limit is {MAX_CLUSTER_VALUES:,}. Use cov_type='HC0'."
+            f"The leverage correction for {clusters} clusters and {p} coefficients needs "
+            f"{clusters * p * p:,} values; the limit is {MAX_CLUSTER_VALUES:,}. Use cov_type='HC0'."
         )
-    X, pointers = np.ascontiguousarray(X), np.arange(n + 1)
-    return np.stack([csc_array((weights * x, groups, pointers), shape=(size, n)) @ X for x in X.T], axis=1)
+    return np.zeros((clusters, p, p))
 
 
 def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:

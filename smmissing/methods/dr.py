@@ -1,0 +1,219 @@
+"""Doubly robust estimation: inverse-probability weighting, augmented by working models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from smmissing.data.problem import Problem
+from smmissing.errors import ConvergenceError
+from smmissing.joint.expect import Cells, Expectation, Rule
+from smmissing.methods.ipw import (
+    TARGET,
+    WeightedEstimate,
+    glm_results,
+    stacked_sandwich,
+    total_weights,
+    weigh_problem,
+    weighted_estimate,
+)
+from smmissing.methods.response import Response
+from smmissing.methods.stages import right_hand_side
+from smmissing.methods.target import Cases, Leverage, Target
+from smmissing.methods.working import WorkingModel, fit_working
+from smmissing.numerics.newton import find_root
+from smmissing.numerics.sandwich import Block, invert
+from smmissing.results.weighted import WeightedResults
+
+_VALUES_PER_CHUNK = 2**18
+_VALUES_TO_KEEP = 2**23
+_TRIAL_ROWS = 100
+
+
+def fit_dr(
+    problem: Problem,
+    *,
+    response: str | Mapping[str, str] | None = None,
+    working: Mapping[str, str] | None = None,
+    cov_type: str = "HC3",
+    by_pattern: bool | None = None,
+    truncate: float | None = None,
+    delta: Mapping[str, Any] | None = None,
+) -> WeightedResults:
+    """Solve the weighted score equations, plus a term that uses the incomplete rows.
+
+    Parameters
+    ----------
+    working : dict, optional
+        ``{variable: right-hand side}`` for each incomplete variable given what is observed, the outcome
+        included. By default: the formula's observed terms, the outcome and the auxiliaries.
+    response, cov_type, by_pattern, truncate, delta
+        As for ``method="ipw"``.
+    """
+    model, target = weigh_problem(problem, response, cov_type, by_pattern, truncate, delta)
+    outcome = problem.outcome
+    is_linear = outcome.expression.is_raw and outcome.variables[0] not in problem.design.variables
+    family = problem.family if is_linear else None
+    models = fit_working(model, working, outcome=outcome.variables, family=family, offset=problem.offset)
+    return glm_results(problem, target, augmented_estimate(model, models, target, cov_type))
+
+
+def augmented_estimate(
+    model: Response, working: Sequence[Sequence[WorkingModel]], target: Target, cov_type: str
+) -> WeightedEstimate:
+    """Solve the augmented equations from `target`'s weighted solution, and stack all three sets of scores."""
+    if not model.stages:
+        return replace(weighted_estimate(model, target, cov_type), method="dr")
+    study = model.study
+    weights = total_weights(model)[study.complete]
+    scores = target.complete.at(target.theta).scores * weights[:, None]
+    spread = scores.T @ scores
+    terms = list(_augmentations(model, working, target, np.sqrt(np.diag(spread) / (weights @ weights))))
+
+    def equations(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        observed = target.complete.at(theta)
+        total, jacobian = observed.total(weights), observed.jacobian(weights)
+        for term in terms:
+            for cells, cases, probabilities in term.chunks():
+                expected, multiples = cases.at(theta), (probabilities * term.multiples[cells.rows]).ravel()
+                total, jacobian = total + expected.total(multiples), jacobian + expected.jacobian(multiples)
+        return total, jacobian
+
+    # The last Newton step leaves an error of about tol / sqrt(n) standard errors.
+    with np.errstate(all="ignore"):
+        solution = find_root(equations, target.theta, scale=spread, tol=1e-8 * len(study.source), max_iter=40)
+    if not solution.converged:
+        raise ConvergenceError(
+            f"The augmented equations have no solution near the weighted one (largest weight "
+            f"{model.weights.after[-1].max():.3g}, {len(weights)} complete rows). Simplify the working or "
+            "response models, or use method='ipw' or 'mi'."
+        )
+    inverse = invert(solution.information) if cov_type == "HC3" else None
+    block, leverage = _target_block(model, terms, target, solution.x, inverse)
+    fitted = [each for stage in working for each in stage]
+    blocks = [*model.weights.blocks, *(each.block for each in fitted), block]
+    cov = stacked_sandwich(study, blocks, leverage).transformed(target.transform)
+    helpers = {m.block.name: f"{m.law_name}, {right_hand_side(m.inputs.design)}" for m in fitted}
+    notes = [
+        f"{m.block.name}: it was separated, and so fitted with a weak prior." for m in fitted if m.repaired
+    ]
+    either = not model.by_pattern and not (model.delta and len(fitted) > 1)
+    needed = "either the response model or the working models are" if either else "the response model is"
+    assumption = f"{model.mechanism}, and {needed} right."
+    return WeightedEstimate(
+        "dr", model, target.transform @ solution.x, cov, cov_type, assumption, helpers, notes
+    )
+
+
+Chunk = tuple[Cells, Cases, np.ndarray]
+
+
+@dataclass(eq=False)
+class _Augmentation:
+    """One step's term: each row's multiple of the expected score, given what was known before that step."""
+
+    step: int
+    models: Sequence[WorkingModel]
+    expectation: Expectation
+    multiples: np.ndarray
+    target: Target
+    rule: Rule | None = None
+    _kept: list[Chunk] | None = None
+
+    def chunk(self, rows: np.ndarray, rule: Rule) -> Chunk:
+        cells = self.expectation.cells(rows, rule)
+        cases = self.target.cases(cells.positions, cells.values)
+        return cells, cases, cells.probabilities(cases.valid)
+
+    def choose_rule(self, unit: np.ndarray) -> None:
+        rows = np.flatnonzero(self.multiples)
+        # Evenly spaced in their multiples, trial rows include the extremes and ignore the order of the data.
+        picks = np.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).astype(int)
+        trial = rows[np.argsort(self.multiples[rows])[picks]]
+
+        def integrate(rule: Rule) -> np.ndarray:
+            _, cases, probabilities = self.chunk(trial, rule)
+            scores = cases.at(self.target.theta).scores.T.reshape(len(unit), *probabilities.shape)
+            return np.einsum("enr,nr->re", scores, probabilities) / np.where(unit > 0, unit, np.inf)
+
+        self.rule = self.expectation.choose_rule(len(rows), integrate)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Build the cells a few rows at a time. Only a small problem keeps them between passes."""
+        assert self.rule is not None
+        rows, width = (
+            np.flatnonzero(self.multiples),
+            self.rule.size(self.models) * (len(self.target.theta) + 4),
+        )
+        size, rule = max(_VALUES_PER_CHUNK // width, 16), self.rule
+        fresh = (self.chunk(rows[first : first + size], rule) for first in range(0, len(rows), size))
+        if self._kept is None and len(rows) * width <= _VALUES_TO_KEEP:
+            self._kept = list(fresh)
+        return fresh if self._kept is None else iter(self._kept)
+
+
+def _augmentations(
+    model: Response, working: Sequence[Sequence[WorkingModel]], target: Target, unit: np.ndarray
+) -> Iterator[_Augmentation]:
+    after, sampling = model.weights.after, 1.0 if model.study.weights is None else model.study.weights
+    losing = [index for index, stage in enumerate(model.stages) if stage.leavers.any()]
+    for step, index in enumerate(losing):
+        models = [each for stage in working[index:] for each in stage]
+        tilts = {name: shift for name, shift in model.delta.items() if name in model.stages[index].variables}
+        term = _Augmentation(
+            step, models, Expectation(models, tilts), sampling * (after[step] - after[step + 1]), target
+        )
+        term.choose_rule(unit)
+        yield term
+
+
+def _target_block(
+    model: Response,
+    terms: Sequence[_Augmentation],
+    target: Target,
+    theta: np.ndarray,
+    inverse: np.ndarray | None,
+) -> tuple[Block, np.ndarray | None]:
+    """Each row's augmented score with its Jacobian, and the leverages if given the Jacobian's `inverse`."""
+    study, steps = model.study, model.weights
+    size, rows = len(study.source), np.flatnonzero(study.complete)
+    sampling = np.ones(size) if study.weights is None else study.weights
+    jacobian: dict[str, Any] = {}
+    leverage = Leverage(inverse, study.groups, size)
+
+    def add(derivatives: Mapping[str, np.ndarray], sign: float = 1.0) -> None:
+        for name, derivative in derivatives.items():
+            jacobian[name] = jacobian.get(name, 0.0) + sign * derivative
+
+    observed, weights = target.complete.at(theta), total_weights(model)[rows]
+    scores = np.zeros((len(theta), size))
+    scores[:, rows] = observed.scores.T * sampling[rows]
+    add({TARGET: observed.jacobian(weights), **steps.jacobian(len(steps.steps), scores.T)})
+    leverage.add(observed, rows, weights[None])
+    scores *= steps.after[-1]
+    for term in terms:
+        means = np.zeros_like(scores)
+        for cells, cases, probabilities in term.chunks():
+            expected, multiples = cases.at(theta), probabilities * term.multiples[cells.rows]
+            values = expected.scores.T.reshape(len(theta), *multiples.shape)
+            means[:, cells.rows] = mean = np.einsum("enr,nr->er", values, probabilities)
+            # The slope of an expectation is the covariance of its integrand with the model's score.
+            values = values - mean[:, None]
+            values *= multiples
+            slopes = zip(reversed(term.models), cells.slopes(values), strict=True)
+            add(
+                {
+                    TARGET: expected.jacobian(multiples.ravel()),
+                    **{m.block.name: d[:, m.free] for m, d in slopes},
+                }
+            )
+            leverage.add(expected, cells.rows, multiples)
+        means *= sampling
+        add(steps.jacobian(term.step, means.T))
+        add(steps.jacobian(term.step + 1, means.T), -1.0)
+        means *= steps.after[term.step] - steps.after[term.step + 1]
+        scores += means
+    return Block(TARGET, scores.T, jacobian), leverage.values
