@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,64 +13,117 @@ from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
 from smmissing.data.source import Source
 
+#: For each column's label, its imputed values, indexed by their positions in the frame.
+Cells = Mapping[Hashable, pd.Series]
 _GRID = 48
 
 
-def complete_frame(source: Source, cells: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    """Return a copy of the whole input, with `cells` where each variable is missing in `source`'s rows."""
-    frame = source.frame.copy()
-    for name, values in cells.items():
-        variable = source.variable(name)
-        positions = source.rows[variable.missing]
-        column = source.column(name).copy()
+def decode_cells(source: Source, values: Values) -> Cells:
+    """Turn each variable's `values`, one for each row of `source` that lacks it, into the column's own kind."""
+    cells = {}
+    for name, imputed in values.items():
+        variable, known = source.variable(name), ~np.isnan(imputed)
+        positions, imputed, dtype = (
+            source.rows[variable.missing][known],
+            imputed[known],
+            source.column(name).dtype,
+        )
         if variable.levels is not None:
             labels = np.empty(len(variable.levels), dtype=object)
             labels[:] = variable.levels
-            column.iloc[positions] = pd.array(labels[values.astype(np.intp)], dtype=column.dtype)
-        elif types.is_string_dtype(column.dtype) and column.dtype != object:
-            column.iloc[positions] = values.astype(str)
+            decoded: Any = pd.array(labels, dtype=dtype).take(imputed.astype(np.intp))
+        elif types.is_string_dtype(dtype) and not types.is_object_dtype(dtype):
+            decoded = imputed.astype(str)
         else:
-            if types.is_integer_dtype(column.dtype) and (values % 1 != 0).any():
-                column = column.astype("Float64")
-            column.iloc[positions] = pd.array(values, dtype=column.dtype)
-        frame[source.label(name)] = column
+            decoded = imputed
+            if types.is_integer_dtype(dtype) and not _fits(imputed, dtype.numpy_dtype):
+                dtype = "double[pyarrow]" if isinstance(dtype, pd.ArrowDtype) else "Float64"
+        if len(positions):
+            cells[source.label(name)] = pd.Series(decoded, index=positions, dtype=dtype)
+    return cells
+
+
+def _fits(values: np.ndarray, integers: np.dtype) -> bool:
+    limits = np.iinfo(integers)
+    return bool(((values % 1 == 0) & (values >= limits.min) & (values <= limits.max)).all())
+
+
+def complete_frame(frame: pd.DataFrame, cells: Cells) -> pd.DataFrame:
+    """Return a copy of `frame` with `cells` filled in."""
+    frame = frame.copy()
+    for label, imputed in cells.items():
+        column = frame[label].astype(imputed.dtype).array.copy()
+        column[imputed.index.to_numpy()] = imputed.array
+        frame.isetitem(frame.columns.get_loc(label), pd.Series(column, frame.index, imputed.dtype))
     return frame
 
 
-def invert_outcome(
-    outcome: Outcome, source: Source, name: str, imputed: np.ndarray, others: Values, rng: np.random.Generator
-) -> np.ndarray:
-    """Return values of the column `name` at which a transformed outcome equals its `imputed` values.
+def polars_frame(data: Any) -> Any:
+    """Return `data` if it is a polars frame, and else None."""
+    return data if type(data).__module__.startswith("polars.dataframe") else None
 
-    Where several do, as for ``I(y > 0)``, a random observed one is taken. Where none does, the nearest.
-    `others` holds the outcome's other columns, completed.
-    """
-    variable = source.variable(name)
-    rows, observed = np.flatnonzero(variable.missing), np.sort(variable.values[~variable.missing])
+
+def as_polars(original: Any, frame: pd.DataFrame, cells: Cells) -> Any:
+    """Return the polars frame `original` with the columns of `cells` taken from the completed `frame`."""
+    import polars
+
+    columns = []
+    for label in cells:
+        column, dtype = polars.from_pandas(frame[label]), original.schema[label]
+        if not column.dtype.is_numeric() and column.dtype != polars.Boolean:
+            column = column.cast(polars.String)
+        cast = column.cast(dtype, strict=False)
+        is_lossy = dtype.is_integer() and not cast.eq_missing(column).all()
+        columns.append(column if is_lossy else cast)
+    return original.with_columns(columns)
+
+
+def outcome_function(
+    outcome: Outcome, source: Source, name: str, others: Values
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the outcome as a function of the missing values of its column `name`, with `others` completed."""
+    rows = np.flatnonzero(source.variable(name).missing)
     fixed = {other: values[rows] for other, values in others.items() if other != name}
+    return lambda values: outcome.values(rows, {**fixed, name: values})
 
-    def gap(values: np.ndarray) -> np.ndarray:
-        return outcome.values(rows, {**fixed, name: values}) - imputed
 
-    positions = (np.arange(_GRID)[:, None] + rng.random(len(rows))) * len(observed) / _GRID
+def invert_outcome(
+    function: Callable[[np.ndarray], np.ndarray],
+    imputed: np.ndarray,
+    observed: np.ndarray,
+    is_continuous: bool,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return values of a column at which the outcome, a `function` of it, equals its `imputed` values.
+
+    Where several do, as for ``I(y > 0)``, a random `observed` one is taken. Where none does, the nearest.
+    """
+    observed, each = np.sort(observed), np.arange(len(imputed))
+    positions = (np.arange(_GRID)[:, None] + rng.random(len(each))) * len(observed) / _GRID
     low, high = observed[0], observed[-1]
-    ends = [low, high]
-    if variable.levels is None and outcome.event is None and len(np.unique(imputed)) > 2:
-        ends += [*(low - (high - low) * np.array([1, 100])), *(high + (high - low) * np.array([1, 100]))]
-        ends += [low / 1e6, 1 - (1 - high) / 1e6]
-    grid = np.sort(
-        np.vstack([observed[positions.astype(np.intp)], np.outer(ends, np.ones(len(rows)))]), axis=0
+    # A rare value, which the random grid may pass over, can be the only one that gives an outcome.
+    distinct = np.unique(observed)
+    ends = (
+        list(distinct) if len(distinct) <= _GRID or (not is_continuous and len(distinct) < 500) else [low, high]
     )
-    gaps, each = np.array([gap(values) for values in grid]), np.arange(len(rows))
-    distance = np.nan_to_num(np.abs(gaps), nan=np.inf)
-    nearest = np.where(distance == distance.min(axis=0), rng.random(grid.shape), -1).argmax(axis=0)
+    if is_continuous:
+        ends += [*(low - (high - low) * np.array([1, 100])), *(high + (high - low) * np.array([1, 100]))]
+        ends += [0.0, low / 1e6, 1 - (1 - high) / 1e6]
+    grid = np.vstack([observed[positions.astype(np.intp)], np.outer(ends, np.ones(len(each)))])
+    order = grid.argsort(axis=0, kind="stable")
+    # Among equally good values the random grid wins, since it follows the observed distribution.
+    preference = np.where(order < _GRID, 1.0, 0.0) + rng.random(grid.shape)
+    grid = np.take_along_axis(grid, order, axis=0)
     with np.errstate(invalid="ignore"):
+        gaps = np.array([function(values) - imputed for values in grid])
         crosses = np.sign(gaps[:-1]) * np.sign(gaps[1:]) < 0
-    bracket = np.where(crosses, rng.random(crosses.shape), -1).argmax(axis=0)
+    distance = np.where(np.isfinite(gaps), np.abs(gaps), np.inf)
+    nearest = np.where(distance == distance.min(axis=0), preference, -1).argmax(axis=0)
+    bracket = np.where(crosses, preference[1:] + preference[:-1], -1).argmax(axis=0)
     left, right, left_sign = grid[bracket, each], grid[bracket + 1, each], np.sign(gaps[bracket, each])
-    solvable = crosses.any(axis=0) & (distance.min(axis=0) > 0) & (variable.levels is None)
+    solvable = crosses.any(axis=0) & (distance.min(axis=0) > 0) & is_continuous
     for _ in range(70 * solvable.any()):
         middle = (left + right) / 2
-        same = np.sign(gap(middle)) == left_sign
+        same = np.sign(function(middle) - imputed) == left_sign
         left, right = np.where(same, middle, left), np.where(same, right, middle)
     return np.where(solvable, right, grid[nearest, each])

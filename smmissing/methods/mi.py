@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from smmissing.data.completion import invert_outcome
 from smmissing.data.design import Design
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
-from smmissing.data.problem import Predictor, Problem
+from smmissing.data.problem import Problem
 from smmissing.errors import DataError
 from smmissing.joint.analysis import AnalysisPlan, Models, plan_imputation
-from smmissing.joint.chain import Chain
-from smmissing.joint.impute import Run, draw_imputations
+from smmissing.methods.common import covariance_name, describe, result_arguments
+from smmissing.methods.delta import Delta
 from smmissing.methods.identification import require_identified
+from smmissing.methods.imputed import pool_imputations
+from smmissing.methods.layout import Layout
 from smmissing.numerics.families import Family
-from smmissing.numerics.pooling import Rubin
 from smmissing.numerics.regression import COV_TYPES, fit_glm
-from smmissing.parallel import resolve_seed
-from smmissing.results.imputations import Imputations
-from smmissing.results.pooled import PooledResults, require_several
-from smmissing.results.records import Description
+from smmissing.results.imputed import ImputedResults
 
-#: The default m makes each standard error's Monte Carlo error about this share of it, or less.
-MONTE_CARLO_TARGET = 0.05
 Estimate = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class CompletedFit:
     """Fits the analysis model to completed values. It holds no frame, so it is cheap to send to a worker."""
 
@@ -48,12 +41,32 @@ class CompletedFit:
     known: Values
 
     @classmethod
-    def of(cls, problem: Problem, planned: AnalysisPlan, cov_type: str) -> CompletedFit:
+    def of(cls, problem: Problem, planned: AnalysisPlan | None, cov_type: str) -> CompletedFit:
+        if cov_type not in COV_TYPES:
+            raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)} or bootstrap; got {cov_type!r}.")
+        parts = (
+            problem.design,
+            problem.outcome,
+            problem.family,
+            problem.weights,
+            problem.groups,
+            problem.offset,
+        )
+        if planned is None:
+            return cls(*parts, cov_type, None, {})
         targets = {node.name for node in planned.plan.nodes if planned.plan.is_incomplete(node.name)}
         carried = [name for name in problem.incomplete if name not in targets and name != planned.hidden]
         known = {name: planned.plan.source.variable(name).values for name in carried}
-        rows = problem.weights, problem.groups, problem.offset
-        return cls(problem.design, problem.outcome, problem.family, *rows, cov_type, planned.outcome, known)
+        return cls(*parts, cov_type, planned.outcome, known)
+
+    def take(self, rows: np.ndarray, groups: np.ndarray | None) -> CompletedFit:
+        """Return the fit for a resample, of which only the estimates are used."""
+        weights, offset = (None if array is None else array[rows] for array in (self.weights, self.offset))
+        known = {name: values[rows] for name, values in self.known.items()}
+        design, outcome = self.design.take(rows), self.outcome.take(rows)
+        return CompletedFit(
+            design, outcome, self.family, weights, groups, offset, "nonrobust", self.outcome_target, known
+        )
 
     def arrays(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Return the completed design and outcome."""
@@ -79,47 +92,29 @@ class CompletedFit:
         return fit.params, fit.covariance(self.cov_type, self.groups)
 
 
-def imputations_needed(estimates: list[Estimate]) -> int:
-    """Return how many imputations bring every standard error's Monte Carlo error down to the target."""
-    rubin = Rubin(*map(np.array, zip(*estimates, strict=True)))
-    errors = rubin.mcse_bse / np.sqrt(np.diag(rubin.total) + np.finfo(float).tiny)
-    ratio = errors.max() / MONTE_CARLO_TARGET
-    return rubin.m if ratio <= 1.05 else int(np.ceil(rubin.m * ratio**2))
+def complete_data_df(problem: Problem) -> int:
+    """Return the clusters less one, or else the residual degrees of freedom."""
+    return problem.nobs - len(problem.design.names) if problem.groups is None else int(problem.groups.max())
 
 
-def check_m(m: int | None) -> None:
-    if m is not None:
-        if not isinstance(m, Integral):
-            raise TypeError(f"m must be a whole number, not {m!r}.")
-        require_several(m)
-
-
-def describe_chain(chain: Chain, planned: AnalysisPlan, outcome: str) -> dict[str, str]:
-    """Return a line of the summary for each factor."""
-    lines = {}
-    for factor in chain.factors:
-        name = outcome if factor.target == planned.outcome else factor.target
-        clusters = (
-            "; one value per cluster"
-            if factor.per_cluster
-            else "; random intercepts" * (chain.groups is not None)
-        )
-        lines[f"Model for {name}"] = factor.describe() + clusters
-    return lines
-
-
-def raw_cells(problem: Problem, planned: AnalysisPlan, run: Run, number: int) -> dict[str, np.ndarray]:
-    """Return one imputation's values for the user's own columns, in the rows where each is missing."""
-    source, filled = problem.source, run.chain.fill(run.draws[number].state.cells)
-    names = [
-        name for name in dict.fromkeys([*problem.variables, *problem.auxiliary, *filled]) if name in source
-    ]
-    values = {name: filled.get(name, planned.plan.source.variable(name).values) for name in names}
-    cells = {name: column[source.variable(name).missing] for name, column in values.items()}
-    if planned.hidden is not None and planned.outcome is not None:
-        imputed, rng = run.draws[number].state.cells[planned.outcome], np.random.default_rng(number)
-        cells[planned.hidden] = invert_outcome(problem.outcome, source, planned.hidden, imputed, values, rng)
-    return {name: column for name, column in cells.items() if len(column) and not np.isnan(column).any()}
+def impute_and_fit(
+    problem: Problem, models: Models, cov_type: str, rounds_hidden: bool = False, **options: Any
+) -> ImputedResults:
+    """Do the work of `fit_mi`, imputing auxiliaries even if the formula's own columns are complete."""
+    planned = plan_imputation(problem, models)
+    analyse = CompletedFit.of(problem, planned, cov_type)
+    require_identified(problem)
+    covariance = covariance_name(cov_type, problem.weights is not None, problem.groups is not None)
+    return pool_imputations(
+        planned.plan,
+        analyse,
+        problem.design.names,
+        complete_data_df(problem),
+        describe(problem, "mi", cov_type=covariance, notes=planned.notes),
+        layout=replace(Layout.of(problem, planned), rounds_hidden=rounds_hidden),
+        **result_arguments(problem),
+        **options,
+    )
 
 
 def fit_mi(
@@ -127,41 +122,16 @@ def fit_mi(
     *,
     m: int | None = None,
     models: Models = None,
+    delta: Delta = None,
     cov_type: str = "nonrobust",
     rng: Any = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-) -> PooledResults:
+) -> ImputedResults:
     """Impute under a joint model that contains the formula, fit each completed data set, and pool."""
-    check_m(m)
-    if cov_type not in COV_TYPES:
-        raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
-    planned = plan_imputation(problem, models)
-    require_identified(problem)
-    seeds, seed = resolve_seed(rng)
-    analyse = CompletedFit.of(problem, planned, cov_type)
-    run = draw_imputations(
-        planned.plan, seeds, m=m, analyse=analyse, needed=imputations_needed, n_jobs=n_jobs, progress=progress
-    )
-    params, covs = map(np.array, zip(*(draw.analysis for draw in run.draws), strict=True))
-    df = problem.nobs - len(problem.design.names) if problem.groups is None else problem.groups.max()
-    description = Description(
-        title="GLM",
-        method="mi",
-        helpers=describe_chain(run.chain, planned, problem.outcome.name),
-        seed=seed,
-        notes=run.notes,
-        statistics={"Spacing": run.spacing},
-    )
-    imputations = Imputations(problem.source, len(params), partial(raw_cells, problem, planned, run))
-    return PooledResults(
-        problem.design.names,
-        params,
-        covs,
-        df,
-        description,
-        imputations=imputations,
-        model=problem.model,
-        terms=problem.design.term_slices,
-        predictor=Predictor(problem),
+    if not problem.incomplete:
+        models = {name: wish for name, wish in (models or {}).items() if name not in problem.auxiliary}
+        problem = replace(problem, auxiliary=())
+    return impute_and_fit(
+        problem, models, cov_type, m=m, delta=delta, rng=rng, n_jobs=n_jobs, progress=progress
     )

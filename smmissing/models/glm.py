@@ -11,16 +11,18 @@ import numpy as np
 
 from smmissing.data.arguments import read_groups, read_names, read_offset, read_weights
 from smmissing.data.checks import find_derived_column
+from smmissing.data.completion import polars_frame
 from smmissing.data.design import parse_formula
 from smmissing.data.expression import columns_read
 from smmissing.data.outcome import compile_formula, require_in_range
 from smmissing.data.problem import Problem, rows_in_use
 from smmissing.data.source import Source
 from smmissing.errors import DataError, DataWarning
-from smmissing.models.options import find_method
+from smmissing.models.options import fit_method
 from smmissing.numerics.families import resolve_family
 
 METHODS = {name: f"methods.{name}:fit_{name}" for name in ("mi", "cc", "ipw", "dr", "ml", "bayes")}
+METHODS |= {name: f"methods.baselines:fit_{name}" for name in ("mean", "regression", "hotdeck")}
 _HELPER_FORMULAS = ("response", "working", "models", "selection")
 
 
@@ -41,7 +43,9 @@ class GLM:
         offset: Any = None,
         exposure: Any = None,
     ) -> None:
-        source = Source(data)
+        self.source = source = Source(data)
+        #: Completed data sets are given back in this kind of frame.
+        self.polars_frame = polars_frame(data)
         self.formula, self.family = formula, resolve_family(family)
         outcome, design = compile_formula(formula, source)
         require_in_range(outcome, self.family, source)
@@ -81,6 +85,12 @@ class GLM:
         )
         return problem if used.all() else problem.take(np.flatnonzero(used))
 
+    def problem_with_empty_rows(self) -> Problem:
+        """Return the problem on every row, unless an empty one may lack its weight, cluster or offset."""
+        if any(argument is not None for argument in self._arguments.values()):
+            return self._problem
+        return self._whole
+
     def problem(self, options: Mapping[str, Any] | None = None) -> Problem:
         """Return the rows and compiled formula that a fit with these options would use.
 
@@ -112,15 +122,18 @@ class GLM:
         ----------
         method : {"mi", "cc", "ipw", "dr", "ml", "bayes"}
             Multiple imputation, complete cases, inverse-probability weighting, doubly robust estimation,
-            maximum likelihood or Bayes.
+            maximum likelihood or Bayes. For teaching there are also three improper single imputations:
+            ``"mean"``, ``"regression"`` and ``"hotdeck"``.
         **options
             The method's own options, listed on its page of the manual. Any other is a ``TypeError``.
+            Every method but Bayes takes ``cov_type="bootstrap"``, with ``resamples``, ``rng``, ``n_jobs``
+            and ``progress``.
 
         Returns
         -------
         Results
         """
-        return find_method(self.methods, method, options)(self.problem(options), **options)
+        return fit_method(self.methods, method, self.problem(options), options)
 
 
 def glm(

@@ -2,29 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.data.completion import complete_frame
-from smmissing.data.source import Source
+from smmissing.data.columns import read_column
+from smmissing.data.completion import Cells, as_polars, complete_frame
+from smmissing.data.long_form import read_long, write_long
+from smmissing.errors import DataError
+from smmissing.parallel import map_seeded
+from smmissing.results.records import Table
+
+if TYPE_CHECKING:
+    from smmissing.results.summary import Summary
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """How imputations were made.
+
+    Attributes
+    ----------
+    models : mapping
+        A label and a text for each model.
+    traces : ndarray of shape (chains, sweeps, len(trace_names)), or None
+    spacing : int or None
+        Sweeps from one imputation to the next.
+    """
+
+    title: str
+    models: Mapping[str, str] = field(default_factory=dict)
+    assumption: str | None = None
+    notes: Sequence[str] = ()
+    seed: int | None = None
+    traces: np.ndarray | None = None
+    trace_names: Sequence[str] = ()
+    spacing: int | None = None
 
 
 class Imputations(Sequence[pd.DataFrame]):
     """A sequence of independent completed frames, each made when it is asked for.
 
-    Parameters
+    Made by `smmissing.impute`, by ``fit(method="mi")`` and by `from_long`. Each frame has the input's index,
+    columns and dtypes. Only the imputed cells are stored.
+
+    Attributes
     ----------
-    source : Source
-    m : int
-    cells : callable
-        Gives, for one imputation's number, each variable's values in the rows where it is missing.
+    data : DataFrame
+        The incomplete data.
+    provenance : Provenance
+        The method, models, seed and automatic repairs.
     """
 
-    def __init__(self, source: Source, m: int, cells: Callable[[int], Mapping[str, np.ndarray]]) -> None:
-        self._source, self._m, self._cells = source, m, cells
+    def __init__(
+        self,
+        data: pd.DataFrame,
+        m: int,
+        cells: Callable[[int], Cells],
+        provenance: Provenance,
+        polars: Any = None,
+    ) -> None:
+        self.data, self.provenance = data, provenance
+        self._m, self._cells, self._polars = m, cells, polars
 
     def __len__(self) -> int:
         return self._m
@@ -32,4 +75,213 @@ class Imputations(Sequence[pd.DataFrame]):
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, slice):
             return [self[k] for k in range(self._m)[which]]
-        return complete_frame(self._source, self._cells(range(self._m)[which]))
+        cells = self._cells(range(self._m)[which])
+        frame = complete_frame(self.data, cells)
+        return frame if self._polars is None else as_polars(self._polars, frame, cells)
+
+    @property
+    def m(self) -> int:
+        """The number of imputations."""
+        return self._m
+
+    @property
+    def columns(self) -> list[Hashable]:
+        """The columns that have imputed values."""
+        imputed = self._cells(0)
+        return [label for label in self.data.columns if label in imputed]
+
+    @property
+    def notes(self) -> list[str]:
+        """What was left out or repaired."""
+        return list(self.provenance.notes)
+
+    def imputed(self, column: Hashable) -> pd.DataFrame:
+        """Return one column's imputed values: a row for each imputed cell, a column for each imputation."""
+        self._chosen([column])
+        values = pd.DataFrame({k: self._cells(k)[column] for k in range(self._m)})
+        return values.set_axis(self.data.index[values.index])
+
+    def apply(
+        self, function: Callable[[Any], Any], *, n_jobs: int | None = None, progress: bool | None = None
+    ) -> list[Any]:
+        """Call `function` on each completed frame, and return the list that `smmissing.pool` takes.
+
+        Parameters
+        ----------
+        function : callable
+        n_jobs : int, optional
+            joblib workers.
+        progress : bool, optional
+            Show a progress bar; by default, for long work on a terminal or in a notebook.
+        """
+        work, seeds = partial(self._call, function), np.random.SeedSequence(0)
+        return map_seeded(work, range(self._m), seeds, n_jobs=n_jobs, progress=progress, label="analysing")
+
+    def _call(self, function: Callable[[Any], Any], number: int, _: np.random.Generator) -> Any:
+        return function(self[number])
+
+    def to_long(self, *, imputation: str = ".imp", row: str = ".id", original: bool = True) -> pd.DataFrame:
+        """Stack the data sets, as R's ``mice::as.mids`` and Stata's ``mi import flong`` read them.
+
+        Parameters
+        ----------
+        imputation, row : str
+            Names for two new columns: the imputation's number, from 1, and the row's, from 1.
+        original : bool
+            Put the incomplete data first, as imputation 0. R and Stata need them.
+
+        Returns
+        -------
+        DataFrame
+            Its index repeats the input's.
+        """
+        return write_long(self.data, [self._cells(k) for k in range(self._m)], imputation, row, original)
+
+    @classmethod
+    def from_long(cls, long: Any, *, imputation: str = ".imp", row: str = ".id") -> Imputations:
+        """Read stacked data sets, such as those from `to_long`, R's mice or Stata's flong style.
+
+        Parameters
+        ----------
+        long : DataFrame
+        imputation, row : str
+            The columns that number the imputations (0 for the incomplete data) and identify the rows.
+
+        Returns
+        -------
+        Imputations
+        """
+        data, cells, notes = read_long(long, imputation, row)
+        return cls(
+            data, len(cells), cells.__getitem__, Provenance("Imputations read from long form", notes=notes)
+        )
+
+    def _chosen(self, columns: Any) -> list[Hashable]:
+        imputed = self.columns
+        wanted = imputed if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        for label in wanted:
+            if label not in imputed:
+                raise DataError(f"{label!r} has no imputed values. Those that have are {imputed}.")
+        if not wanted:
+            raise DataError("No value was imputed, so there is nothing to show.")
+        return wanted
+
+    def _values(self, columns: Any) -> dict[Hashable, tuple[np.ndarray, np.ndarray, tuple[Any, ...] | None]]:
+        """Return each column's observed values, its imputed ones (m, cells), and its levels if it has any."""
+        cells, found = [self._cells(k) for k in range(self._m)], {}
+        for label in self._chosen(columns):
+            parts = [self.data[label], *(each[label] for each in cells)]
+            variable = read_column(str(label), pd.concat(parts, ignore_index=True))
+            values, levels = variable.values, variable.levels
+            distinct = np.unique(values[~np.isnan(values)])
+            if levels is None and len(distinct) <= 2:
+                levels = tuple(f"{value:g}" for value in distinct)
+                values = np.where(np.isnan(values), np.nan, np.searchsorted(distinct, values))
+            observed, imputed = values[: len(self.data)], values[len(self.data) :].reshape(self._m, -1)
+            found[label] = observed[~np.isnan(observed)], imputed, levels
+        return found
+
+    def distributions(self, columns: Any = None) -> pd.DataFrame:
+        """Compare observed with imputed values: moments and quantiles of numbers, and shares of levels.
+
+        They need not agree, since the rows that lack a value may differ in other ways. Look for what the
+        subject matter rules out.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by column and statistic. ``imputed`` is the average over the imputations, and ``lowest``
+            and ``highest`` are the extremes among them.
+        """
+        tables = {}
+        for label, (observed, imputed, levels) in self._values(columns).items():
+            seen, drawn = _statistics(observed[None], levels).iloc[0], _statistics(imputed, levels)
+            tables[label] = pd.DataFrame(
+                {"observed": seen, "imputed": drawn.mean(), "lowest": drawn.min(), "highest": drawn.max()}
+            )
+        return pd.concat(tables, names=["column", "statistic"])
+
+    def plot_distributions(self, columns: Any = None, *, ax: Any = None) -> Any:
+        """Draw each column's observed distribution, with each imputation's. Returns the figure."""
+        from smmissing.plots.imputations import plot_distributions
+
+        return plot_distributions(self._values(columns), ax)
+
+    def _trace_array(self) -> np.ndarray:
+        if self.provenance.traces is None:
+            raise DataError("These imputations come from no sampler's run, so they have no traces.")
+        return self.provenance.traces
+
+    @property
+    def traces(self) -> pd.DataFrame:
+        """What the sampler monitored after warm-up, indexed by chain and sweep."""
+        traces = self._trace_array()
+        index = pd.MultiIndex.from_product(map(range, traces.shape[:2]), names=["chain", "sweep"])
+        return pd.DataFrame(
+            traces.reshape(len(index), -1), index, list(self.provenance.trace_names), copy=True
+        )
+
+    @property
+    def rhat(self) -> pd.Series:
+        """The R-hat of each trace; NaN for one that never moves. Short traces reach 1.2 by chance."""
+        from smmissing.numerics.mixing import diagnose
+
+        return pd.Series(diagnose(self._trace_array()).rhat, list(self.provenance.trace_names), name="rhat")
+
+    def plot_trace(self, quantities: Sequence[str] | None = None, *, ax: Any = None) -> Any:
+        """Draw the chains for some columns of `traces`; by default, the eight with the highest R-hat."""
+        from smmissing.plots.chains import plot_chains
+
+        rhat, traces = self.rhat, self._trace_array()
+        if quantities is None:
+            quantities = [name for name in rhat.index if name in rhat.nlargest(8).index]
+        quantities = [quantities] if isinstance(quantities, str) else quantities
+        for name in set(quantities) - set(rhat.index):
+            raise DataError(f"There is no trace {name!r}. The traces are {list(rhat.index)}.")
+        titles = {name: f"{name} (R-hat {rhat[name]:.2f})" for name in quantities}
+        return plot_chains(
+            {title: traces[..., rhat.index.get_loc(name)] for name, title in titles.items()}, ax
+        )
+
+    def summary(self) -> Summary:
+        """Return the method, the counts of imputed cells, the models, and what was left out or repaired."""
+        from smmissing.results.summary import Summary
+
+        made, cells = self.provenance, self._cells(0)
+        facts = {
+            "Imputations:": self._m,
+            "Rows:": len(self.data),
+            "Seed:": made.seed,
+            "Sweeps between imputations:": made.spacing,
+        }
+        head = pd.DataFrame([(label, str(value)) for label, value in facts.items() if value is not None])
+        counts = pd.DataFrame(
+            {"imputed": pd.Series({str(c): len(cells[c]) for c in self.columns}, dtype=int)}
+        )
+        counts["share of rows"] = [f"{count / len(self.data):.1%}" for count in counts["imputed"]]
+        notes = [
+            f"{label}: {text}"
+            for label, text in {**made.models, "Assumption": made.assumption}.items()
+            if text
+        ]
+        lacking = dict.fromkeys(self.data.columns[self.data.isna().any().to_numpy()])
+        if left := [str(label) for label in lacking if label not in cells]:
+            notes.append(f"Not imputed: {', '.join(left)}.")
+        notes += [f"Note: {note}" for note in made.notes]
+        return Summary(made.title, [Table(head, header=False, index=False), Table(counts)], notes)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
+def _statistics(values: np.ndarray, levels: tuple[Any, ...] | None) -> pd.DataFrame:
+    """Summarise each row of `values`."""
+    if levels is not None:
+        return pd.DataFrame({f"share {level}": (values == k).mean(axis=1) for k, level in enumerate(levels)})
+    quantiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], axis=1)
+    spread = values.std(axis=1, ddof=1) if values.shape[1] > 1 else np.nan
+    named = dict(zip(("min", "25%", "median", "75%", "max"), quantiles, strict=True))
+    return pd.DataFrame({"mean": values.mean(axis=1), "sd": spread, **named})
