@@ -43,6 +43,13 @@ def test_each_column_can_have_its_own_options(model):
     assert_allclose(both.bse["robust"], model.fit("cc", cov_type="HC3").bse)
 
 
+def test_the_bootstrap_reaches_every_method_and_baselines_are_called_improper(model):
+    options = {"cov_type": "bootstrap", "resamples": 50, "rng": 0}
+    table = smm.compare(model, ["cc", "mean"], **options)
+    assert_allclose(table.bse["cc"], model.fit("cc", **options).bse)
+    assert "(improper)" in str(table)
+
+
 def test_mistakes_are_errors(model, comparison):
     with pytest.raises(TypeError, match="seed"):
         smm.compare(model, ["cc", "mi"], seed=0)

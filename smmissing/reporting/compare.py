@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from smmissing.errors import SmmissingError
-from smmissing.models.options import find_method, option_names
+from smmissing.models.options import allowed_options, find_method, require_options
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.results.base import Results
 from smmissing.results.foreign import as_results
@@ -38,9 +38,12 @@ def _calls(model: Any, methods: Any, shared: Mapping[str, Any]) -> dict[str, dic
     for label, given in methods.items():
         own = dict(given)
         method = own.pop("method", label)
-        taken = set(shared) & set(option_names(find_method(model.methods, method, own)))
+        fit = find_method(model.methods, method, {})
+        taken = set(shared) & set(allowed_options(fit, method, {**shared, **own}))
         unused -= taken
-        calls[str(label)] = {"method": method, **{name: shared[name] for name in taken}, **own}
+        options = {**{name: shared[name] for name in taken}, **own}
+        require_options(fit, method, options)
+        calls[str(label)] = {"method": method, **options}
     if unused:
         raise TypeError(f"Neither compare nor any of {list(calls)} has the option {sorted(unused)[0]!r}.")
     return calls

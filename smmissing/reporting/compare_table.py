@@ -159,7 +159,8 @@ class Comparison(Summary):
         if len(outcomes) == 1:
             outcome, event = outcomes.pop()
             notes += [f"Outcome: {outcome}{f' (event: {event})' if event else ''}."] if outcome else []
-        if names := [f"{label}: {METHOD_NAMES[label]}" for label in self._labels if label in METHOD_NAMES]:
+        methods = {label: METHOD_NAMES.get(fit.method, fit.method) for label, fit in self.results.items()}
+        if names := [f"{label}: {name}" for label, name in methods.items() if name not in label]:
             notes.append("; ".join(names) + ".")
         return notes + [f"{label} was not fitted: {why}" for label, why in self.errors.items()]
 
