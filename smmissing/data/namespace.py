@@ -12,9 +12,13 @@ import numpy as np
 import patsy.builtins
 from patsy.util import no_pickling
 
-from smmissing.data.splines import bs
+from smmissing.data.splines import bs, curve
 
-_BUILT_IN = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__} | {"np": np, "bs": bs}
+_BUILT_IN = {name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__} | {
+    "np": np,
+    "bs": bs,
+    "curve": curve,
+}
 # The standard library's modules here only ever stand between two of our own frames.
 _NOT_CALLERS = ("smmissing", "ast", "functools")
 

@@ -1,4 +1,4 @@
-"""patsy's B-splines, made to work beyond their boundary knots."""
+"""Splines for formulas, which keep working beyond the observed range."""
 
 from __future__ import annotations
 
@@ -38,3 +38,34 @@ class ExtendedSpline(BS):
 
 
 bs = stateful_transform(ExtendedSpline)
+
+
+class Curve:
+    """What a natural cubic spline adds to a straight line, as uncorrelated columns: write ``x + curve(x)``.
+
+    The six knots stop short of the extremes, so the fit stays linear where data are thin.
+    """
+
+    def memorize_chunk(self, x: Any) -> None:
+        x = np.asarray(x, dtype=float).ravel()
+        self._centre, self._spread = x.mean(), x.std()
+        self._knots = np.unique(np.quantile((x - self._centre) / self._spread, np.linspace(0.03, 0.97, 6)))
+        basis = self._basis(x[:: len(x) // 5000 + 1])
+        triangle = np.linalg.qr(basis / np.sqrt(len(basis)), mode="r")
+        self._whiten = np.linalg.pinv(triangle * np.sign(np.diag(triangle))[:, None])[:, 2:]
+
+    def memorize_finish(self) -> None:
+        pass
+
+    def _basis(self, x: np.ndarray) -> np.ndarray:
+        z, knots = (x - self._centre) / self._spread, self._knots[:, None]
+        excess = np.maximum(z - knots, 0)
+        cubes = excess * excess * excess
+        slopes = (cubes[:-1] - cubes[-1]) / (knots[-1] - knots[:-1])
+        return np.vstack([np.ones_like(z), z, slopes[:-1] - slopes[-1:]]).T
+
+    def transform(self, x: Any) -> np.ndarray:
+        return self._basis(np.asarray(x, dtype=float).ravel()) @ self._whiten
+
+
+curve = stateful_transform(Curve)

@@ -222,5 +222,8 @@ def _weak_prior(regression: Regression, node: Node, columns: Columns, matrix: np
     split = regression.n_coefficients
     precision = np.eye(len(regression.template)) / _SHAPE_SD**2
     precision[:split, :split] = np.kron(np.eye(len(regression.law.predictors)), joint)
+    if "log sd" in regression.law.predictors:
+        spread = np.arange(regression.width, split)
+        precision[spread, spread] += 1.0
     free = regression.free
     return Prior(regression.initial, precision[np.ix_(free, free)], 1e-8 if is_outcome else 1e-2)

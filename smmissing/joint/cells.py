@@ -36,6 +36,9 @@ class CellUpdater:
             for which, child in zip(self._which, self._children, strict=True)
         ]
         self._inputs = {name for part in self._parts for name in part.variables if name in sampler.values}
+        # Fresh values serve every row of a plain normal or few-valued variable about equally well.
+        law = factor.law
+        self._is_gentle = (law.name == "normal") if law.support is None else len(law.support) <= 6
         # A cluster-level variable has one unit per cluster; otherwise each row is its own unit.
         self._unit: np.ndarray | slice = slice(None)
         self._leaders = self.rows
@@ -47,14 +50,18 @@ class CellUpdater:
     def update(self, rng: np.random.Generator, adapt: bool) -> None:
         own, tuning = self._own, self._own.tuning
         self._gather()
-        for _ in range(max(tuning.rounds, 1)):
-            fresh_rate = self._try(own.law.draw(self._own_eta, own.shape, rng), None, rng)
-            if tuning.rounds:
-                walk_rate = self._try(*own.law.walk(self._value, tuning.walk_size, rng), rng)
-                if adapt:
-                    tuning.walk_size = min(tuning.walk_size * np.exp(1.5 * (walk_rate - 0.45)), 2.0)
+        for _ in range(tuning.rounds):
+            fresh = self._try(own.law.draw(self._own_eta, own.shape, rng), None, rng)
+            # Even when most rows take fresh values, a row that belongs far out in a tail has to walk there.
+            if tuning.walks_always or rng.random() < 0.35:
+                walked = self._try(*own.law.walk(self._value, tuning.walk_size, rng), rng)
+                if adapt and not fresh.all():
+                    tuning.walk_size = min(
+                        tuning.walk_size * np.exp(1.5 * (walked[~fresh].mean() - 0.45)), 2.0
+                    )
         if adapt:
-            tuning.rounds = 0 if fresh_rate > 0.75 else 1 if fresh_rate > 0.35 else 2
+            tuning.rounds = 1 if fresh.mean() > 0.35 else 2
+            tuning.walks_always = fresh.mean() < 0.75 or not self._is_gentle
         self._scatter()
 
     def _gather(self) -> None:
@@ -93,7 +100,7 @@ class CellUpdater:
 
     def _try(
         self, proposal: np.ndarray, hastings: np.ndarray | float | None, rng: np.random.Generator
-    ) -> float:
+    ) -> np.ndarray:
         """Accept or reject each unit's `proposal`. Without `hastings`, it came from the variable's own model."""
         own, unit, possible = self._own, self._unit, self._own.factor.possible
         proposal = possible.snap(proposal)
@@ -127,7 +134,7 @@ class CellUpdater:
             kept[:] = [np.where(by_row, fresh, old) for fresh, old in zip(new, kept, strict=True)]
         for intercepts, shift in absorbed:
             intercepts[:, self._clusters] -= np.where(accept, shift, 0)
-        return np.count_nonzero(accept) / len(accept)
+        return accept
 
     def _absorb(self, changes: list[np.ndarray], gain: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Let random intercepts take up a cluster-level change, which a large cluster would otherwise veto."""

@@ -8,6 +8,7 @@ weighted to stand for the missing ones. Whatever wins is then estimated inside t
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit
@@ -17,7 +18,7 @@ from smmissing.data.expression import Values
 from smmissing.joint import misfit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Factor
-from smmissing.joint.flexible import PENALTY, best_scale, effective, spline_errors
+from smmissing.joint.flexible import best_scale, effective, spline_errors
 from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.catalogue import tilted
 from smmissing.joint.laws.discrete import Discrete
@@ -40,15 +41,24 @@ class Fitted:
     cases: Cases
     params: np.ndarray
 
-    @property
+    @cached_property
     def merit(self) -> float:
         fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
         law = self.factor.law
         bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() if isinstance(law, Location) else 0
-        return float(np.nan_to_num(fit, nan=-np.inf) - PENALTY * (len(self.params) + bounds))
+        coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
+        # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
+        cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + bounds)
+        return float(
+            np.nan_to_num(fit, nan=-np.inf) - cost - misfit.penalty(0) * (len(self.params) - coefficients)
+        )
 
     def predictors(self) -> tuple[np.ndarray, np.ndarray]:
         return self.factor.regression.predictors(self.params, self.cases)
+
+
+def _better(old: Fitted, new: Fitted) -> Fitted:
+    return new if new.merit > old.merit else old
 
 
 class Chooser:
@@ -136,17 +146,13 @@ class Chooser:
             # A spread is tested only through its own terms, at a level as strict.
             bend = np.ones(len(cases.y)) if isinstance(law, Location) and k else curvature[k, k]
             needed += misfit.needed_terms(candidates, cases.columns, scores[k], bend, cases.weights)
-        terms = [term.factors for term in old.factor.terms]
-        replaced = {t for candidate in needed for t in candidate.replaces if isinstance(self._node.law, str)}
-        revised = tuple(
-            term for term in dict.fromkeys(terms + [c.term for c in needed]) if term not in replaced
-        )
-        if set(revised) == set(terms):
+        terms = tuple(term.factors for term in old.factor.terms)
+        revised = tuple(dict.fromkeys((*terms, *(candidate.term for candidate in needed))))
+        if revised == terms:
             return old
-        columns = self._builder.columns(revised)
-        if not isinstance(law, Location):
-            return self.fit(self._builder.factor(self._node, columns, law))
-        return self.enriched(self.fit(self._builder.factor(self._node, columns, Location(law.scale))))
+        plain = Location(law.scale) if isinstance(law, Location) else law
+        fitted = self.fit(self._builder.factor(self._node, self._builder.columns(revised), plain))
+        return _better(old, self.enriched(fitted))
 
     def _pieces(self, factor: Factor) -> list[misfit.Piece]:
         plan, pieces = self._builder.plan, []
@@ -196,7 +202,9 @@ class Chooser:
         assert isinstance(law, Location)
         if law.varying_spread or not (columns := self._spread_columns(fitted)).any():
             return fitted
-        return self.with_law(fitted, Location(law.scale, law.errors, varying_spread=True), columns)
+        return _better(
+            fitted, self.with_law(fitted, Location(law.scale, law.errors, varying_spread=True), columns)
+        )
 
     def _with_errors(self, fitted: Fitted) -> Fitted:
         law, weights = fitted.factor.law, fitted.cases.weights
@@ -207,7 +215,7 @@ class Chooser:
         flexible = self.with_law(
             fitted, Location(law.scale, spline_errors(errors, weights), law.varying_spread)
         )
-        return flexible if is_named or flexible.merit > fitted.merit else fitted
+        return flexible if is_named else _better(fitted, flexible)
 
     def _with_statistics(self, fitted: Fitted, law: Discrete) -> Fitted:
         target = self._builder.targets[self._node.name]
@@ -223,7 +231,9 @@ class Chooser:
                 gradient, regression.information(trial.params, trial.cases), added
             ):
                 break
-            fitted, law = self.fit(trial.factor), richer
+            if (refitted := self.fit(trial.factor)).merit <= fitted.merit:
+                break
+            fitted, law = refitted, richer
         return fitted
 
     def _with_dispersion(self, fitted: Fitted, law: FamilyLaw) -> Fitted:
@@ -258,8 +268,7 @@ class Chooser:
             plain = self.fit(
                 self._builder.factor(self._node, first.columns, Location(scale), len(first.terms))
             )
-            with_terms = self.with_terms(plain)
-            rivals.append(self.enriched(plain) if with_terms is plain else with_terms)
+            rivals += [self.enriched(plain), self.with_terms(plain)]
         return max(rivals, key=lambda rival: rival.merit)
 
 

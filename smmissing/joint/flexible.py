@@ -7,10 +7,9 @@ from scipy.special import ndtr, ndtri
 
 from smmissing.joint.laws.errors import SplineErrors
 from smmissing.joint.laws.scales import Scale
+from smmissing.joint.misfit import penalty
 from smmissing.joint.regression import Cases
 
-#: The log-likelihood that a parameter must earn. Leaning to the richer model costs time, not bias.
-PENALTY = 1.5
 _GAPS = 24
 
 
@@ -41,7 +40,7 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
     widths = (uppers - lowers[:, None]) / spread
     is_finite = np.isfinite(lowers)[:, None] * 1 + np.isfinite(uppers)
     fit = count * (np.log(np.where(is_finite == 2, widths, 1)) - np.log(np.maximum(squares, 1e-12)) / 2)
-    fit -= (logs[0] @ weights)[:, None] + logs[1] @ weights + PENALTY * is_finite
+    fit -= (logs[0] @ weights)[:, None] + logs[1] @ weights + penalty(count) * is_finite
     low, high = np.unravel_index(fit.argmax(), fit.shape)
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 

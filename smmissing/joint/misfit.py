@@ -14,11 +14,21 @@ import numpy as np
 from scipy.special import chdtrc, ndtr
 
 from smmissing.data.design import TermCode
+from smmissing.data.splines import curve
 
 _LEVEL = 0.01
 _MOST_IN_PRODUCTS = 9
 _FEWEST_FOR_SPLINE = 20
 _ROWS_PER_COLUMN = 10
+
+
+def penalty(count: float) -> float:
+    """Return the log-likelihood that a parameter must earn in `count` rows.
+
+    It is lenient in small samples, where a richer model costs time and a poorer one bias. In large samples
+    it passes BIC's, so that misfits too slight to move an estimate are left alone.
+    """
+    return 1.5 + count / 1000 if count < 5000 else 6.5
 
 
 class Piece(NamedTuple):
@@ -33,8 +43,6 @@ class Piece(NamedTuple):
 class Candidate(NamedTuple):
     term: TermCode
     columns: np.ndarray
-    #: Terms that lie in this one's span.
-    replaces: tuple[TermCode, ...] = ()
 
 
 def candidate_terms(pieces: Sequence[Piece], signal: np.ndarray) -> list[Candidate]:
@@ -44,14 +52,10 @@ def candidate_terms(pieces: Sequence[Piece], signal: np.ndarray) -> list[Candida
     candidates = []
     for piece, z in zip(varying, standard, strict=True):
         distinct = 2 if piece.is_indicator else len(np.unique(z[:500]))
-        square = (f"I(standardize({piece.code}) ** 2)",)
         if distinct > 2:
-            candidates.append(Candidate(square, (z * z)[None]))
-        knots = np.quantile(z, [1 / 3, 2 / 3]) if distinct >= _FEWEST_FOR_SPLINE else None
-        if knots is not None and z.min() < knots[0] < knots[1] < z.max():
-            excess = np.maximum(np.vstack([knots[0] - z, z - knots[0], z - knots[1]]), 0)
-            basis = np.vstack([z * z, excess * excess * excess])
-            candidates.append(Candidate((f"bs({piece.code}, df=5)",), basis, ((piece.code,), square)))
+            candidates.append(Candidate((f"I(standardize({piece.code}) ** 2)",), (z * z)[None]))
+        if distinct >= _FEWEST_FOR_SPLINE and len(bends := curve(z).T) > 1:
+            candidates.append(Candidate((f"curve({piece.code})",), bends))
     strongest = np.sort(np.argsort([-abs(z @ signal) for z in standard], kind="stable")[:_MOST_IN_PRODUCTS])
     for a, b in combinations(strongest, 2):
         if varying[a].variable != varying[b].variable:
@@ -98,10 +102,11 @@ def needed_terms(
             scaled = by_row[rows] / np.sqrt(variances[rows, None])
             total = scaled.sum(axis=1)
             statistics[k] = total @ np.linalg.solve(scaled @ scaled.T + 1e-9 * np.eye(len(rows)), total)
-        significant = chdtrc(np.diff(bounds), statistics) < 2 * _LEVEL / len(candidates)
+        gains = statistics / 2 - penalty(weights.sum()) * np.diff(bounds)
+        significant = (chdtrc(np.diff(bounds), statistics) < 2 * _LEVEL / len(candidates)) & (gains > 0)
         if not significant.any():
             break
-        best = int(np.where(significant, statistics - 3 * np.diff(bounds), -np.inf).argmax())
+        best = int(np.where(significant, gains, -np.inf).argmax())
         chosen.append(candidates[best])
         columns = extra[bounds[best] : bounds[best + 1]]
         width += len(columns)

@@ -25,7 +25,9 @@ class Tuning:
     leaps : int
         Steps in a Hamiltonian trajectory.
     rounds : int
-        Random-walk moves of the missing values per sweep, each paired with a fresh proposal.
+        Fresh proposals for the missing values per sweep.
+    walks_always : bool
+        Whether each is followed by a random-walk move, or only some.
     walk_size : float
     """
 
@@ -33,6 +35,7 @@ class Tuning:
     leaps: int = 1
     acceptance: float = 0.8
     rounds: int = 1
+    walks_always: bool = True
     walk_size: float = 0.7
 
 
@@ -68,6 +71,10 @@ class Block:
         cases = self.cases if cases is None else cases
         self.set(self.regression.fit(cases, self.params))
         if not self.is_conjugate:
+            # One leap is an independence proposal, which sticks where shape parameters skew the posterior.
+            self.tuning.leaps = max(
+                self.tuning.leaps, 1 + (len(self.shape) + len(self.eta) > 2 and len(cases.y) < 5000)
+            )
             self.tuning.root = inverse_root(self.regression.information(self.params, cases))
 
     def draw(self, rng: np.random.Generator, adapt: bool) -> None:
@@ -79,8 +86,8 @@ class Block:
         acceptance = self._hamiltonian(tuning.leaps * (3 if rng.random() < 0.08 else 1), rng)
         if adapt:
             tuning.acceptance += 0.25 * (acceptance - tuning.acceptance)
-            if tuning.acceptance < 0.55:
-                tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.75
+            if tuning.acceptance < 0.65:
+                tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.8
 
     def _gibbs(self, rng: np.random.Generator) -> None:
         """Draw coefficients given the variance, then the variance, under a flat prior on its logarithm."""

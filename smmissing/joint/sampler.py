@@ -109,10 +109,12 @@ class Sampler:
             block.draw(rng, adapt)
         self.update_cells(rng, adapt)
 
-    def settle(self) -> None:
-        """Move every factor to its mode for the current completed data."""
+    def settle(self, rng: np.random.Generator) -> None:
+        """Move every factor to its posterior for the current completed data, and tune its proposals."""
         for block in self.blocks:
             block.settle()
+            for _ in range(0 if block.is_conjugate or self.chain.nobs > 100 * len(block.params) else 4):
+                block.draw(rng, adapt=True)
 
     def draw_leaf(self, position: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the missing values of a target that no factor reads."""

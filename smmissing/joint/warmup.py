@@ -16,7 +16,7 @@ from smmissing.joint.sampler import Sampler, State
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
-_REVISIONS = 3
+_REVISIONS = 4
 
 
 def missing_share(chain: Chain) -> float:
@@ -90,9 +90,15 @@ def _start(chain: Chain, state: State, rng: np.random.Generator) -> Sampler:
 
 def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
     """Move the missing values to suit the parameters, and then the parameters to suit them."""
-    for _ in range(3):
+    calm = 0
+    for _ in range(40):
+        before = sum(block.log_density for block in sampler.blocks)
         sampler.update_cells(rng, adapt=True)
-    sampler.settle()
+        # A gain that chance cannot explain shows a row still climbing towards where it belongs.
+        calm = 0 if np.nanmax(sum(block.log_density for block in sampler.blocks) - before) > 14 else calm + 1
+        if calm == 2:
+            break
+    sampler.settle(rng)
     return sampler
 
 
@@ -128,6 +134,9 @@ def _revise(
     for position, (node, factor) in enumerate(zip(builder.plan.nodes, chain.factors, strict=True)):
         block = sampler.blocks[position]
         if not (node.may_add_terms or node.may_change_law) or not block.cases.weights.any():
+            continue
+        # Covariates imputed from a wrong law make a right outcome model look wrong, so it waits for them.
+        if factor.family is not None and contested.intersection(revised):
             continue
         intercepts = sampler.intercepts.get(position)
         effects = None if intercepts is None else intercepts.effects.values[:, sampler.chain.groups]

@@ -87,7 +87,7 @@ class Law(ABC):
 
 def jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
     """Return symmetric steps of widely mixed lengths, since rows differ in how tightly they are pinned."""
-    return size * rng.standard_normal(count) * np.exp(rng.uniform(-1, 1, count))
+    return size * rng.standard_normal(count) * np.exp(rng.uniform(-1.5, 0.5, count))
 
 
 def whole_jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:

@@ -8,9 +8,12 @@ from smmissing.joint.laws.base import Information, Law, Scores, jumps
 from smmissing.joint.laws.errors import NormalErrors, SplineErrors
 from smmissing.joint.laws.scales import Scale
 
+# The log sd levels off this far from its centre, so no fit can collapse on, or explode at, an extreme row.
+_REACH = 2.5
+
 
 class Location(Law):
-    """``scale(y) = eta[0] + sd * error``, where log sd is ``shape[0]``, plus ``eta[1]`` if the spread varies.
+    """``scale(y) = eta[0] + sd * error``, where log sd is ``shape[0]``, plus about ``eta[1]`` if it varies.
 
     Parameters
     ----------
@@ -39,7 +42,7 @@ class Location(Law):
         return flexible + [1] * self.varying_spread, flexible
 
     def log_sd(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        return shape[0] + eta[1] if self.varying_spread else shape[0]
+        return shape[0] + _REACH * np.tanh(eta[1] / _REACH) if self.varying_spread else shape[0]
 
     def standardise(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray
@@ -59,7 +62,10 @@ class Location(Law):
         log_density, slope, in_weights = self.errors.scores(error, shape[1:])
         first = np.empty((2 + len(in_weights), len(y)))
         first[0], first[1], first[2:] = -slope * precision, -slope * error - 1, in_weights
-        return Scores(log_density + log_jacobian, first[: len(self.predictors)], first[1:])
+        in_eta = first[:1]
+        if self.varying_spread:
+            in_eta = np.array([first[0], first[1] * (1 - np.tanh(eta[1] / _REACH) ** 2)])
+        return Scores(log_density + log_jacobian, in_eta, first[1:])
 
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
@@ -78,8 +84,13 @@ class Location(Law):
         in_shape = np.empty((len(shape), len(shape)))
         in_shape[0] = in_shape[:, 0] = second[1, 1:].sum(axis=1)
         in_shape[1:, 1:] = -weights.sum() * in_weights
-        count = len(self.predictors)
-        return Information(second[:count, :count], second[:count, 1:], in_shape)
+        if not self.varying_spread:
+            return Information(second[:1, :1], second[:1, 1:], in_shape)
+        level = np.tanh(eta[1] / _REACH)
+        second[1] *= 1 - level**2
+        in_eta = second[:, :2] * np.array([np.ones(len(y)), 1 - level**2])
+        in_eta[1, 1] -= weights * (slope * error + 1) * 2 * level * (1 - level**2) / _REACH
+        return Information(in_eta, second[:, 1:], in_shape)
 
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         error = self.errors.quantile(normal, shape[1:])
