@@ -1,0 +1,306 @@
+"""The observed-data likelihood of a chain, with the missing values summed or integrated out.
+
+On fixed nodes each row's likelihood is a finite mixture, for which Fisher's identity gives the gradient and
+Louis' identity the information, both exactly. The nodes are renewed when the parameters have moved on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from smmissing.joint.chain import Chain
+from smmissing.joint.nodes import Nodes, Params, Section, first_sections, normalise
+from smmissing.joint.regression import Cases
+from smmissing.joint.unknowns import Unknowns
+from smmissing.numerics.newton import ascent_step
+
+#: The integration error aimed at, in standard errors of the estimates.
+ACCURACY = 5e-3
+_NUMBERS_CACHED = 60_000_000
+_SCORES_AT_ONCE = 2**20
+# Drift is a row's squared Hellinger distance from its weights when the nodes were placed.
+_NEAR, _FAR = (4e-3, 0.15), (0.06, 0.6)  # the mean and the largest
+
+
+class Completed(NamedTuple):
+    """Rows with their missing values filled in. A row may recur, and all its `weights` sum to its own."""
+
+    rows: np.ndarray
+    values: dict[str, np.ndarray]
+    weights: np.ndarray
+
+
+def spans_of(chain: Chain) -> list[slice]:
+    """Return where each factor's free parameters lie among all the chain's."""
+    sizes = [int(factor.regression.free.sum()) for factor in chain.factors]
+    return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
+
+
+class Share(NamedTuple):
+    """One factor's cases in a batch: first some of its nodes, then rows in which it reads nothing unknown."""
+
+    position: int
+    nodes: np.ndarray
+    rows: np.ndarray
+    cases: Cases
+
+
+class Batch:
+    """Some rows' nodes, with every factor's columns built on them."""
+
+    def __init__(self, unknowns: Unknowns, nodes: Nodes, params: Params) -> None:
+        chain, self.rows, self.owner = unknowns.chain, nodes.rows, nodes.owner
+        self.factors, self.shares = chain.factors, []
+        self.weights = np.ones(len(self.rows)) if chain.weights is None else chain.weights[self.rows]
+        self.is_mixture = np.bincount(self.owner, minlength=len(self.rows)) > 1
+        self.placed = np.sqrt(normalise(nodes.log_mass, self.owner, len(self.rows))[0])
+        self.log_weights = nodes.log_mass.copy()
+        for k, factor in enumerate(chain.factors):
+            touched = unknowns.touched[k, self.rows]
+            at, plain = (
+                np.flatnonzero(touched[self.owner]),
+                np.flatnonzero(unknowns.present[k, self.rows] & ~touched),
+            )
+            if not len(at) + len(plain):
+                continue
+            values = {
+                name: np.r_[
+                    nodes.values[name][at], chain.factors[chain.position(name)].observed[self.rows[plain]]
+                ]
+                for name in (factor.target, *factor.parents)
+                if name in nodes.values
+            }
+            cases = factor.cases(self.rows[np.r_[self.owner[at], plain]], values, np.empty(0))
+            self.log_weights[at] -= factor.regression.log_density(params[k], cases)[: len(at)]
+            self.shares.append(Share(k, at, plain, cases))
+        self.size = sum(share.cases.columns.size + 3 * len(share.cases.y) for share in self.shares)
+
+    def posterior(self, densities: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+        """Return each node's share of its row, and the log-likelihood, from each factor's log densities."""
+        logs, total = self.log_weights.copy(), 0.0
+        for share, density in zip(self.shares, densities, strict=True):
+            logs[share.nodes] += density[: len(share.nodes)]
+            total += density[len(share.nodes) :] @ self.weights[share.rows]
+        logs[~np.isfinite(logs)] = -np.inf
+        shares, by_row = normalise(logs, self.owner, len(self.rows))
+        return shares, total + by_row @ self.weights
+
+    def weighted(self, share: Share, posterior: np.ndarray) -> Cases:
+        on_nodes = posterior[share.nodes] * self.weights[self.owner[share.nodes]]
+        return share.cases._replace(weights=np.concatenate([on_nodes, self.weights[share.rows]]))
+
+    def posterior_at(self, params: Params) -> np.ndarray:
+        densities = [
+            self.factors[s.position].regression.log_density(params[s.position], s.cases) for s in self.shares
+        ]
+        return self.posterior(densities)[0]
+
+    def scores(
+        self, params: Params, spans: Sequence[slice], posterior: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield runs of nodes that make whole rows, where each row starts in them, and the nodes' scores."""
+        starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
+        run = starts // max(_SCORES_AT_ONCE // spans[-1].stop, 2048)
+        cuts = np.r_[starts[np.flatnonzero(np.diff(run, prepend=-1))], len(self.owner)]
+        for first, last in zip(cuts[:-1], cuts[1:], strict=True):
+            scores = np.zeros((spans[-1].stop, last - first))
+            for k, nodes, _, cases in self.shares:
+                within = slice(*np.searchsorted(nodes, [first, last]))
+                if count := within.stop - within.start:
+                    at = slice(None) if count == last - first else nodes[within] - first
+                    scores[spans[k], at] = self.factors[k].regression.scores(params[k], cases.take(within))
+            scores[:, posterior[first:last] == 0] = 0
+            yield np.arange(first, last), starts[(starts >= first) & (starts < last)] - first, scores
+
+
+class Placement:
+    """All the rows' nodes for one value of the parameters. Batches past a memory budget are built anew."""
+
+    def __init__(self, sections: Sequence[Section], params: Params) -> None:
+        self.params, self.sections = params, [section.adapted(params) for section in sections]
+        self.parts = [(section, part) for section in self.sections for part in section.parts()]
+        self._cache: list[Batch] = []
+        self._room = _NUMBERS_CACHED
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._cache
+        for section, part in self.parts[len(self._cache) :]:
+            batch = Batch(section.unknowns, section.nodes(self.params, part), self.params)
+            self._room -= batch.size
+            if self._room >= 0:
+                self._cache.append(batch)
+            yield batch
+
+
+@dataclass
+class _Point:
+    theta: np.ndarray
+    placement: Placement
+    value: float
+    gradient: np.ndarray
+    drift: np.ndarray
+    complete: np.ndarray | None = None
+    observed: np.ndarray | None = None
+
+
+class IntegratedLikelihood:
+    """The likelihood as a function of all the factors' free parameters, whose priors must be None.
+
+    Use it under ``np.errstate(all="ignore")``. Asking for a derivative marks a point as accepted.
+
+    Attributes
+    ----------
+    jump : float
+        What `loglike` adds so that it stays continuous when nodes are renewed.
+    """
+
+    def __init__(self, chain: Chain, theta: np.ndarray, accuracy: float = ACCURACY) -> None:
+        self.chain, self.spans, self.jump = chain, spans_of(chain), 0.0
+        self._near = np.array(_NEAR) * np.sqrt(accuracy / ACCURACY)
+        sections = first_sections(Unknowns(chain, self._split(theta)), accuracy)
+        self._accepted = self._last = self._placed(sections, theta)
+
+    @property
+    def error(self) -> float:
+        """The integration error of a typical incomplete row, which is about that of the estimates in SEs."""
+        sections = self._accepted.placement.sections
+        return float(np.sqrt(sum(section.error for section in sections) / self.chain.nobs))
+
+    def _split(self, theta: np.ndarray) -> list[np.ndarray]:
+        return [theta[span].copy() for span in self.spans]
+
+    def _placed(self, sections: Sequence[Section], theta: np.ndarray) -> _Point:
+        return self._evaluate(Placement(sections, self._split(theta)), theta)
+
+    def _evaluate(self, placement: Placement, theta: np.ndarray) -> _Point:
+        params, value, gradient = self._split(theta), 0.0, np.zeros(len(theta))
+        drift, mixtures = np.zeros(2), 0
+        for batch in placement:
+            regressions = [self.chain.factors[share.position].regression for share in batch.shares]
+            scores = [
+                r.law.scores(share.cases.y, *r.predictors(params[share.position], share.cases))
+                for r, share in zip(regressions, batch.shares, strict=True)
+            ]
+            posterior, total = batch.posterior([own.log_density for own in scores])
+            value += total
+            for regression, share, own in zip(regressions, batch.shares, scores, strict=True):
+                cases = batch.weighted(share, posterior)
+                if not cases.weights.all():
+                    own = own._make(np.where(cases.weights > 0, part, 0) for part in own)
+                gradient[self.spans[share.position]] += regression.total(params[share.position], own, cases)[
+                    1
+                ]
+            moved = np.bincount(batch.owner, np.square(np.sqrt(posterior) - batch.placed), 1)
+            drift, mixtures = (
+                np.array([drift[0] + moved.sum(), max(drift[1], moved.max())]),
+                mixtures + batch.is_mixture.sum(),
+            )
+        return _Point(theta.copy(), placement, float(value), gradient, drift / [max(mixtures, 1), 1])
+
+    def _at(self, theta: np.ndarray) -> _Point:
+        accepted = self._accepted
+        if np.array_equal(theta, accepted.theta):
+            return accepted
+        if not np.array_equal(theta, self._last.theta):
+            self._last = self._evaluate(accepted.placement, theta)
+            # A trial that is clearly worse is not worth new nodes.
+            if (self._last.drift > _FAR).any() and self._last.value > accepted.value - 3:
+                self._last = self._placed(accepted.placement.sections, theta)
+        return self._last
+
+    def _accept(self, theta: np.ndarray, renew: bool = False) -> _Point:
+        point = self._at(theta)
+        if (point.drift > self._near * (not renew)).any():
+            renewed = self._placed(point.placement.sections, theta)
+            self.jump += np.nan_to_num(point.value - renewed.value, posinf=0, neginf=0)
+            point = renewed
+        self._accepted = self._last = point
+        return point
+
+    def loglike(self, theta: np.ndarray) -> float:
+        return self._at(theta).value + self.jump
+
+    def renew(self, theta: np.ndarray) -> None:
+        """Place the nodes for `theta` itself, unless all of them are exact sums."""
+        self._accept(theta, renew=bool(self.error))
+
+    def gradient(self, theta: np.ndarray) -> np.ndarray:
+        return self._accept(theta).gradient
+
+    def _add_information(self, point: _Point, is_observed: bool) -> None:
+        params, size = self._split(point.theta), len(point.theta)
+        complete, lost = np.zeros((size, size)), np.zeros((size, size))
+        for batch in point.placement:
+            posterior = batch.posterior_at(params)
+            for share in batch.shares if point.complete is None else ():
+                cases, span = batch.weighted(share, posterior), self.spans[share.position]
+                cases = cases if cases.weights.all() else cases.take(np.flatnonzero(cases.weights))
+                regression = self.chain.factors[share.position].regression
+                complete[span, span] += regression.information(params[share.position], cases)
+            if not (is_observed and batch.is_mixture.any()):
+                continue
+            for nodes, starts, scores in batch.scores(params, self.spans, posterior):
+                root, weights = np.sqrt(posterior[nodes]), np.sqrt(batch.weights[batch.owner[nodes]])
+                scores *= root * weights
+                means = np.add.reduceat(scores * root, starts, axis=1)
+                lost += scores @ scores.T - means @ means.T
+        point.complete = complete if point.complete is None else point.complete
+        point.observed = point.complete - lost if is_observed else None
+
+    def complete_information(self, theta: np.ndarray) -> np.ndarray:
+        """Return the information that the data would hold, on average, if nothing were missing."""
+        point = self._accept(theta)
+        if point.complete is None:
+            self._add_information(point, is_observed=False)
+        assert point.complete is not None
+        return point.complete
+
+    def information(self, theta: np.ndarray) -> np.ndarray:
+        """Return the observed information: the complete information less the variance of the scores."""
+        point = self._accept(theta)
+        if point.observed is None:
+            self._add_information(point, is_observed=True)
+        assert point.observed is not None
+        return point.observed
+
+    def em_step(self, theta: np.ndarray) -> np.ndarray:
+        """Take one Newton step on the expected complete-data likelihood, halved until it gains (Lange 1995)."""
+        step = ascent_step(self.complete_information(theta), self.gradient(theta))
+        value = self.loglike(theta)
+        for _ in range(8):
+            if self.loglike(theta + step) >= value:
+                return theta + step
+            step /= 2
+        return theta
+
+    def row_scores(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield rows, and their weighted scores with shape (rows, parameters)."""
+        params = self._split(theta)
+        for batch in self._accept(theta).placement:
+            posterior, total = batch.posterior_at(params), np.zeros((len(theta), len(batch.rows)))
+            for nodes, starts, scores in batch.scores(params, self.spans, posterior):
+                total[:, batch.owner[nodes[starts]]] = np.add.reduceat(
+                    scores * posterior[nodes], starts, axis=1
+                )
+            for k, nodes, rows, cases in batch.shares:
+                if len(rows):
+                    plain = cases.take(slice(len(nodes), None))
+                    total[self.spans[k], rows] += self.chain.factors[k].regression.scores(params[k], plain)
+            yield batch.rows, (total * batch.weights).T
+
+
+def completions(chain: Chain, params: Params, names: Collection[str]) -> Iterator[Completed]:
+    """Yield every row with `names` filled in, weighted by their law given all that the row shows."""
+    with np.errstate(all="ignore"):
+        placement = Placement(first_sections(Unknowns(chain, params, names), ACCURACY), params)
+    for section, part in placement.parts:
+        with np.errstate(all="ignore"):
+            nodes = section.nodes(params, part)
+            shares = normalise(nodes.log_mass, nodes.owner, len(nodes.rows))[0]
+        rows = nodes.rows[nodes.owner]
+        values = {name: column for name, column in nodes.values.items() if name in names}
+        yield Completed(rows, values, shares if chain.weights is None else shares * chain.weights[rows])

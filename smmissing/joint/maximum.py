@@ -1,0 +1,260 @@
+"""Maximising a joint model's likelihood from one start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from smmissing.errors import IdentificationError, SizeLimitError
+from smmissing.joint.closed import ClosedLikelihood, closed_form
+from smmissing.joint.integrate import ACCURACY, IntegratedLikelihood
+from smmissing.joint.model import JointModel
+from smmissing.joint.parameters import inverse_root
+from smmissing.numerics import em, newton
+from smmissing.numerics.sandwich import Block, cluster_sums, sandwich
+
+MOST_PARAMETERS = 3000
+# Ratios of a weak prior's precision to the data's: worth a closer look, and proof that the data set no limit.
+_SUSPECT, _UNLIMITED = 0.04, 1.0
+# Variances: over what complete data would give, and of a standardised linear predictor.
+_MOST_INFLATION, _MOST_VARIANCE = 1e4, 1e4
+_STEEPEST_SELECTION = 25.0
+Likelihood = ClosedLikelihood | IntegratedLikelihood
+
+
+class UndeterminedError(IdentificationError):
+    """The likelihood is flat or, if `is_rising`, has no finite maximum. It had reached `llf`."""
+
+    llf: float
+    is_rising: bool
+
+
+class Guard(NamedTuple):
+    """A weak normal prior on the parameters `at` of one factor, for use where they would be infinite."""
+
+    position: int
+    at: np.ndarray
+    mean: np.ndarray
+    precision: np.ndarray
+
+    def pull(self, cov: np.ndarray) -> float:
+        """Return the largest ratio of this prior's precision to that which `cov` stands for."""
+        return float(np.abs(np.linalg.eigvals(self.precision @ cov[np.ix_(self.at, self.at)])).max())
+
+
+def _guards(model: JointModel) -> list[Guard]:
+    """Return a guard for each helper model. Of the analysis model, only a negative binomial's alpha has one."""
+    guards = []
+    unseen = {selection.position: selection.unseen for selection in model.selections}
+    for position, (factor, span) in enumerate(zip(model.chain.factors, model.spans, strict=True)):
+        prior, covered = factor.regression.prior, np.ones(span.stop - span.start, dtype=bool)
+        assert prior is not None
+        if position in unseen:
+            covered = ~unseen[position][factor.regression.free]
+        elif position == model.analysis:
+            covered[: factor.width + (not model.problem.family.estimates_alpha)] = False
+        if covered.any():
+            at = span.start + np.flatnonzero(covered)
+            guards.append(Guard(position, at, prior.mean[covered], prior.precision[np.ix_(covered, covered)]))
+    return guards
+
+
+class _Objective:
+    """The log-likelihood plus some guards, in the coordinates of the model's basis."""
+
+    def __init__(self, model: JointModel, likelihood: Likelihood, guards: Iterable[Guard]) -> None:
+        self.model, self.likelihood, self.basis = model, likelihood, model.basis
+        self.mean, self.precision = np.zeros(len(self.basis)), np.zeros(self.basis.shape)
+        for guard in guards:
+            self.mean[guard.at], self.precision[np.ix_(guard.at, guard.at)] = guard.mean, guard.precision
+        self._slopes = selection_slopes(model)
+
+    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(self.basis, theta)
+
+    def loglike(self, point: np.ndarray) -> float:
+        theta = self.basis @ point
+        return self.likelihood.loglike(theta) - (theta - self.mean) @ self.precision @ (theta - self.mean) / 2
+
+    def gradient(self, point: np.ndarray) -> np.ndarray:
+        theta = self.basis @ point
+        if np.abs(point[self._slopes]).max(initial=0) > _STEEPEST_SELECTION:
+            direction = np.zeros(len(point))
+            direction[self._slopes] = point[self._slopes]
+            raise self.failure(point, direction, is_rising=True)
+        return (self.likelihood.gradient(theta) - self.precision @ (theta - self.mean)) @ self.basis
+
+    def information(self, point: np.ndarray) -> np.ndarray:
+        return self.basis.T @ (self.likelihood.information(self.basis @ point) + self.precision) @ self.basis
+
+    def em_step(self, point: np.ndarray) -> np.ndarray:
+        return self.coordinates(self.likelihood.em_step(self.basis @ point))
+
+    def approach(self, point: np.ndarray, tol: float, steps: int) -> tuple[newton.Solution, np.ndarray]:
+        """Take Newton steps. Return where they end, and the parameters' covariance near there."""
+        solution = newton.maximize(
+            lambda x: (self.loglike(x), lambda: self.gradient(x), lambda: self.information(x)),
+            point,
+            tol=tol,
+            max_iter=steps,
+        )
+        values, vectors = np.linalg.eigh(np.nan_to_num(solution.information, posinf=0, neginf=0))
+        root = self.basis @ vectors / np.sqrt(np.abs(values) + 1e-12)
+        return solution, root @ root.T
+
+    def failure(self, point: np.ndarray, direction: np.ndarray, is_rising: bool) -> UndeterminedError:
+        error = UndeterminedError(_explain(self.model, direction, is_rising))
+        error.llf = self.likelihood.loglike(self.basis @ point) - self.likelihood.jump
+        error.is_rising = is_rising
+        return error
+
+
+def selection_slopes(model: JointModel) -> np.ndarray:
+    """Return the positions of the free selection coefficients of unseen values."""
+    slopes = [
+        model.spans[s.position].start
+        + np.flatnonzero(s.unseen[model.chain.factors[s.position].regression.free])
+        for s in model.selections
+    ]
+    return np.concatenate([np.zeros(0, dtype=np.intp), *slopes])
+
+
+def _explain(model: JointModel, direction: np.ndarray, is_rising: bool) -> str:
+    labels = []
+    for position, (factor, title) in enumerate(zip(model.chain.factors, model.titles, strict=True)):
+        own = [s.names for s in model.selections if s.position == position] or [factor.columns.names]
+        names = [repr(name) for name in own[0][: factor.width]] * len(factor.law.predictors)
+        names += [f"the {name}" for name in factor.law.shape_names]
+        labels += [f"{names[k]} in the model for {title}" for k in np.flatnonzero(factor.regression.free)]
+    size, slopes = np.abs(direction), selection_slopes(model)
+    is_selection = size[slopes].max(initial=0) > 0.05 * size.max()
+    size[slopes] *= 20 if is_selection else 1
+    involved = dict.fromkeys(labels[k] for k in np.argsort(-size)[:3] if size[k] > 0.3 * size.max())
+    fault = "keeps rising towards an infinite value of" if is_rising else "is flat along"
+    remedy = (
+        "The observed data cannot show how being observed depends on the unseen values. Fix that coefficient "
+        "with fixed= and vary it, give it a prior under method='bayes', or leave out of the selection model a "
+        "variable that predicts the unseen one."
+        if is_selection
+        else "Remove or coarsen these terms, or use method='bayes' with a prior."
+    )
+    return f"The likelihood {fault} {', '.join(involved)}, so the data give no estimate. {remedy}"
+
+
+@dataclass(frozen=True, eq=False)
+class Peak:
+    """A maximum. `cov` inverts the observed information, with the `guards` that had to stay."""
+
+    theta: np.ndarray
+    llf: float
+    cov: np.ndarray
+    history: np.ndarray
+    guards: list[Guard]
+    likelihood: Likelihood
+
+
+def likelihood_of(model: JointModel, theta: np.ndarray) -> Likelihood:
+    """Return the model's unpenalised likelihood, ready to be evaluated near `theta`."""
+    if len(theta) > MOST_PARAMETERS:
+        raise SizeLimitError(
+            f"The joint model has {len(theta):,} parameters; the limit for its likelihood is "
+            f"{MOST_PARAMETERS:,}. Use method='mi', or give the covariates fewer terms through models=."
+        )
+    factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.chain.factors)
+    chain = replace(model.chain, factors=factors)
+    # A selection model's likelihood is nearly flat, which magnifies errors of integration.
+    accuracy = ACCURACY / 10 if len(selection_slopes(model)) else ACCURACY
+    return closed_form(chain) or IntegratedLikelihood(chain, theta, accuracy)
+
+
+def climb(model: JointModel, em_steps: int = 1) -> Peak:
+    """Return the maximum that is reached from the model's start."""
+    with np.errstate(all="ignore"):
+        likelihood, guards = likelihood_of(model, model.start), _guards(model)
+        objective = _Objective(model, likelihood, guards)
+        point = objective.coordinates(model.start)
+        history = [objective.loglike(point)]
+        for _ in range(em_steps if isinstance(likelihood, IntegratedLikelihood) else 10):
+            trial = objective.em_step(point)
+            if not (value := objective.loglike(trial)) > history[-1]:
+                break
+            point = trial
+            history.append(value)
+        solution, cov = objective.approach(point, 0.3, 30)
+        history += solution.history[1:]
+        guards = [guard for guard in guards if guard.pull(cov) > _SUSPECT]
+        if guards:
+            # Each free step towards an infinite maximum divides the curvature by e.
+            cov = _Objective(model, likelihood, []).approach(solution.x, 1e-6, 4)[1]
+            guards = [guard for guard in guards if guard.pull(cov) > _UNLIMITED]
+        return _finish(_Objective(model, likelihood, guards), solution.x, guards, history)
+
+
+def _finish(objective: _Objective, start: np.ndarray, guards: list[Guard], history: list[float]) -> Peak:
+    likelihood, basis = objective.likelihood, objective.basis
+    try:
+        top = em.maximize(objective, start, em_steps=0)
+    except em.FlatLikelihoodError as flat:
+        raise objective.failure(flat.theta, flat.direction, _has_run_off(flat.theta - start)) from None
+    except em.NoMaximumError as rising:
+        raise objective.failure(rising.theta, rising.theta - start, is_rising=True) from None
+    _require_determined(objective, top, _has_run_off(top.theta - start))
+    # Fresh nodes remove the last of the error from those that were placed further back.
+    likelihood.renew(basis @ top.theta)
+    polished = top.theta + top.cov @ objective.gradient(top.theta)
+    theta = basis @ max(polished, top.theta, key=objective.loglike)
+    llf = likelihood.loglike(theta) - likelihood.jump
+    steps = np.r_[history, top.history] - likelihood.jump
+    return Peak(theta, llf, basis @ top.cov @ basis.T, np.r_[steps[steps < llf], llf], guards, likelihood)
+
+
+def _has_run_off(move: np.ndarray) -> bool:
+    return bool(np.abs(move).max() > 8)
+
+
+def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool) -> None:
+    """Refuse a maximum whose curvature is only the error of integration, or the tail of an asymptote."""
+    model, likelihood, basis = objective.model, objective.likelihood, objective.basis
+    if not isinstance(likelihood, IntegratedLikelihood):
+        return
+    span = model.spans[model.analysis]
+    at = np.r_[span.start : span.start + model.chain.factors[model.analysis].width, selection_slopes(model)]
+    # What a guard leaves open is reported with the results.
+    rows = top.cov[at] @ basis.T
+    cov = top.cov[np.ix_(at, at)] - rows @ objective.precision @ rows.T
+    complete = (basis.T @ likelihood.complete_information(basis @ top.theta) @ basis)[np.ix_(at, at)]
+    root = np.linalg.inv(inverse_root(complete))
+    for scale, limit in ((np.eye(len(at)), _MOST_VARIANCE), (root, _MOST_INFLATION)):
+        values, vectors = np.linalg.eigh(scale @ cov @ scale.T)
+        if values[-1] > limit:
+            direction = np.zeros(len(basis))
+            direction[at] = np.linalg.solve(scale, vectors[:, -1])
+            raise objective.failure(top.theta, direction, is_rising)
+
+
+def robust_covariance(
+    likelihood: Likelihood, theta: np.ndarray, cov: np.ndarray, prior: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
+    """Return the sandwich around the model-based `cov`. A prior of precision `prior` counts as further rows."""
+    size = len(theta)
+    units = np.zeros((0 if groups is None else groups.max() + 1, size))
+    with np.errstate(all="ignore"):
+        for rows, scores in likelihood.row_scores(theta):
+            if groups is None:
+                # The triangle has the rows' cross-product, in little memory.
+                units = np.linalg.qr(np.vstack([units, scores]), mode="r")
+            else:
+                units += cluster_sums(scores, groups[rows], len(units))
+    blocks = [Block("all", units @ cov, {"all": -np.eye(size)})]
+    clusters = None if groups is None else np.arange(len(units))
+    return sandwich(blocks, groups=clusters, cluster_factor=True).cov + cov @ prior @ cov
+
+
+def guard_precision(peak: Peak) -> np.ndarray:
+    precision = np.zeros(peak.cov.shape)
+    for guard in peak.guards:
+        precision[np.ix_(guard.at, guard.at)] = guard.precision
+    return precision

@@ -1,0 +1,146 @@
+"""What each row's likelihood sums or integrates over, and its integrand."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from smmissing.data.expression import Values
+from smmissing.joint.chain import Chain, Factor
+from smmissing.joint.regression import Cases
+
+# The most combinations of discrete values that are summed, by the number of continuous values beside them.
+_MOST_COMBINATIONS = np.array([1024, 128, 32, 16, 8, 4])
+_ROWS_TO_PROBE = 12
+
+
+class Unknowns:
+    """Sorts each row's missing values into those that are summed over, and those that are integrated.
+
+    An integrated value is the quantile, under its own model, of a normal score. Discrete values are
+    integrated too when they have too many combinations.
+
+    Parameters
+    ----------
+    chain : Chain
+    params : list of ndarray
+        Rough parameters, which show how far a count can reach.
+    kept : collection of str
+        Variables to be filled in even where nothing that was observed depends on them.
+
+    Attributes
+    ----------
+    present, touched, summed, drawn : ndarray of bool, shape (factors, rows)
+        Where a factor is in the likelihood, where it reads an unknown value, and where its own target
+        is summed over or integrated.
+    """
+
+    def __init__(self, chain: Chain, params: Sequence[np.ndarray], kept: Collection[str] = ()) -> None:
+        self.chain, factors = chain, chain.factors
+        missing = np.array([np.isnan(factor.observed) for factor in factors])
+        self.present = ~missing
+        # A missing value that nothing observed depends on integrates to one.
+        for k in reversed(range(len(factors))):
+            self.present[k] |= self.present[chain.children[k]].any(axis=0) | (factors[k].target in kept)
+        unknown = missing & self.present
+        self.touched = unknown.copy()
+        for k, children in enumerate(chain.children):
+            self.touched[children] |= unknown[k]
+        self.touched &= self.present
+        self.positions = [k for k in range(len(factors)) if unknown[k].any()]
+        self.supports = {k: s for k in self.positions if (s := self._support(k, params[k])) is not None}
+        self._choose_sums(unknown)
+        self.drawn = unknown & ~self.summed
+        self.dimensions = self.drawn.sum(axis=0)
+        self.is_rough = self.drawn[[k for k in self.positions if self._is_rough(k)]].any(axis=0)
+
+    def _choose_sums(self, unknown: np.ndarray) -> None:
+        continuous = unknown[[k for k in self.positions if k not in self.supports]].sum(axis=0)
+        limit = _MOST_COMBINATIONS.take(continuous, mode="clip")
+        total = np.ones(self.chain.nobs)
+        for k, support in self.supports.items():
+            total[unknown[k]] *= len(support)
+        limit[total > limit] = _MOST_COMBINATIONS[-1]
+        self.summed, self.combinations = np.zeros_like(unknown), np.ones(self.chain.nobs, dtype=np.intp)
+        for k in sorted(self.supports, key=lambda k: len(self.supports[k])):
+            self.summed[k] = unknown[k] & (self.combinations * len(self.supports[k]) <= limit)
+            self.combinations[self.summed[k]] *= len(self.supports[k])
+
+    def _support(self, position: int, params: np.ndarray) -> np.ndarray | None:
+        factor = self.chain.factors[position]
+        if not factor.law.is_count:
+            return factor.law.support
+        rows = factor.missing_rows
+        cases = factor.cases(rows, stand_ins(self.chain, rows, factor.parents), np.empty(0))
+        reach = factor.law.quantile(np.full(len(rows), 6.0), *factor.regression.predictors(params, cases))
+        top = 2 * np.nanmax(np.r_[reach, factor.observed]) + 10
+        return np.arange(top) if top <= _MOST_COMBINATIONS[0] else None
+
+    def _is_rough(self, position: int) -> bool:
+        """Whether the integrand may jump or have several peaks: does the variable bend a child's columns?"""
+        factor = self.chain.factors[position]
+        if factor.law.is_count or factor.law.support is not None:
+            return True
+        levels = np.unique(np.nanquantile(factor.observed, np.linspace(0, 1, 33), method="nearest"))
+        rows = np.linspace(0, self.chain.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
+        for child in (self.chain.factors[k] for k in self.chain.children[position]):
+            values = stand_ins(self.chain, rows, child.parents)
+            values[factor.target] = np.tile(levels, _ROWS_TO_PROBE)
+            columns = child.cases(rows, values, np.empty(0)).columns
+            steps = np.diff(columns.reshape(len(columns), _ROWS_TO_PROBE, -1), axis=2)
+            lengths = np.linalg.norm(steps, axis=0)
+            is_bent = np.linalg.norm(steps.sum(axis=2), axis=0) < (1 - 1e-9) * lengths.sum(axis=1)
+            if is_bent.any() or ((lengths == 0).any(axis=1) & lengths.any(axis=1)).any():
+                return True
+        return False
+
+    def realise(
+        self, params: Sequence[np.ndarray], rows: np.ndarray, combinations: np.ndarray, scores: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Return the values at normal `scores`, of shape (units, points, dimensions), and the log integrand.
+
+        A unit is one of `rows` with the number of one of its discrete `combinations`. The integrand leaves
+        out the densities of the integrated values, for which the scores' own density stands.
+        """
+        size = scores.shape[1]
+        values = {}
+        for k in self.positions:
+            column = self.chain.factors[k].observed[rows]
+            if (summed := self.summed[k, rows]).any():
+                rest, digit = np.divmod(combinations, len(self.supports[k]))
+                column[summed] = self.supports[k][digit[summed]]
+                combinations = np.where(summed, rest, combinations)
+            values[self.chain.factors[k].target] = column.repeat(size).reshape(-1, size)
+        total, axis = np.zeros((len(rows), size)), np.zeros(len(rows), dtype=np.intp)
+        for k, factor in enumerate(self.chain.factors):
+            if len(units := np.flatnonzero(self.drawn[k, rows])):
+                normal = scores[units, :, axis[units]].ravel()
+                cases = _cases(factor, rows, values, units, size)
+                drawn = factor.law.quantile(normal, *factor.regression.predictors(params[k], cases))
+                is_possible = np.isfinite(drawn) & factor.possible.contains(drawn)
+                if not is_possible.all():
+                    drawn[~is_possible] = np.nanmax(factor.observed)
+                    total[units] += np.where(is_possible, 0, -np.inf).reshape(-1, size)
+                values[factor.target][units] = drawn.reshape(-1, size)
+                axis[units] += 1
+            if len(units := np.flatnonzero(self.touched[k, rows] & ~self.drawn[k, rows])):
+                cases = _cases(factor, rows, values, units, size)
+                total[units] += factor.regression.log_density(params[k], cases).reshape(-1, size)
+        total[~np.isfinite(total)] = -np.inf
+        return {name: column.ravel() for name, column in values.items()}, total
+
+
+def _cases(factor: Factor, rows: np.ndarray, values: Values, units: np.ndarray, size: int) -> Cases:
+    read = {name: values[name][units].ravel() for name in (factor.target, *factor.parents) if name in values}
+    return factor.cases(rows[units].repeat(size), read, np.empty(0))
+
+
+def stand_ins(chain: Chain, rows: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Return the incomplete ones of `names` on `rows`, with arbitrary observed values where it is missing."""
+    values = {}
+    for factor in chain.factors:
+        if factor.target in names and len(factor.missing_rows):
+            column, seen = factor.observed[rows], factor.observed[~np.isnan(factor.observed)]
+            values[factor.target] = np.where(np.isnan(column), seen[rows % len(seen)], column)
+    return values

@@ -1,0 +1,178 @@
+"""The posterior of a regression's coefficients, given every observed value."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from smmissing.data.problem import Problem
+from smmissing.errors import ConvergenceWarning, DataError
+from smmissing.joint.analysis import Models
+from smmissing.joint.maximum import UndeterminedError, likelihood_of, robust_covariance
+from smmissing.joint.model import JointModel, build_model
+from smmissing.joint.parameters import inverse_root
+from smmissing.joint.posterior import sample_posterior
+from smmissing.joint.priors import Priors, set_priors
+from smmissing.joint.readout import Readout
+from smmissing.joint.sampler import State
+from smmissing.joint.search import search
+from smmissing.joint.selection import ByCoefficient, Formulas
+from smmissing.methods.common import covariance_name, result_arguments
+from smmissing.methods.identification import require_identified
+from smmissing.methods.joint import (
+    describe_joint,
+    identification_notes,
+    report_helpers,
+    selection_readout,
+    widened,
+)
+from smmissing.numerics.mixing import Mixing
+from smmissing.parallel import resolve_seed
+from smmissing.results.base import Results
+from smmissing.results.joint import JointPosteriorResults
+from smmissing.results.posterior import PosteriorResults
+from smmissing.results.records import Description, Estimates
+
+
+def fit_bayes(
+    problem: Problem,
+    *,
+    models: Models = None,
+    priors: Mapping[str, Any] | None = None,
+    selection: Formulas | None = None,
+    fixed: ByCoefficient | None = None,
+    selection_priors: ByCoefficient | None = None,
+    draws: int = 1000,
+    chains: int = 4,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> JointPosteriorResults:
+    """Sample the posterior of a joint model that contains the formula."""
+    for name, value, least in (("draws", draws, 10), ("chains", chains, 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    require_identified(problem, allow_separation=True)
+    plain = build_model(problem, models, selection, fixed)
+    chosen = set_priors(plain, priors, selection_priors)
+    model, is_robust = chosen.model, problem.weights is not None or problem.groups is not None
+    if is_robust:
+        _require_unbounded(chosen)
+    seeds, seed = resolve_seed(rng)
+    coefficients = widened(model, model.analysis, model.coefficients)
+    watched = [coefficients, *([selection_readout(model)[0]] if model.selections else [])]
+    starts = _starts(plain, chosen)
+    sample = sample_posterior(
+        model.chain,
+        [starts[k % len(starts)] for k in range(chains)],
+        chosen.others,
+        lambda theta: np.concatenate([readout.values(theta) for readout in watched], axis=-1),
+        seeds,
+        draws=draws,
+        n_jobs=n_jobs,
+        progress=progress,
+    )
+    theta, notes = sample.draws, identification_notes(model, chosen.informed)
+    if is_robust:
+        theta = _calibrated(model, theta, np.random.default_rng(seeds.spawn(1)[0]))
+        notes.append(
+            "The draws are rescaled to the sandwich covariance, which allows for weights and clusters."
+        )
+    count = len(coefficients.names)
+    own, rest = (
+        Mixing(sample.mixing.rhat[part], sample.mixing.ess_bulk[part], sample.mixing.ess_tail[part])
+        for part in (slice(count), slice(count, None))
+    )
+
+    def report(readout: Readout, description: Description) -> Results:
+        values = readout.values(theta).reshape(chains * draws, -1)
+        cov = np.atleast_2d(np.cov(values, rowvar=False))
+        return Results(Estimates(readout.names, values.mean(axis=0), cov), description)
+
+    def report_selection(readout: Readout, description: Description) -> Results:
+        with warnings.catch_warnings():
+            # One warning is enough.
+            warnings.simplefilter("default" if own.mixed else "ignore", ConvergenceWarning)
+            return PosteriorResults(readout.names, readout.values(theta), description, priors={}, mixing=rest)
+
+    robust = covariance_name("nonrobust", problem.weights is not None, problem.groups is not None)
+    description = describe_joint(
+        model,
+        "bayes",
+        notes,
+        {},
+        seed=seed,
+        cov_type=robust if is_robust else None,
+        statistics={"Thinning": sample.thinning},
+    )
+    return JointPosteriorResults(
+        coefficients.names,
+        coefficients.values(theta),
+        description,
+        priors=chosen.texts,
+        mixing=own,
+        joint=model.at(theta.mean(axis=(0, 1))),
+        helpers=report_helpers(model, "bayes", report, report_selection),
+        **result_arguments(problem),
+    )
+
+
+def _starts(model: JointModel, priors: Priors) -> list[State]:
+    """Return states to start from. Selection slopes with no stated prior must be determined by the data."""
+    held = model
+    for (position, column), centre in priors.informed.items():
+        held = held.holding(position, {column: centre})
+    if not any(selection.estimated(held.chain).any() for selection in model.selections):
+        return [model.state]
+    try:
+        found = search(held)
+    except UndeterminedError as error:
+        if error.is_rising:  # The default prior is proper, and the data do set one limit.
+            return [model.state]
+        raise
+    return [
+        replace(model.state, params=model.adopt(held, peak.theta))
+        for peak in (found.peak, found.rival)
+        if peak
+    ]
+
+
+def _require_unbounded(priors: Priors) -> None:
+    if any(
+        np.isfinite(own.distribution.support()).any() for group in priors.others.values() for own in group
+    ):
+        raise DataError(
+            "With weights or groups the draws are rescaled, which could take them past the bounds of a prior. "
+            "Use priors without bounds."
+        )
+
+
+def _calibrated(model: JointModel, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Stretch draws from a likelihood that takes rows as independent, by the ratio of the sandwich to it."""
+    mean, weights = theta.mean(axis=(0, 1)), model.chain.weights
+    # The sampler's weights sum to the effective sample size.
+    scale = 1.0 if weights is None else weights.sum() / (weights @ weights)
+    scaled = replace(model, chain=replace(model.chain, weights=None if weights is None else weights * scale))
+    prior = block_diag(*(f.regression.prior.precision for f in model.chain.factors if f.regression.prior))
+    with np.errstate(all="ignore"):
+        likelihood, basis = likelihood_of(scaled, mean), model.basis
+        root = basis @ inverse_root(basis.T @ (likelihood.information(mean) + prior) @ basis)
+    robust = robust_covariance(likelihood, mean, root @ root.T, prior, model.groups)
+    stretched = theta - mean
+    for span in model.spans:
+        own = np.transpose(np.linalg.qr(root[span].T, mode="r"))
+        inverse = np.linalg.inv(own)
+        values, vectors = np.linalg.eigh(inverse @ robust[span, span] @ inverse.T)
+        stretch = own @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T @ inverse
+        stretched[..., span] = stretched[..., span] @ stretch.T
+    if model.groups is not None:
+        # A covariance from few clusters is itself uncertain, which gives Student's t.
+        df = int(model.groups.max())
+        stretched *= np.sqrt(df / rng.chisquare(df, (*theta.shape[:2], 1)))
+    return mean + stretched
