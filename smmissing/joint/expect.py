@@ -18,7 +18,9 @@ from smmissing.numerics.quadrature import gauss_hermite, sobol_normal
 _ORDERS = (3, 4, 6, 9, 14, 24, 40)
 # Errors in a row's expectation, in standard deviations of the integrand: negligible, and bearable.
 _EXACT, _BEARABLE = 2e-4, 5e-3
-_TOTAL_CELLS, _FEWEST_NODES, _MOST_NODES = 10_000_000, 128, 2048
+_FEWEST_NODES, _MOST_NODES = 128, 2048
+# Cells in all: so few that a coarser rule would save nothing, and the budget that sets the most nodes.
+_CHEAP_CELLS, _TOTAL_CELLS = 10_000, 10_000_000
 
 
 class Branches(NamedTuple):
@@ -142,11 +144,13 @@ class Expectation:
         """
         budget = int(np.clip(_TOTAL_CELLS // max(n_rows, 1), _FEWEST_NODES, _MOST_NODES))
         dimensions = sum(not model.branching for model in self.models)
-        rule, error = Rule(*gauss_hermite(_ORDERS[0])), 0.0
+        ladder, error = [Rule(*gauss_hermite(order)) for order in _ORDERS], 0.0
+        while len(ladder) > 2 and ladder[1].size(self.models) * max(n_rows, 100) <= _CHEAP_CELLS:
+            del ladder[0]
+        rule = ladder[0]
         if rule.size(self.models) <= budget or len(self.models) == 1:
             coarse = integrate(rule) if dimensions else None
-            for order in _ORDERS[1:] if dimensions else ():
-                finer = Rule(*gauss_hermite(order))
+            for finer in ladder[1:] if dimensions else ():
                 fine = integrate(finer)
                 error = np.sqrt(np.mean((fine - coarse) ** 2, axis=0)).max()
                 if error < _EXACT or finer.size(self.models) > budget:

@@ -69,8 +69,7 @@ def augmented_estimate(
         return replace(weighted_estimate(model, target, cov_type), method="dr")
     study = model.study
     weights = total_weights(model)[study.complete]
-    scores = target.complete.at(target.theta).scores * weights[:, None]
-    spread = scores.T @ scores
+    spread = target.spread
     terms = list(_augmentations(model, working, target, np.sqrt(np.diag(spread) / (weights @ weights))))
 
     def equations(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

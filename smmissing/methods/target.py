@@ -57,6 +57,10 @@ class Target(Protocol):
     def transform(self) -> np.ndarray: ...
 
     @property
+    def spread(self) -> np.ndarray:
+        """The rough covariance of the summed equations, by which a solution is judged."""
+
+    @property
     def complete(self) -> Cases: ...
 
     def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> Cases:
@@ -130,17 +134,23 @@ class GLMTarget:
     whitening: Whitening
     theta: np.ndarray
     complete: GLMCases
+    weights: np.ndarray
 
     @classmethod
     def solve(cls, problem: Problem, weights: np.ndarray) -> GLMTarget:
         """Fit the complete rows; `weights` has a value for every row."""
         fit = fit_complete_rows(problem, weights)
         offset = None if problem.offset is None else problem.offset[problem.complete]
-        return cls(problem, fit.whitening, fit.gamma, GLMCases(fit.family, fit.Z, fit.y, offset))
+        return cls(problem, fit.whitening, fit.gamma, GLMCases(fit.family, fit.Z, fit.y, offset), weights)
 
     @property
     def transform(self) -> np.ndarray:
         return self.whitening.transform
+
+    @property
+    def spread(self) -> np.ndarray:
+        score = self.complete.at(self.theta).score
+        return gram(self.complete.Z, (self.weights[self.problem.complete] * score) ** 2)
 
     def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> GLMCases:
         problem = self.problem

@@ -11,7 +11,7 @@ import numpy as np
 from smmissing.errors import ConvergenceError, DataError, IdentificationError
 from smmissing.numerics.families import Family
 from smmissing.numerics.newton import Solution, maximize
-from smmissing.numerics.sandwich import Block, Sandwich, cluster_grams, row_leverage, sandwich
+from smmissing.numerics.sandwich import Block, Sandwich, cluster_grams, robust_sandwich, row_leverage
 from smmissing.numerics.scaling import Whitening, gram, whiten
 from smmissing.numerics.separation import check_separation
 
@@ -19,6 +19,8 @@ COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
 # A negative binomial with this alpha is a Poisson for every purpose.
 SMALLEST_ALPHA = 1e-8
 _ROWS_PER_BLOCK = 8192
+# For these the natural link is the canonical one, so observed and expected information agree.
+_CANONICAL = ("gaussian", "binomial", "poisson")
 
 
 @dataclass(frozen=True)
@@ -79,21 +81,16 @@ class GLMFit:
         if cov_type not in COV_TYPES:
             raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
         self._require_spare_rows()
-        n, weights = len(self.y), 1.0 if self.weights is None else self.weights
+        weights, leverage = 1.0 if self.weights is None else self.weights, None
         scores = self.Z * (weights * self.family.score(self.y, self.eta))[:, None]
-        blocks = [Block("glm", scores, {"glm": -self.information})]
         if cov_type in ("HC2", "HC3"):
             # Hat values use the expected information, as in R.
             fisher = weights * self.family.fisher(self.eta)
             leverage = (
                 row_leverage(self.Z, fisher) if groups is None else cluster_grams(self.Z, fisher, groups)
             )
-            whitened = sandwich(blocks, groups=groups, leverage=leverage, root=cov_type == "HC2")
-        elif groups is not None:
-            whitened = sandwich(blocks, groups=groups, cluster_factor=True).scaled((n - 1) / self.df_resid)
-        else:
-            whitened = sandwich(blocks).scaled(n / self.df_resid if cov_type == "HC1" else 1.0)
-        return whitened.transformed(self.whitening.transform)
+        block = Block("glm", scores, {"glm": -self.information})
+        return robust_sandwich(block, cov_type, groups, leverage).transformed(self.whitening.transform)
 
     def _require_spare_rows(self) -> None:
         if self.df_resid < 1:
@@ -101,9 +98,6 @@ class GLMFit:
                 f"The model has {len(self.gamma)} coefficients but only {len(self.y)} usable rows, "
                 "which leaves nothing to estimate their errors from. Use fewer terms."
             )
-
-
-_CANONICAL = ("gaussian", "binomial", "poisson")
 
 
 def fit_glm(

@@ -126,6 +126,21 @@ def sandwich(
     return Sandwich(factor * (units.T @ units), rows, count)
 
 
+def robust_sandwich(
+    block: Block, cov_type: str, groups: np.ndarray | None, leverage: np.ndarray | None
+) -> Sandwich:
+    """HC0 to HC3 for one set of equations; ``leverage`` is given for HC2 and HC3 only.
+
+    With ``groups``, the other two use statsmodels' factor G/(G-1) (n-1)/(n-k).
+    """
+    n, p = block.scores.shape
+    if leverage is not None:
+        return sandwich([block], groups=groups, leverage=leverage, root=cov_type == "HC2")
+    if groups is not None:
+        return sandwich([block], groups=groups, cluster_factor=True).scaled((n - 1) / (n - p))
+    return sandwich([block]).scaled(n / (n - p) if cov_type == "HC1" else 1.0)
+
+
 def row_leverage(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Hat values of equations whose Jacobian is ``-X.T @ diag(weights) @ X``."""
     return weights * np.einsum("ji,ji->i", invert(gram(X, weights)) @ X.T, X.T)
