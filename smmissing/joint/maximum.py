@@ -11,6 +11,7 @@ import numpy as np
 from smmissing.errors import IdentificationError, SizeLimitError
 from smmissing.joint.closed import ClosedLikelihood, closed_form
 from smmissing.joint.integrate import ACCURACY, IntegratedLikelihood
+from smmissing.joint.laws.location import Location
 from smmissing.joint.model import JointModel
 from smmissing.joint.parameters import inverse_root
 from smmissing.numerics import em, newton
@@ -22,13 +23,18 @@ _SUSPECT, _UNLIMITED = 0.04, 1.0
 # Variances: over what complete data would give, and of a standardised linear predictor.
 _MOST_INFLATION, _MOST_VARIANCE = 1e4, 1e4
 _STEEPEST_SELECTION = 25.0
+_MOST_RENEWALS, _SETTLED = 4, 0.3  # the second in standard errors
 Likelihood = ClosedLikelihood | IntegratedLikelihood
 
 
 class UndeterminedError(IdentificationError):
-    """The likelihood is flat or, if `is_rising`, has no finite maximum. It had reached `llf`."""
+    """The likelihood is flat or, if `is_rising`, has no finite maximum. It had reached `llf`.
+
+    `culprit` is the parameter most at fault.
+    """
 
     llf: float
+    culprit: int
     is_rising: bool
 
 
@@ -93,8 +99,10 @@ class _Objective:
     def em_step(self, point: np.ndarray) -> np.ndarray:
         return self.coordinates(self.likelihood.em_step(self.basis @ point))
 
-    def approach(self, point: np.ndarray, tol: float, steps: int) -> tuple[newton.Solution, np.ndarray]:
-        """Take Newton steps. Return where they end, and the parameters' covariance near there."""
+    def approach(
+        self, point: np.ndarray, tol: float, steps: int
+    ) -> tuple[np.ndarray, list[float], np.ndarray]:
+        """Take Newton steps. Return the last point evaluated, the values so far, and the covariance there."""
         solution = newton.maximize(
             lambda x: (self.loglike(x), lambda: self.gradient(x), lambda: self.information(x)),
             point,
@@ -103,12 +111,12 @@ class _Objective:
         )
         values, vectors = np.linalg.eigh(np.nan_to_num(solution.information, posinf=0, neginf=0))
         root = self.basis @ vectors / np.sqrt(np.abs(values) + 1e-12)
-        return solution, root @ root.T
+        return solution.x - solution.step * solution.converged, solution.history[1:], root @ root.T
 
     def failure(self, point: np.ndarray, direction: np.ndarray, is_rising: bool) -> UndeterminedError:
-        error = UndeterminedError(_explain(self.model, direction, is_rising))
+        error = UndeterminedError(_explain(self.model, self.basis @ point, direction, is_rising))
         error.llf = self.likelihood.loglike(self.basis @ point) - self.likelihood.jump
-        error.is_rising = is_rising
+        error.is_rising, error.culprit = is_rising, int(_blame(self.model, direction).argmax())
         return error
 
 
@@ -122,17 +130,29 @@ def selection_slopes(model: JointModel) -> np.ndarray:
     return np.concatenate([np.zeros(0, dtype=np.intp), *slopes])
 
 
-def _explain(model: JointModel, direction: np.ndarray, is_rising: bool) -> str:
+def _blame(model: JointModel, direction: np.ndarray) -> np.ndarray:
+    """Return each parameter's part in a direction. A selection slope that takes any part is the likely cause."""
+    size = np.abs(direction)
+    size[selection_slopes(model)] *= 20
+    return size
+
+
+def _explain(model: JointModel, theta: np.ndarray, direction: np.ndarray, is_rising: bool) -> str:
+    for factor, title, params in zip(model.chain.factors, model.titles, model.split(theta), strict=True):
+        if isinstance(factor.law, Location) and factor.regression.unpack(params)[1][0] < -9:
+            return (
+                f"The model for {title} fits the observed rows exactly, so the likelihood has no maximum. "
+                "Remove a variable that is computed from the others."
+            )
     labels = []
     for position, (factor, title) in enumerate(zip(model.chain.factors, model.titles, strict=True)):
         own = [s.names for s in model.selections if s.position == position] or [factor.columns.names]
         names = [repr(name) for name in own[0][: factor.width]] * len(factor.law.predictors)
         names += [f"the {name}" for name in factor.law.shape_names]
         labels += [f"{names[k]} in the model for {title}" for k in np.flatnonzero(factor.regression.free)]
-    size, slopes = np.abs(direction), selection_slopes(model)
-    is_selection = size[slopes].max(initial=0) > 0.05 * size.max()
-    size[slopes] *= 20 if is_selection else 1
-    involved = dict.fromkeys(labels[k] for k in np.argsort(-size)[:3] if size[k] > 0.3 * size.max())
+    size = _blame(model, direction)
+    is_selection = size.argmax() in selection_slopes(model)
+    involved = dict.fromkeys(labels[k] for k in np.argsort(-size)[:3] if size[k] >= 0.3 * size.max())
     fault = "keeps rising towards an infinite value of" if is_rising else "is flat along"
     remedy = (
         "The observed data cannot show how being observed depends on the unseen values. Fix that coefficient "
@@ -146,12 +166,16 @@ def _explain(model: JointModel, direction: np.ndarray, is_rising: bool) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Peak:
-    """A maximum. `cov` inverts the observed information, with the `guards` that had to stay."""
+    """A maximum. `cov` inverts the observed information, with the `guards` that had to stay.
+
+    `error` is that of integration, in standard errors of the analysis coefficients.
+    """
 
     theta: np.ndarray
     llf: float
     cov: np.ndarray
     history: np.ndarray
+    error: float
     guards: list[Guard]
     likelihood: Likelihood
 
@@ -183,32 +207,49 @@ def climb(model: JointModel, em_steps: int = 1) -> Peak:
                 break
             point = trial
             history.append(value)
-        solution, cov = objective.approach(point, 0.3, 30)
-        history += solution.history[1:]
-        guards = [guard for guard in guards if guard.pull(cov) > _SUSPECT]
-        if guards:
+        point, values, cov = objective.approach(point, 0.3 + len(point) / 5, 30)
+        history += values
+        kept = [guard for guard in guards if guard.pull(cov) > _SUSPECT]
+        if kept:
             # Each free step towards an infinite maximum divides the curvature by e.
-            cov = _Objective(model, likelihood, []).approach(solution.x, 1e-6, 4)[1]
-            guards = [guard for guard in guards if guard.pull(cov) > _UNLIMITED]
-        return _finish(_Objective(model, likelihood, guards), solution.x, guards, history)
+            cov = _Objective(model, likelihood, []).approach(point, 1e-6, 5)[2]
+            kept = [guard for guard in kept if guard.pull(cov) > _UNLIMITED]
+        while True:
+            try:
+                return _finish(_Objective(model, likelihood, kept), point, kept, list(history))
+            except UndeterminedError as error:
+                # A helper may also run off slowly, which only the attempt shows.
+                unused = [g for g in guards if error.culprit in g.at and all(g is not k for k in kept)]
+                if not unused:
+                    raise
+                kept += unused
 
 
 def _finish(objective: _Objective, start: np.ndarray, guards: list[Guard], history: list[float]) -> Peak:
-    likelihood, basis = objective.likelihood, objective.basis
-    try:
-        top = em.maximize(objective, start, em_steps=0)
-    except em.FlatLikelihoodError as flat:
-        raise objective.failure(flat.theta, flat.direction, _has_run_off(flat.theta - start)) from None
-    except em.NoMaximumError as rising:
-        raise objective.failure(rising.theta, rising.theta - start, is_rising=True) from None
-    _require_determined(objective, top, _has_run_off(top.theta - start))
-    # Fresh nodes remove the last of the error from those that were placed further back.
-    likelihood.renew(basis @ top.theta)
-    polished = top.theta + top.cov @ objective.gradient(top.theta)
-    theta = basis @ max(polished, top.theta, key=objective.loglike)
-    llf = likelihood.loglike(theta) - likelihood.jump
-    steps = np.r_[history, top.history] - likelihood.jump
-    return Peak(theta, llf, basis @ top.cov @ basis.T, np.r_[steps[steps < llf], llf], guards, likelihood)
+    likelihood, basis, point = objective.likelihood, objective.basis, start
+    for _ in range(_MOST_RENEWALS):
+        try:
+            top = em.maximize(objective, point, em_steps=0)
+        except em.FlatLikelihoodError as flat:
+            raise objective.failure(flat.theta, flat.direction, _has_run_off(flat.theta - start)) from None
+        except em.NoMaximumError as rising:
+            raise objective.failure(rising.theta, rising.theta - start, is_rising=True) from None
+        _require_determined(objective, top, _has_run_off(top.theta - start))
+        history += list(top.history)
+        # The step that fresh nodes call for both measures and removes the error of the old ones.
+        likelihood.renew(basis @ top.theta)
+        step = top.cov @ objective.gradient(top.theta)
+        point = max(top.theta + step, top.theta, key=objective.loglike)
+        moves = np.abs(step) / np.sqrt(np.diag(top.cov))
+        if moves.max() < _SETTLED:
+            break
+    llf = likelihood.loglike(basis @ point) - likelihood.jump
+    steps = np.array(history) - likelihood.jump
+    error = likelihood.error and max(
+        likelihood.error, moves[objective.model.spans[objective.model.analysis]].max()
+    )
+    cov = basis @ top.cov @ basis.T
+    return Peak(basis @ point, llf, cov, np.r_[steps[steps < llf], llf], float(error), guards, likelihood)
 
 
 def _has_run_off(move: np.ndarray) -> bool:
@@ -222,9 +263,12 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
         return
     span = model.spans[model.analysis]
     at = np.r_[span.start : span.start + model.chain.factors[model.analysis].width, selection_slopes(model)]
-    # What a guard leaves open is reported with the results.
+    # A guard may settle an analysis coefficient, which the results then say, but never a selection slope.
     rows = top.cov[at] @ basis.T
-    cov = top.cov[np.ix_(at, at)] - rows @ objective.precision @ rows.T
+    guarded = rows @ objective.precision @ rows.T
+    cov = top.cov[np.ix_(at, at)] - guarded
+    for slope in at[(np.diag(guarded) > np.diag(cov) / 2) & (at >= span.stop)]:
+        raise objective.failure(top.theta, top.cov[slope], is_rising)
     complete = (basis.T @ likelihood.complete_information(basis @ top.theta) @ basis)[np.ix_(at, at)]
     root = np.linalg.inv(inverse_root(complete))
     for scale, limit in ((np.eye(len(at)), _MOST_VARIANCE), (root, _MOST_INFLATION)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smmissing.joint.rules import Rule, ladder, log_normal
+from smmissing.joint.rules import ROUGH, TEXTURES, Rule, ladder, log_normal
 from smmissing.joint.unknowns import Unknowns
 
 NODES_AT_ONCE = 2**15
@@ -76,7 +76,7 @@ class Section:
 
     unknowns: Unknowns
     rows: np.ndarray
-    rules: tuple[Rule, ...]
+    texture: int
     tolerance: float
     mean: np.ndarray
     root: np.ndarray
@@ -87,6 +87,10 @@ class Section:
     @property
     def dimensions(self) -> int:
         return self.mean.shape[1]
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return ladder(self.dimensions, self.texture)
 
     def _units(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each unit's position in `rows`, and the number of its combination."""
@@ -155,10 +159,10 @@ class Section:
         # When few points carry the weight, the rule must stay wide enough to find what lies between them.
         slack = 0.1 * identity + 0.15 * shift[:, :, None] * shift[:, None]
         cov = guide.cov + np.clip(1 - guide.evenness, 1e-6, 1)[:, None, None] * slack
-        if first.kind == "grid" and self.dimensions == 1:
+        if self.texture >= ROUGH and self.dimensions == 1:
             cov = np.maximum(cov, _LEAST_ROUGH_VARIANCE / self.root[units] ** 2)
         misfit = np.maximum(np.abs(shift).max(axis=1), np.abs(cov - identity).max(axis=(1, 2)))
-        moved = misfit > (0.12 if first.kind == "hermite" else 0.45)
+        moved = misfit > (0.45 if first.kind == "sobol" or self.texture >= ROUGH else 0.12)
         units = units[moved]
         self.mean[units] += np.einsum("uab,ub->ua", self.root[units], shift[moved])
         self.root[units] = self.root[units] @ np.linalg.cholesky(cov[moved])
@@ -225,9 +229,9 @@ def _weigh(points: np.ndarray, logs: np.ndarray, own: np.ndarray) -> Moments:
 
 def first_sections(unknowns: Unknowns, accuracy: float) -> list[Section]:
     """Group the rows, with rules on their models' own scales. `accuracy` is in standard errors."""
-    kinds, sections = 2 * unknowns.dimensions + unknowns.is_rough, []
+    kinds, sections = len(TEXTURES) * unknowns.dimensions + unknowns.texture, []
     for kind in np.unique(kinds):
-        rows, d = np.flatnonzero(kinds == kind), int(kind // 2)
+        rows, (d, texture) = np.flatnonzero(kinds == kind), divmod(int(kind), len(TEXTURES))
         # Gauss-Hermite errors may all have one sign, and then grow with the rows faster than the noise.
         tolerance = accuracy * min(np.sqrt(len(kinds)) / len(rows), 0.4)
         part = np.cumsum(unknowns.combinations[rows]) // _UNITS_PER_SECTION
@@ -235,6 +239,5 @@ def first_sections(unknowns: Unknowns, accuracy: float) -> list[Section]:
             count = int(unknowns.combinations[members].sum())
             mean, root = np.broadcast_to(0.0, (count, d)), np.broadcast_to(np.eye(d), (count, d, d))
             level, correction = np.broadcast_to(np.int8(0), count), np.broadcast_to(0.0, count)
-            rules = ladder(d, bool(kind % 2))
-            sections.append(Section(unknowns, members, rules, tolerance, mean, root, level, correction))
+            sections.append(Section(unknowns, members, texture, tolerance, mean, root, level, correction))
     return sections

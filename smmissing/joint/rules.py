@@ -11,11 +11,15 @@ import numpy as np
 from smmissing.numerics.quadrature import gauss_hermite, sobol_normal
 
 Kind = Literal["hermite", "grid", "sobol"]
-#: The most dimensions for product rules: of a smooth integrand, and of one with several peaks or jumps.
-MOST_SMOOTH, MOST_ROUGH = 4, 2
+#: Integrands: near a polynomial times a normal density; with one peak but fine detail, as the scores of a
+#: spline density have; with several peaks; and with jumps.
+TEXTURES = SMOOTH, DETAILED, ROUGH, STEPPED = range(4)
 _HERMITE_ORDERS = {0: (1,), 1: (5, 9, 15), 2: (4, 7, 11), 3: (3, 5, 8, 12), 4: (3, 5, 7)}
-_GRID_SIZES = {1: (25, 49, 97, 193, 385, 769, 1537), 2: (15, 25, 49, 97)}
-_REACH = {1: 6.5, 2: 5.5}
+# Each grid's points on an axis, and its reach.
+_GRIDS = {
+    1: ((8, 4.5), (13, 5.5), *((size, 6.5) for size in (25, 49, 97, 193, 385, 769, 1537, 3073))),
+    2: ((8, 4.5), (11, 5.0), *((size, 5.5) for size in (15, 25, 49, 97))),
+}
 _VARIANTS = 251
 
 
@@ -61,22 +65,22 @@ def _weighted(kind: Kind, points: np.ndarray, weights: np.ndarray) -> Rule:
     return Rule(kind, points, np.log(weights) - log_normal(points))
 
 
-def _grid(size: int, dimensions: int) -> Rule:
-    axis, spacing = np.linspace(-_REACH[dimensions], _REACH[dimensions], size, retstep=True)
+def _grid(size: int, reach: float, dimensions: int) -> Rule:
+    axis, spacing = np.linspace(-reach, reach, size, retstep=True)
     points = np.stack(np.meshgrid(*[axis] * dimensions), axis=-1).reshape(-1, dimensions)
-    points = points[np.linalg.norm(points, axis=1) <= axis[-1] * 1.01]
+    points = points[np.linalg.norm(points, axis=1) <= reach + spacing / 3]
     log_volume = dimensions * np.log(spacing / np.sqrt(2 * np.pi))
     return Rule("grid", points, np.full(len(points), log_volume), float(spacing))
 
 
 @lru_cache(maxsize=128)
-def ladder(dimensions: int, is_rough: bool) -> tuple[Rule, ...]:
+def ladder(dimensions: int, texture: int) -> tuple[Rule, ...]:
     """Return the rules to try in turn. The last serves only to check the one before it."""
-    if dimensions > (MOST_ROUGH if is_rough else MOST_SMOOTH):
-        first = max(128, 2 ** int(np.ceil(np.log2(16 * dimensions))))
-        return tuple(_weighted("sobol", *sobol_normal(first * k, dimensions)) for k in (1, 4, 16))
-    grids = [_grid(size, dimensions) for size in _GRID_SIZES.get(dimensions, ())]
-    if is_rough:
-        return tuple(grids)
-    orders = _HERMITE_ORDERS[dimensions]
-    return (*(_weighted("hermite", *gauss_hermite(k, dimensions, 1e-10)) for k in orders), *grids[1:])
+    grids = tuple(_grid(size, reach, dimensions) for size, reach in _GRIDS.get(dimensions, ()))
+    if texture == SMOOTH and dimensions in _HERMITE_ORDERS:
+        rules = [gauss_hermite(order, dimensions, 1e-10) for order in _HERMITE_ORDERS[dimensions]]
+        return (*(_weighted("hermite", *rule) for rule in rules), *grids[3:])
+    if dimensions == 1 or (grids and texture != STEPPED):
+        return grids[{DETAILED: 0, ROUGH: 2, STEPPED: 5}[texture] :]
+    first = max(128, 2 ** int(np.ceil(np.log2(16 * dimensions))))
+    return tuple(_weighted("sobol", *sobol_normal(first * k, dimensions)) for k in (1, 4, 16))

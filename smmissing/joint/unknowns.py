@@ -8,7 +8,9 @@ import numpy as np
 
 from smmissing.data.expression import Values
 from smmissing.joint.chain import Chain, Factor
+from smmissing.joint.laws.location import Location
 from smmissing.joint.regression import Cases
+from smmissing.joint.rules import DETAILED, ROUGH, SMOOTH, STEPPED
 
 # The most combinations of discrete values that are summed, by the number of continuous values beside them.
 _MOST_COMBINATIONS = np.array([1024, 128, 32, 16, 8, 4])
@@ -53,7 +55,9 @@ class Unknowns:
         self._choose_sums(unknown)
         self.drawn = unknown & ~self.summed
         self.dimensions = self.drawn.sum(axis=0)
-        self.is_rough = self.drawn[[k for k in self.positions if self._is_rough(k)]].any(axis=0)
+        self.texture = np.full(chain.nobs, SMOOTH, dtype=np.int8)
+        for k in np.flatnonzero(self.drawn.any(axis=1)):
+            self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
 
     def _choose_sums(self, unknown: np.ndarray) -> None:
         continuous = unknown[[k for k in self.positions if k not in self.supports]].sum(axis=0)
@@ -77,11 +81,12 @@ class Unknowns:
         top = 2 * np.nanmax(np.r_[reach, factor.observed]) + 10
         return np.arange(top) if top <= _MOST_COMBINATIONS[0] else None
 
-    def _is_rough(self, position: int) -> bool:
-        """Whether the integrand may jump or have several peaks: does the variable bend a child's columns?"""
-        factor = self.chain.factors[position]
-        if factor.law.is_count or factor.law.support is not None:
-            return True
+    def _texture(self, position: int) -> int:
+        """Judge the integrand by the variable's law, and by whether it bends or breaks its children's columns."""
+        factor, law = self.chain.factors[position], self.chain.factors[position].law
+        if law.is_count or law.support is not None:
+            return STEPPED
+        texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
         levels = np.unique(np.nanquantile(factor.observed, np.linspace(0, 1, 33), method="nearest"))
         rows = np.linspace(0, self.chain.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
         for child in (self.chain.factors[k] for k in self.chain.children[position]):
@@ -90,10 +95,11 @@ class Unknowns:
             columns = child.cases(rows, values, np.empty(0)).columns
             steps = np.diff(columns.reshape(len(columns), _ROWS_TO_PROBE, -1), axis=2)
             lengths = np.linalg.norm(steps, axis=0)
-            is_bent = np.linalg.norm(steps.sum(axis=2), axis=0) < (1 - 1e-9) * lengths.sum(axis=1)
-            if is_bent.any() or ((lengths == 0).any(axis=1) & lengths.any(axis=1)).any():
-                return True
-        return False
+            if ((lengths == 0).any(axis=1) & lengths.any(axis=1)).any():
+                return STEPPED
+            if (np.linalg.norm(steps.sum(axis=2), axis=0) < (1 - 1e-9) * lengths.sum(axis=1)).any():
+                texture = ROUGH
+        return texture
 
     def realise(
         self, params: Sequence[np.ndarray], rows: np.ndarray, combinations: np.ndarray, scores: np.ndarray

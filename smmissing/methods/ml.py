@@ -85,7 +85,7 @@ def _results(model: JointModel, found: Search) -> JointLikelihoodResults:
         joint=model.at(peak.theta),
         helpers=report_helpers(model, "ml", report, report),
         fit=_fit_from_start,
-        integration_error=peak.likelihood.error,
+        integration_error=peak.error,
         selection_test=test,
         **result_arguments(problem),
     )
@@ -106,8 +106,8 @@ def _statistics(model: JointModel, peak: Peak) -> dict[str, float | str]:
     statistics.update(
         {readout.names[k].capitalize(): float(values[k]) for k in np.flatnonzero(readout.is_log)}
     )
-    if peak.likelihood.error:
-        statistics["Integration error"] = f"{peak.likelihood.error:.0e} SE"
+    if peak.error:
+        statistics["Integration error"] = f"{peak.error:.0e} SE"
     return statistics
 
 
@@ -145,9 +145,9 @@ def _cautions(model: JointModel, found: Search) -> list[str]:
             f"The likelihood has a second peak, only {found.peak.llf - found.rival.llf:.2f} lower, at {analysis} "
             f"(selection: {selection}). The intervals describe the higher peak alone. Use fixed= to see both."
         )
-    if found.peak.likelihood.error > _TOLERABLE_ERROR:
+    if found.peak.error > _TOLERABLE_ERROR:
         cautions.append(
-            f"Numerical integration may have moved the estimates by {found.peak.likelihood.error:.2f} standard "
+            f"Numerical integration may have moved the estimates by {found.peak.error:.2f} standard "
             "errors. Compare with method='mi' or 'bayes', which need no integration."
         )
     return cautions
