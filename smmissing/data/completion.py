@@ -19,7 +19,7 @@ _GRID = 48
 
 
 def decode_cells(source: Source, values: Values) -> Cells:
-    """Turn each variable's `values`, one for each row of `source` that lacks it, into the column's own kind."""
+    """Turn each variable's `values`, one for each row of `source` that lacks it, into the column's dtype."""
     cells = {}
     for name, imputed in values.items():
         variable, known = source.variable(name), ~np.isnan(imputed)
@@ -69,7 +69,8 @@ def as_polars(original: Any, frame: pd.DataFrame, cells: Cells) -> Any:
 
     columns = []
     for label in cells:
-        column, dtype = polars.from_pandas(frame[label]), original.schema[label]
+        column: Any = polars.from_pandas(frame[label])
+        dtype = original.schema[label]
         if not column.dtype.is_numeric() and column.dtype != polars.Boolean:
             column = column.cast(polars.String)
         cast = column.cast(dtype, strict=False)
@@ -81,7 +82,7 @@ def as_polars(original: Any, frame: pd.DataFrame, cells: Cells) -> Any:
 def outcome_function(
     outcome: Outcome, source: Source, name: str, others: Values
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Return the outcome as a function of the missing values of its column `name`, with `others` completed."""
+    """Return the outcome as a function of the missing values of column `name`, given `others`."""
     rows = np.flatnonzero(source.variable(name).missing)
     fixed = {other: values[rows] for other, values in others.items() if other != name}
     return lambda values: outcome.values(rows, {**fixed, name: values})
@@ -104,7 +105,9 @@ def invert_outcome(
     # A rare value, which the random grid may pass over, can be the only one that gives an outcome.
     distinct = np.unique(observed)
     ends = (
-        list(distinct) if len(distinct) <= _GRID or (not is_continuous and len(distinct) < 500) else [low, high]
+        list(distinct)
+        if len(distinct) <= _GRID or (not is_continuous and len(distinct) < 500)
+        else [low, high]
     )
     if is_continuous:
         ends += [*(low - (high - low) * np.array([1, 100])), *(high + (high - low) * np.array([1, 100]))]

@@ -46,10 +46,8 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
     source = Source(long)
     numbers = source.variable(imputation)
     ids, _ = pd.factorize(source.column(row))
-    if numbers.missing.any() or (ids < 0).any():
-        raise DataError(
-            f"{imputation!r} or {row!r} is missing in {source.name_rows(numbers.missing | (ids < 0))}. Fill them in."
-        )
+    if (unknown := numbers.missing | (ids < 0)).any():
+        raise DataError(f"{imputation!r} or {row!r} is missing in {source.name_rows(unknown)}. Fill them in.")
     labels = (
         numbers.values if numbers.levels is None else pd.to_numeric(source.column(imputation).astype(str))
     )
@@ -57,8 +55,9 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
     size = ids.max() + 1
     if len(source) != size * len(distinct) or len(np.unique(blocks * size + ids)) != len(source):
         raise DataError(
-            f"Each value of {imputation!r} must have each value of {row!r} once, but there are {len(source)} rows "
-            f"for {len(distinct)} data sets and {size} ids. From Stata, run 'mi convert flong' first."
+            f"Each value of {imputation!r} must have each value of {row!r} once, but there are "
+            f"{len(source)} rows for {len(distinct)} data sets and {size} ids. "
+            "From Stata, run 'mi convert flong' first."
         )
     has_original = distinct[0] == 0
     if len(distinct) == has_original:
@@ -74,8 +73,8 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
         differs = (codes != codes[0]).any(axis=0)
         if has_original and (changed := differs & (codes[0] >= 0)).any():
             raise DataError(
-                f"Column {label!r} differs between the data sets in {changed.sum()} rows where imputation 0 has a "
-                f"value. Check that {row!r} identifies the rows, or drop the column."
+                f"Column {label!r} differs between the data sets in {changed.sum()} rows where "
+                f"imputation 0 has a value. Check that {row!r} identifies the rows, or drop the column."
             )
         rows = np.flatnonzero(differs)
         if len(rows):
@@ -83,7 +82,7 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
             for each, block in zip(cells, positions[has_original * 1 :], strict=True):
                 each[label] = column.iloc[block[rows]].set_axis(rows)
             data.isetitem(at, data.iloc[:, at].mask(differs))
-    note = "There was no imputation 0, so the cells that differ between data sets are taken to be the imputed ones."
+    note = "There was no imputation 0, so the cells that differ between data sets count as imputed."
     return data, list(cells), [note] * (not has_original)
 
 

@@ -17,6 +17,7 @@ from smmissing.errors import DataError, SizeLimitError
 #: Levels of a column that is taken unasked, and of one that is named.
 MOST_AUTOMATIC_LEVELS, MOST_LEVELS = 100, 500
 _FEWEST_IDS = 12
+_IDS = "identifiers or free text"
 _ID_NAME = r"(?i:(.*[ _.])?(id|seqn|index)([ _.].*)?)|.*[a-z](Id|ID)|Unnamed: \d+"
 _TEMPORAL = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period", "interval")
 
@@ -28,8 +29,8 @@ def choose_columns(source: Source, columns: str | Iterable[str] | None) -> tuple
         for variable in variables:
             if len(variable.levels or ()) > MOST_LEVELS:
                 raise SizeLimitError(
-                    f"{variable.name!r} has {len(variable.levels or ()):,} levels; the limit is {MOST_LEVELS}. "
-                    "Merge levels, or leave it out of columns."
+                    f"{variable.name!r} has {len(variable.levels or ()):,} levels; the limit is "
+                    f"{MOST_LEVELS}. Merge levels, or leave it out of columns."
                 )
         return variables, []
     variables, left_out = [], dict[str, list[str]]()
@@ -43,6 +44,12 @@ def choose_columns(source: Source, columns: str | Iterable[str] | None) -> tuple
     notes = [
         f"Neither imputed nor used, being {reason}: {', '.join(names)}." for reason, names in left_out.items()
     ]
+    ids = [name for name in left_out.get(_IDS, []) if re.fullmatch(_ID_NAME, name)]
+    if clusters := [name for name in ids if source.column(name).dropna().duplicated().any()]:
+        notes.append(
+            f"{clusters[0]!r} repeats, but rows are imputed as if independent. For clustered data, give a "
+            "formula and groups=, or reshape to one row for each subject."
+        )
     return variables, notes
 
 
@@ -62,20 +69,20 @@ def _why_unusable(source: Source, name: str) -> str | None:
             and seen.is_unique
             and seen.str.contains("[A-Za-z]{2}").mean() > 0.5
         ):
-            return "identifiers or free text"
+            return _IDS
     variable = source.variable(name)
     observed = variable.values[~variable.missing]
     if not len(observed):
         return "empty"
     if variable.levels is None:
-        return "identifiers or free text" if _is_numeric_id(name, variable, observed) else None
+        return _IDS if _is_numeric_id(name, variable, observed) else None
     if variable.misread and not re.fullmatch(_ID_NAME, name) and len(variable.levels) < len(source):
         raise DataError(
             variable.misread.split(" If these")[0] + " If these are categories, convert them with "
             f"data[{name!r}].astype('category'); or leave the column out through columns=."
         )
     if len(variable.levels) > max(len(observed) / 2, _FEWEST_IDS - 1):
-        return "identifiers or free text"
+        return _IDS
     if len(variable.levels) > MOST_AUTOMATIC_LEVELS and not variable.ordered:
         return f"categories with over {MOST_AUTOMATIC_LEVELS} levels (name them in columns= to use them)"
     return None

@@ -104,7 +104,7 @@ def _rescale_counts(
 
 
 def full_conditional(chain: Chain, position: int, state: State) -> tuple[np.ndarray, np.ndarray]:
-    """Return a discrete target's values, and their probabilities (values, missing rows) given all the rest."""
+    """Return a discrete target's values, and their probabilities (values, missing rows) given the rest."""
     factor = chain.factors[position]
     rows, support = factor.missing_rows, np.unique(factor.observed[~np.isnan(factor.observed)])
     values = chain.fill(state.cells, rows)

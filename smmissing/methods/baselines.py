@@ -1,4 +1,4 @@
-"""Single imputation by the mean, a regression or a hot deck. All are improper, and are here for comparison."""
+"""Single imputation by the mean, a regression or a hot deck. All are improper, and are for teaching."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from smmissing.data.problem import Problem
 from smmissing.errors import DataError, IdentificationError, SizeLimitError, SmmissingError, SmmissingWarning
-from smmissing.joint.impute import _advance
+from smmissing.joint.impute import advance
 from smmissing.joint.parameters import Tuning
 from smmissing.joint.sampler import State
 from smmissing.methods.delta import Departure
@@ -182,8 +182,9 @@ def _impute_resample(
     filled = run.chain.fill(start.cells, rows)
     cells = {f.target: filled[f.target][f.missing_rows] for f in chain.factors if f.target in filled}
     state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
-    draws = _advance(chain, run.spacing, run.spacing, IMPUTATIONS_EACH, None, state, rng)[1]
-    analyse, departure = analysis.analyse.take(rows, groups), departure.take(rows)  # type: ignore[attr-defined]
+    draws = advance(chain, run.spacing, run.spacing, IMPUTATIONS_EACH, None, state, rng)[1]
+    whole: Any = analysis.analyse
+    analyse, departure = whole.take(rows, groups), departure.take(rows)
     seed = int(rng.integers(2**53))
     values = (departure.apply(chain, draw, seed, number) for number, draw in enumerate(draws))
     return np.array([analyse(each, analysis.unshifted[0])[0] for each in values])
@@ -194,8 +195,8 @@ def _successes(outputs: list[np.ndarray | str]) -> tuple[np.ndarray, list[str]]:
     failed = f"{len(reasons)} of {len(outputs)} bootstrap resamples could not be fitted"
     if len(reasons) > MOST_FAILED * len(outputs):
         raise IdentificationError(
-            f"{failed}; the limit is {MOST_FAILED:.0%}, past which the rest would misstate the errors. Merge rare "
-            f"levels, or use the default cov_type. The first failure: {reasons[0]}"
+            f"{failed}; the limit is {MOST_FAILED:.0%}, past which the rest would misstate the errors. "
+            f"Merge rare levels, or use the default cov_type. The first failure: {reasons[0]}"
         )
     notes = [f"{failed} and were left out. The first failure: {reason}" for reason in reasons[:1]]
     return np.array([output for output in outputs if not isinstance(output, str)]), notes
@@ -219,7 +220,7 @@ def _with_replicates(result: Any, replicates: np.ndarray, units: Units, seed: in
         changed = Results(
             estimates, given, model=result.model, terms=result.terms, predictor=result.predictor
         )
-        changed.imputations = result.imputations
+        changed.imputations, changed.analysis = result.imputations, result.analysis
         statistics = {"Resamples": len(replicates), "Imputations of each": IMPUTATIONS_EACH}
         index = pd.MultiIndex.from_product(map(range, replicates.shape[:2]), names=["resample", "imputation"])
     changed.estimates, changed.replicates = (

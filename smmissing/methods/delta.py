@@ -127,6 +127,8 @@ class Departure:
         for key, given in (delta or {}).items():
             quantity = read_quantity(key, plan, layout)
             grid = layout.to_plan(quantity.column, read_shift(layout.source, given), len(plan.source))
+            if not np.isfinite(grid).all():
+                raise DataError(f"The delta of {key!r} must be finite, not {given}.")
             for node in quantity.nodes:
                 per_row = grid[list(layout.targets(quantity.column)).index(node.name)]
                 amount = per_row[plan.source.variable(node.name).missing]
@@ -176,8 +178,9 @@ class Departure:
             hidden = self.layout.hidden
             key = hidden.outcome.name if hidden and quantity.through_outcome else f"np.log({quantity.column})"
             raise DataError(
-                f"The shift takes {outside.sum()} imputed values of {quantity.column!r} outside the range in which "
-                f"the model is defined. Use a smaller shift, or another scale: delta={{{key!r}: ...}}."
+                f"The shift takes {outside.sum()} imputed values of {quantity.column!r} outside the range "
+                "in which the model is defined. "
+                f"Use a smaller shift, or another scale: delta={{{key!r}: ...}}."
             )
 
 

@@ -65,8 +65,9 @@ def _require_fitted(analyses: Sequence[Any], under: str = "") -> None:
     errors = [analysis for analysis in analyses if isinstance(analysis, SmmissingError)]
     if errors:
         raise type(errors[0])(
-            f"The model could not be fitted to {len(errors)} of the {len(analyses)} completed data sets{under}. "
-            f"Leaving those out would bias the result, so there is none. In the first of them: {errors[0]}"
+            f"The model could not be fitted to {len(errors)} of the {len(analyses)} completed data "
+            f"sets{under}. Leaving those out would bias the result, so there is none. "
+            f"In the first of them: {errors[0]}"
         ) from errors[0]
 
 
@@ -104,7 +105,7 @@ class Analysis:
     def _cells(self, departure: Departure, number: int) -> Cells:
         return self.layout.cells(self.plan, self.values(departure, number), number)
 
-    def _refit(self, departure: Departure, numbers: Sequence[int]) -> list[Any]:
+    def refit(self, departure: Departure, numbers: Sequence[int]) -> list[Any]:
         """Analyse shifted imputations. Each starts from where the shift took the one before."""
         analyses: list[Any] = []
         with np.errstate(all="ignore"):
@@ -121,7 +122,7 @@ class Analysis:
         # Fixed batches give the same warm starts, and so the same digits, for any number of workers.
         numbers = range(len(self.unshifted))
         batches = [numbers[first : first + 10] for first in numbers[::10]]
-        outputs = Parallel(n_jobs=n_jobs)(delayed(self._refit)(departure, batch) for batch in batches)
+        outputs = Parallel(n_jobs=n_jobs)(delayed(self.refit)(departure, batch) for batch in batches)
         analyses = [analysis for output in outputs for analysis in output]
         _require_fitted(analyses, f" after shifting {departure.text}")
         return analyses
@@ -145,7 +146,7 @@ class Analysis:
         result = self.results(
             self.names, *_stack(analyses), df, description, imputations=imputations, **self.arguments
         )
-        result.analyses, result.analysis = analyses, self
+        result.analyses, result.analysis, result.departure = analyses, self, departure
         return result
 
     def _shown(self, target: str) -> str:
@@ -182,8 +183,8 @@ class Analysis:
         share = _monte_carlo_share(analyses)
         if self.is_automatic and imputations_needed(self.unshifted) > len(analyses) >= MOST_AUTOMATIC:
             notes.append(
-                f"The number of imputations stopped at its automatic limit of {MOST_AUTOMATIC}, before the Monte "
-                f"Carlo error fell to {MONTE_CARLO_TARGET:.0%}. Give a larger m for more digits."
+                f"The number of imputations stopped at its automatic limit of {MOST_AUTOMATIC}, before "
+                f"the Monte Carlo error fell to {MONTE_CARLO_TARGET:.0%}. Give a larger m for more digits."
             )
         statistics = {
             "Sweeps between imputations": self.run.spacing,

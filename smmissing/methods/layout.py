@@ -124,13 +124,12 @@ class Layout:
         possible = Possible.learn(observed)
         if not (is_continuous and possible.step):
             return exact, function
-        with np.errstate(all="ignore"):
-            if self.rounds_hidden:
+        if self.rounds_hidden:
+            with np.errstate(all="ignore"):
                 # Rounding up with this chance keeps the outcome's mean.
                 down, up = possible.snap(exact, 0.0), possible.snap(exact, 1.0)
                 low, high = function(down), function(up)
                 is_down = (rng.random(len(exact)) > (imputed - low) / (high - low)) | ~np.isfinite(high)
                 return np.where(is_down, down, up), function
-            snapped = possible.snap(exact)
-            is_same = np.abs(function(snapped) - imputed) < 1e-9 * np.ptp(outcomes)
-        return np.where(is_same, snapped, exact), function
+        snapped = possible.snap(exact)
+        return np.where(np.abs(snapped - exact) < 1e-5 * possible.step, snapped, exact), function

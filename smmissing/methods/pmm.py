@@ -14,7 +14,7 @@ from smmissing.data.columns import Variable
 from smmissing.data.design import MOST_CELLS, MOST_COLUMNS
 from smmissing.data.source import Source
 from smmissing.errors import ConvergenceWarning, DataWarning, IdentificationError, SizeLimitError
-from smmissing.joint.impute import CHAINS, FEWEST_IMPUTATIONS, MOST_IMPUTATIONS, _spacing_needed
+from smmissing.joint.impute import CHAINS, FEWEST_IMPUTATIONS, MOST_IMPUTATIONS, spacing_needed
 from smmissing.methods.imputed import MONTE_CARLO_TARGET
 from smmissing.numerics.matching import ChainedEquations, Column, random_donors
 from smmissing.numerics.scaling import whiten
@@ -35,8 +35,8 @@ def as_columns(variables: Sequence[Variable]) -> list[Column]:
     width, size = 1 + sum(column.width for column in columns), len(variables[0].values)
     if width > MOST_COLUMNS or width * size > MOST_CELLS:
         raise SizeLimitError(
-            f"The columns make {width:,} predictors for {size:,} rows; the limits are {MOST_COLUMNS:,} predictors "
-            f"and {MOST_CELLS:,} cells. Choose fewer through columns=."
+            f"The columns make {width:,} predictors for {size:,} rows; the limits are {MOST_COLUMNS:,} "
+            f"predictors and {MOST_CELLS:,} cells. Choose fewer through columns=."
         )
     return columns
 
@@ -70,14 +70,14 @@ def impute_pmm(
         work = partial(_run_chain, columns, tied, burn_in, spacing, count)
         outputs = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
         states, traces = [draws[-1] for draws, _ in outputs], np.array([trace for _, trace in outputs])
-        wanted = spacing if len(incomplete) == 1 else _spacing_needed(traces, spacing)
+        wanted = spacing if len(incomplete) == 1 else spacing_needed(traces, spacing)
         if wanted <= spacing or spacing == _MOST_SPACING:
             break
         spacing = min(wanted, _MOST_SPACING)
     if wanted > spacing:
         notes.append(
-            f"The chains had not mixed with {spacing} sweeps between imputations: some columns all but determine "
-            "each other, or are rarely observed together. See rhat, and leave such columns out."
+            f"The chains had not mixed with {spacing} sweeps between imputations: some columns all but "
+            "determine each other, or are rarely observed together. See rhat, and leave such columns out."
         )
         warnings.warn(notes[-1], ConvergenceWarning, stacklevel=3)
     elif spacing > first_spacing:
@@ -159,7 +159,7 @@ def _trace_names(variable: Variable, column: Column) -> list[str]:
 
 def _monitor(columns: list[Column], cells: Draw) -> list[float]:
     """Return the mean and sd of each variable's imputed values, or the shares of its two commonest levels."""
-    trace = []
+    trace: list[float] = []
     for column, imputed in zip(columns, cells, strict=True):
         if column.n_levels and len(imputed):
             trace += [

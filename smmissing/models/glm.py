@@ -108,7 +108,7 @@ class GLM:
                     used = used | rows_in_use(
                         source, (v for code in codes for v in columns_read(code, source))
                     )
-        # Not at random, an empty row is evidence, unless a column that everyone else has shows it to be blank.
+        # Not at random, an empty row is evidence, unless a column that all others have shows it is blank.
         if options.get("selection") or options.get("delta"):
             covariates = self._whole.design.variables + self._whole.auxiliary
             if all(source.variable(name).missing[used].any() for name in covariates):

@@ -45,9 +45,9 @@ def impute(
 ) -> Imputations:
     """Fill in missing values several times over, for an analysis of your own and `pool`.
 
-    With a formula, the imputations are those of ``glm(formula, ...).fit(method="mi")``, and suit its products,
-    powers and splines. Without one, they come from chained equations with predictive mean matching, and suit
-    main effects. Either way, values must be missing at random given the columns that are used.
+    With a formula, the imputations are those of ``glm(formula, ...).fit(method="mi")``, and suit its
+    products, powers and splines. Without one, they come from chained equations with predictive mean matching,
+    and suit main effects. Either way, values must be missing at random given the columns used.
 
     Parameters
     ----------

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy.linalg import lapack
@@ -61,7 +62,7 @@ class Frame:
     def __init__(self, columns: Sequence[Column], cells: Sequence[np.ndarray]) -> None:
         self.columns, self.cells = columns, list(cells)
         ends = np.cumsum([1, *(column.width for column in columns)])
-        self.spans = [np.arange(start, stop) for start, stop in zip(ends[:-1], ends[1:], strict=True)]
+        self.spans = [np.arange(start, stop) for start, stop in pairwise(ends)]
         self.matrix = np.ones((len(columns[0].values), ends[-1]))
         for column, span, imputed in zip(columns, self.spans, cells, strict=True):
             values = column.values.copy()

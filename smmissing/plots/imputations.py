@@ -16,7 +16,7 @@ _POINTS = 200
 def plot_distributions(
     columns: Mapping[Hashable, tuple[np.ndarray, np.ndarray, tuple[Any, ...] | None]], ax: Any = None
 ) -> Any:
-    """Draw a panel for each column's observed values, imputed ones (m, cells) and levels. Returns the figure."""
+    """Draw a panel for each column's observed values, imputed ones (m, cells) and levels."""
     from matplotlib import pyplot
     from matplotlib.lines import Line2D
 

@@ -158,7 +158,9 @@ class Imputations(Sequence[pd.DataFrame]):
 
     def _chosen(self, columns: Any) -> list[Hashable]:
         imputed = self.columns
-        wanted = imputed if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        wanted: list[Any] = (
+            imputed if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        )
         for label in wanted:
             if label not in imputed:
                 raise DataError(f"{label!r} has no imputed values. Those that have are {imputed}.")

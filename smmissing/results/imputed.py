@@ -20,8 +20,9 @@ class ImputedResults(PooledResults):
     """
 
     analyses: list[Any]
-    #: The `methods.imputed.Analysis` that made this result.
+    #: The `methods.imputed.Analysis` that made this result, and the shift that it was pooled under.
     analysis: Any
+    departure: Any
 
     def shifted(self, delta: Mapping[str, Any] | None, *, n_jobs: int | None = None) -> ImputedResults:
         """Pool the same imputations under another shift, without running the sampler again.
@@ -29,8 +30,8 @@ class ImputedResults(PooledResults):
         Parameters
         ----------
         delta : dict or None
-            As for ``fit(method="mi", delta=...)``, which gives the same numbers for the same seed. It replaces
-            any shift that this result has.
+            As for ``fit(method="mi", delta=...)``, which gives the same numbers for the same seed. It
+            replaces any shift that this result has.
         n_jobs : int, optional
             Workers for the analyses.
 
