@@ -132,7 +132,7 @@ class Builder:
             )
             columns = shared if is_prefix and shared else self.columns(node.terms)
             factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
-        return Chain(tuple(factors), self.plan.weights, self.plan.groups)
+        return Chain(tuple(factors), self.plan.weights, self.plan.groups, self.plan.finish)
 
     def columns(self, terms: tuple[TermCode, ...]) -> Columns:
         return Columns(self._design(terms), self._filled, terms)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -85,11 +86,15 @@ class Chain:
         Sampling weights.
     groups : ndarray or None
         Cluster codes. With them, each row-level factor has a random intercept.
+    finish : callable or None
+        Given the chain, a state and a generator, redraws in place every cell that is not `counted`, and
+        returns the means of discrete outcomes. With it, the sampler ignores all that follows dropout.
     """
 
     factors: tuple[Factor, ...]
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    finish: Callable[..., dict[str, np.ndarray]] | None = None
 
     @property
     def nobs(self) -> int:
@@ -111,11 +116,22 @@ class Chain:
         assert self.groups is not None
         return np.unique(self.groups, return_index=True)[1]
 
+    @cached_property
+    def _informed(self) -> list[np.ndarray]:
+        """For each factor, the rows in which its target, or one that depends on it, is observed."""
+        informed = [~np.isnan(factor.observed) for factor in self.factors]
+        for position in reversed(range(len(informed))):
+            for child in self.children[position]:
+                informed[position] |= informed[child]
+        return informed
+
     def counted(self, position: int) -> np.ndarray:
         """Mark the rows in which a factor is part of the likelihood.
 
         Where a target that nothing reads is missing, its density integrates to one and drops out.
         """
+        if self.finish is not None:
+            return self._informed[position]
         factor = self.factors[position]
         counted = np.ones(self.nobs, dtype=bool) if self.children[position] else ~np.isnan(factor.observed)
         if factor.per_cluster:
@@ -157,4 +173,5 @@ class Chain:
             for factor in self.factors
         )
         weights = None if self.weights is None else self.weights[rows]
-        return Chain(factors, weights, None if self.groups is None else pd.factorize(self.groups[rows])[0])
+        groups = None if self.groups is None else pd.factorize(self.groups[rows])[0]
+        return Chain(factors, weights, groups, self.finish)

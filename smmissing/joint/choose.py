@@ -1,9 +1,4 @@
-"""Choosing one factor's terms and law from the data.
-
-Each factor starts simple. Score tests on completed data decide whether it needs more. When a continuous
-covariate fails them, its completed values are suspect, so rival laws compete on the observed rows instead,
-weighted to stand for the missing ones. Whatever wins is then estimated inside the chain.
-"""
+"""Fitting richer versions of one factor, and keeping those that earn their parameters."""
 
 from __future__ import annotations
 
@@ -11,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import expit
 
 from smmissing.data.design import quote
 from smmissing.data.expression import Values
@@ -22,7 +16,7 @@ from smmissing.joint.flexible import best_scale, effective, spline_errors
 from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.catalogue import tilted
 from smmissing.joint.laws.discrete import Discrete
-from smmissing.joint.laws.family import FamilyLaw, Logistic, QuasiLaw
+from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.plan import Node
@@ -270,14 +264,3 @@ class Chooser:
             )
             rivals += [self.enriched(plain), self.with_terms(plain)]
         return max(rivals, key=lambda rival: rival.merit)
-
-
-def response_weights(is_observed: np.ndarray, predictors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return weights under which the observed rows resemble all rows. `predictors` starts with an intercept."""
-    cases = Cases(is_observed * 1.0, predictors, weights)
-    regression = Regression.start(Logistic(np.array([0.0, 1.0])), cases, has_intercept=True)
-    size = len(predictors)
-    regression = replace(regression, prior=Prior(regression.initial, np.eye(size)))
-    probability = expit(regression.predictors(regression.fit(cases), cases)[0][0])
-    # A few huge weights would let a few rows choose the model.
-    return weights * is_observed / np.maximum(probability, is_observed.mean() / 6)

@@ -95,12 +95,12 @@ def draw_imputations(
         # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
         count = -(-max(target - len(draws), 0 if draws else FEWEST_IMPUTATIONS) // CHAINS)
         burn_in = 0 if draws else (2 if state.is_settled else 3) * spacing
-        work = partial(_advance, chain, burn_in, spacing, count, analyse)
+        work = partial(advance, chain, burn_in, spacing, count, analyse)
         outputs = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
         states = [output[0] for output in outputs]
         draws += [draw for batch in zip(*(output[1] for output in outputs), strict=True) for draw in batch]
         traces.append(np.array([output[2] for output in outputs]))
-        wanted = _spacing_needed(np.concatenate(traces, axis=1), spacing)
+        wanted = spacing_needed(np.concatenate(traces, axis=1), spacing)
         if wanted > spacing and spacing < _MOST_SPACING:
             spacing, draws, traces = min(wanted, _MOST_SPACING), [], []
         elif m is None and needed is not None:
@@ -118,7 +118,7 @@ def draw_imputations(
     return Run(chain, draws[:m], np.concatenate(traces, axis=1), _trace_names(chain), spacing, notes)
 
 
-def _advance(
+def advance(
     chain: Chain,
     burn_in: int,
     spacing: int,
@@ -155,6 +155,8 @@ def _complete(sampler: Sampler, analyse: Analyse | None, previous: Any, rng: np.
             state.cells[factor.target], mean = draw_outcome(sampler.blocks[position], rng)
             if factor.family.discrete:
                 means[factor.target] = mean
+    if sampler.chain.finish is not None:
+        means = sampler.chain.finish(sampler.chain, state, rng)
     state.tunings = []
     return Draw(state, means, analyse(sampler.chain.fill(state.cells), previous) if analyse else None)
 
@@ -183,7 +185,7 @@ def _monitor(sampler: Sampler) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _spacing_needed(traces: np.ndarray, spacing: int) -> int:
+def spacing_needed(traces: np.ndarray, spacing: int) -> int:
     """Return `spacing` if every trace has forgotten itself after that many sweeps, and else a longer one.
 
     Deviations are from the mean of all chains, so chains that disagree or drift count as correlated.
@@ -200,7 +202,7 @@ def _spacing_needed(traces: np.ndarray, spacing: int) -> int:
     correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
     # The largest of many noisy correlations is well above the truth.
     noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
-    if np.arctanh(min(correlation, 0.999)) - noise <= _TOLERABLE_CORRELATION:
+    if np.arctanh(min(correlation, 0.999)) - noise <= 1.5 * _TOLERABLE_CORRELATION:
         return spacing
     return int(
         np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(min(correlation, 0.999)), 1.5, 5))

@@ -16,6 +16,21 @@ from smmissing.joint.regression import Cases, Prior, Regression
 _NORMAL_POOL = ndtri((np.arange(1000) + 0.5) / 1000)
 
 
+def draw_covariate(block: Block, rng: np.random.Generator) -> np.ndarray:
+    """Return possible draws from a factor's own law, for its missing rows."""
+    factor, rows = block.factor, block.factor.missing_rows
+    drawn, pending = block.cases.y[rows], np.arange(len(rows))
+    # After many tries a row keeps its placeholder, which is an observed value and so a possible one.
+    for _ in range(200):
+        proposal = factor.possible.snap(block.law.draw(block.eta[:, rows[pending]], block.shape, rng))
+        accepted = factor.possible.contains(proposal)
+        drawn[pending[accepted]] = proposal[accepted]
+        pending = pending[~accepted]
+        if not len(pending):
+            break
+    return drawn
+
+
 def draw_outcome(block: Block, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Return draws for an outcome's missing rows, and their means.
 

@@ -41,12 +41,12 @@ class Tuning:
 
 def inverse_root(precision: np.ndarray) -> np.ndarray:
     """Return a triangular R with R R' the inverse of `precision`, damped until that is positive definite."""
-    size = np.abs(np.diag(precision)) + 1e-12
-    for damping in (0, *np.logspace(-12, 3, 16)):
-        upper, failed = lapack.dpotrf(precision + np.diag(damping * size) if damping else precision)
-        if not failed:
-            return lapack.dtrtri(upper)[0]
-    return np.diag(size**-0.5)
+    upper, failed = lapack.dpotrf(precision)
+    damping = 1e-12
+    while failed and damping < 1e6:
+        upper, failed = lapack.dpotrf(precision + np.diag(damping * (np.abs(np.diag(precision)) + 1)))
+        damping *= 10
+    return lapack.dtrtri(upper)[0]
 
 
 class Block:
@@ -117,14 +117,15 @@ class Block:
         angle = np.pi / 2 / leaps
         kick, drift = np.tan(angle / 2), np.sin(angle)
         params = self.params
-        value, gradient = regression.total(params, self.law.scores(cases.y, self.eta, self.shape), cases)
+        scores = self.law.summed_scores(cases.y, self.eta, self.shape, cases.weights)
+        value, gradient = regression.total(params, scores, cases)
         momentum = rng.standard_normal(len(params))
         energy = 0.5 * momentum @ momentum - value
         for _ in range(leaps):
             momentum += kick * (gradient @ root)
             params = params + drift * (root @ momentum)
             eta, shape = regression.predictors(params, cases)
-            scores = self.law.scores(cases.y, eta, shape)
+            scores = self.law.summed_scores(cases.y, eta, shape, cases.weights)
             value, gradient = regression.total(params, scores, cases)
             momentum += kick * (gradient @ root)
         gain = energy - (0.5 * momentum @ momentum - value)

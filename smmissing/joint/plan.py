@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -87,6 +87,8 @@ class Plan:
         The user's compiled factors. They are reused, and they show each variable's scale and domain.
     groups : ndarray or None
         Cluster codes, if factors are to have random intercepts.
+    finish : callable or None
+        As for `Chain`.
     """
 
     source: Source
@@ -94,6 +96,7 @@ class Plan:
     expressions: tuple[Expression, ...] = ()
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    finish: Callable[..., dict[str, np.ndarray]] | None = None
 
     def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
         """Return an intercept, and each of `names` on the scale that the user's formula gives it."""

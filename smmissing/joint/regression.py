@@ -117,9 +117,9 @@ class Regression:
         return stacked if self.free.all() else stacked[self.free]
 
     def total(self, params: np.ndarray, scores: Scores, cases: Cases) -> tuple[float, np.ndarray]:
-        """Sum `scores` into the weighted log-likelihood and its gradient, adding the prior if there is one."""
+        """Turn a law's `summed_scores` into the weighted log-likelihood and its gradient, adding the prior if there is one."""
         by_coefficient = (scores.eta * cases.weights) @ cases.columns.T
-        gradient = np.concatenate([by_coefficient.ravel(), scores.shape @ cases.weights])[self.free]
+        gradient = np.concatenate([by_coefficient.ravel(), scores.shape])[self.free]
         value = float(scores.log_density @ cases.weights)
         if self.prior is None:
             return value, gradient
@@ -128,7 +128,8 @@ class Regression:
 
     def evaluate(self, params: np.ndarray, cases: Cases) -> tuple[float, np.ndarray]:
         """Return the weighted log-likelihood and its gradient, with the prior if there is one."""
-        return self.total(params, self.law.scores(cases.y, *self.predictors(params, cases)), cases)
+        scores = self.law.summed_scores(cases.y, *self.predictors(params, cases), cases.weights)
+        return self.total(params, scores, cases)
 
     def information(self, params: np.ndarray, cases: Cases) -> np.ndarray:
         """Return minus the Hessian of `evaluate`."""

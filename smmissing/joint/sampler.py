@@ -11,6 +11,7 @@ from smmissing.data.design import ALL_ROWS
 from smmissing.joint.cells import CellUpdater
 from smmissing.joint.chain import Chain
 from smmissing.joint.effects import Effects, RandomIntercepts
+from smmissing.joint.outcomes import draw_covariate
 from smmissing.joint.parameters import Block, Tuning
 from smmissing.joint.regression import Cases
 
@@ -57,11 +58,11 @@ class Sampler:
             cases = Cases(y, columns, chain.fitting_weights(position), factor.offset)
             self.blocks.append(Block(factor, cases, state.params[position], state.tunings[position]))
         self.intercepts = self._random_intercepts(state.effects)
-        self._updaters = [
-            CellUpdater(self, position)
+        self.updaters = {
+            position: CellUpdater(self, position)
             for position, factor in enumerate(chain.factors)
             if chain.children[position] and len(factor.missing_rows)
-        ]
+        }
 
     def _random_intercepts(self, effects: dict[int, Effects]) -> dict[int, RandomIntercepts]:
         chain, groups = self.chain, self.chain.groups
@@ -98,7 +99,7 @@ class Sampler:
         }
 
     def update_cells(self, rng: np.random.Generator, adapt: bool = False) -> None:
-        for updater in self._updaters:
+        for updater in self.updaters.values():
             updater.update(rng, adapt)
 
     def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
@@ -120,15 +121,7 @@ class Sampler:
         """Draw the missing values of a target that no factor reads."""
         block = self.blocks[position]
         factor, rows = block.factor, block.factor.missing_rows
-        drawn, pending = block.cases.y[rows], np.arange(len(rows))
-        # After many tries a row keeps its placeholder, which is an observed value and so a possible one.
-        for _ in range(200):
-            proposal = factor.possible.snap(block.law.draw(block.eta[:, rows[pending]], block.shape, rng))
-            accepted = factor.possible.contains(proposal)
-            drawn[pending[accepted]] = proposal[accepted]
-            pending = pending[~accepted]
-            if not len(pending):
-                break
+        drawn = draw_covariate(block, rng)
         if factor.per_cluster:
             assert self.chain.groups is not None
             _, first, unit = np.unique(self.chain.groups[rows], True, True)

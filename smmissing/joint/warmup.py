@@ -8,10 +8,11 @@ import numpy as np
 
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Chain
-from smmissing.joint.choose import Chooser, Fitted, response_weights
+from smmissing.joint.choose import Fitted
 from smmissing.joint.laws.location import Location
 from smmissing.joint.parameters import Tuning
 from smmissing.joint.plan import Plan
+from smmissing.joint.revise import revise
 from smmissing.joint.sampler import Sampler, State
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
@@ -22,9 +23,9 @@ _REVISIONS = 4
 def missing_share(chain: Chain) -> float:
     """Return the largest missing share of a variable that is sampled, which sets the pace of mixing."""
     shares = [
-        len(f.missing_rows) / chain.nobs
-        for f, used in zip(chain.factors, chain.children, strict=True)
-        if used
+        (len(f.missing_rows) if f.per_cluster else chain.counted(k)[f.missing_rows].sum()) / chain.nobs
+        for k, f in enumerate(chain.factors)
+        if chain.children[k]
     ]
     return max(shares, default=0.0)
 
@@ -48,7 +49,7 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State]:
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
         for _ in range(_REVISIONS):
             _adapt(sampler, sweeps, rng)
-            revised = _revise(builder, chain, sampler, rows, contested)
+            revised = revise(builder, chain, sampler, rows, contested, rng)
             if not revised:
                 break
             state = sampler.state()
@@ -124,53 +125,3 @@ def _resume(chain: Chain, state: State, revised: dict[int, Fitted], rng: np.rand
 def _adapt(sampler: Sampler, sweeps: int, rng: np.random.Generator) -> None:
     for _ in range(sweeps):
         sampler.sweep(rng, adapt=True)
-
-
-def _revise(
-    builder: Builder, chain: Chain, sampler: Sampler, rows: np.ndarray, contested: set[int]
-) -> dict[int, Fitted]:
-    """Return a richer factor for each position at which the completed data call for one."""
-    revised = {}
-    for position, (node, factor) in enumerate(zip(builder.plan.nodes, chain.factors, strict=True)):
-        block = sampler.blocks[position]
-        if not (node.may_add_terms or node.may_change_law) or not block.cases.weights.any():
-            continue
-        # Covariates imputed from a wrong law make a right outcome model look wrong, so it waits for them.
-        if factor.family is not None and contested.intersection(revised):
-            continue
-        intercepts = sampler.intercepts.get(position)
-        effects = None if intercepts is None else intercepts.effects.values[:, sampler.chain.groups]
-        chooser = Chooser(builder, node, rows, sampler.values, block.cases.weights, effects)
-        current = chooser.fit(factor, block.params)
-        fitted = chooser.with_terms(current)
-        may_contest = isinstance(node.law, str) and node.may_change_law and position not in contested
-        if (
-            may_contest
-            and isinstance(factor.law, Location)
-            and (fitted is not current or chooser.misfits(current))
-        ):
-            contested.add(position)
-            weights = _standing_in(sampler, position)
-            if weights.sum() > 0:
-                fitted = Chooser(builder, node, rows, sampler.values, weights, effects).contest(factor)
-        else:
-            fitted = chooser.enriched(fitted)
-        if fitted is not current:
-            revised[position] = fitted
-    return revised
-
-
-def _standing_in(sampler: Sampler, position: int) -> np.ndarray:
-    """Return weights under which a variable's observed rows stand for all of its rows."""
-    block = sampler.blocks[position]
-    is_observed, weights = ~np.isnan(block.factor.observed), block.cases.weights
-    if is_observed[weights > 0].all():
-        return weights
-    predictors = [np.ones((1, len(weights))), block.cases.columns[block.factor.columns.has_intercept :]]
-    for k in sampler.chain.children[position]:
-        y, counted = sampler.blocks[k].cases.y, sampler.chain.counted(k)
-        z = np.clip((y - y[counted].mean()) / (y[counted].std() or 1), -3, 3) * counted
-        predictors.append(
-            np.vstack([z, z * z / 2, z * z * z / 6, ~counted]) if k == len(sampler.blocks) - 1 else z[None]
-        )
-    return response_weights(is_observed, np.vstack(predictors), weights)

@@ -54,6 +54,11 @@ class Law(ABC):
     def scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> Scores:
         """Return the log density and its first derivatives."""
 
+    def summed_scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray) -> Scores:
+        """Return `scores` with the shape's derivatives summed under `weights`, which may be far cheaper."""
+        scores = self.scores(y, eta, shape)
+        return scores._replace(shape=scores.shape @ weights)
+
     @abstractmethod
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
@@ -87,7 +92,11 @@ class Law(ABC):
 
 def jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
     """Return symmetric steps of widely mixed lengths, since rows differ in how tightly they are pinned."""
-    return size * rng.standard_normal(count) * np.exp(rng.uniform(-1.5, 0.5, count))
+    mix = rng.random(count)
+    # One step in eight is long, to cross between the two values that a square allows.
+    return rng.standard_normal(count) * np.where(
+        mix < 0.875, size * np.exp(2.3 * mix - 1.5), max(2.5, 4 * size)
+    )
 
 
 def whole_jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:

@@ -23,6 +23,8 @@ class Cells:
         distinct = np.unique(observed)
         self.edges = distinct if edges is None else edges
         self.is_binned = len(self.edges) < len(distinct)
+        # The tolerance keeps a cell's mean in its cell when that mean is rounded down.
+        self._cuts = self.edges[1:] - 1e-9 * np.diff(self.edges).min()
         cell = self.locate(observed)
         self.counts = np.bincount(cell)
         self.means = np.bincount(cell, observed) / self.counts if self.is_binned else distinct
@@ -33,9 +35,7 @@ class Cells:
         return len(self.edges)
 
     def locate(self, y: np.ndarray) -> np.ndarray:
-        # The tolerance keeps a cell's mean in its cell when that mean is rounded down.
-        tolerance = 1e-9 * np.diff(self.edges).min()
-        return np.searchsorted(self.edges[1:] - tolerance, y, side="right")
+        return np.searchsorted(self._cuts, y, side="right")
 
     def donate(self, cell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return one of the observed values in each of the cells `cell`."""
@@ -76,9 +76,11 @@ class Discrete(Law):
         return list(range(len(self.predictors))), [int(self.cells.counts.argmax())]
 
     def _logits(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        logits = self.statistics @ eta if len(eta) > 1 else self.statistics * eta
-        logits += (self._baseline + shape)[:, None]
-        logits -= logits.max(axis=0)
+        # One product adds the baseline too. Rows are shifted only if their exponentials could overflow.
+        slopes = np.concatenate([self.statistics, (self._baseline + shape)[:, None]], axis=1)
+        logits = slopes @ np.concatenate([eta, np.ones((1, eta.shape[1]))])
+        if not np.abs(slopes).sum(axis=1).max() * max(np.abs(eta).max(initial=0), 1) < 600:
+            logits -= logits.max(axis=0)
         return logits
 
     def probabilities(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
@@ -106,6 +108,14 @@ class Discrete(Law):
         residual.put(position, residual.take(position) + 1)
         return Scores(log_density, self.statistics.T @ residual, residual)
 
+    def summed_scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray) -> Scores:
+        log_density, position, masses, total = self._evaluate(y, eta, shape)
+        cell = position // len(y)
+        in_eta = self.statistics.T.take(cell, axis=1) - self.statistics.T @ masses / total
+        return Scores(
+            log_density, in_eta, np.bincount(cell, weights, len(shape)) - masses @ (weights / total)
+        )
+
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
     ) -> Information:
@@ -116,8 +126,8 @@ class Discrete(Law):
         return Information(self.statistics.T @ cross, cross, in_shape)
 
     def _cell(self, uniform: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        cumulative = np.exp(self._logits(eta, shape)).cumsum(axis=0)
-        return (cumulative[:-1] < uniform * cumulative[-1]).sum(axis=0)
+        cumulative = np.tri(len(shape)) @ np.exp(self._logits(eta, shape))
+        return np.count_nonzero(cumulative[:-1] < uniform * cumulative[-1], axis=0)
 
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         return self.cells.means[self._cell(ndtr(normal), eta, shape)]

@@ -7,6 +7,8 @@ from scipy.special import ndtr
 
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 _GRID_POINTS = 400
+# What differentiating a cubic 0, 1 or 2 times multiplies its remaining coefficients by.
+_FALLING = [np.array(factors)[:, None] for factors in ([1.0, 1, 1, 1], [1.0, 2, 3], [2.0, 6])]
 
 
 class NormalErrors:
@@ -18,9 +20,11 @@ class NormalErrors:
     def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return -0.5 * error * error - _LOG_ROOT_TWO_PI
 
-    def scores(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the log density, its slope in the error, and its derivatives in `weights`."""
-        return self.log_density(error, weights), -error, np.empty((0, len(error)))
+    def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return -error
+
+    def scores(self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None) -> np.ndarray:
+        return np.empty((0, len(error)) if summed is None else 0)
 
     def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the second derivatives: in the error, mixed, and (the same for each row) in `weights`."""
@@ -43,7 +47,6 @@ class SplineErrors:
 
     def __init__(self, knots: np.ndarray, tail_widths: tuple[float, float]) -> None:
         self.knots, self.size = knots, len(knots) - 1
-        self._tail_precisions = 1 / np.square(tail_widths)
         # An even grid in asinh resolves a sharp centre and still reaches far into the tails.
         unit = 2 * np.diff(knots).min()
         centre = knots[np.diff(knots).argmin()]
@@ -51,66 +54,86 @@ class SplineErrors:
         warped = np.linspace(*np.arcsinh((ends - centre) / unit), _GRID_POINTS)
         self._grid = centre + unit * np.sinh(warped)
         self._log_widths = np.log(unit * np.cosh(warped) * (warped[1] - warped[0]))
-        self._combine = self._cardinal_basis()
+        self._pieces = self._cardinal_basis()
+        self._tails = self._tail_pieces(1 / np.square(tail_widths))
         self._grid_basis = self._basis(self._grid)
-        self._grid_base = self._tails(self._grid)[0] + self._log_widths
+        self._grid_base = self._polynomial(self._tails, self._grid) + self._log_widths
+        self._last: tuple[bytes, tuple[np.ndarray, np.ndarray]] | None = None
 
     def _cardinal_basis(self) -> np.ndarray:
-        """Mix truncated powers so that the weights are the log density at the knots, less its middle value."""
-        knots = self.knots
-        powers = np.vstack([np.ones_like(knots), self._powers(knots, 0)])
-        # A natural spline has no square or cube beyond the last knot.
-        linear_tail = np.c_[np.zeros((2, 2)), np.vstack([np.ones_like(knots), knots])]
-        solution = np.linalg.solve(
-            np.vstack([powers.T, linear_tail]), np.eye(len(knots) + 2)[:, : len(knots)]
-        )
-        return np.delete(solution[1:].T, len(knots) // 2, axis=0)
+        """Return polynomial coefficients, of shape (weights, 4, intervals), lowest power first.
 
-    def _powers(self, error: np.ndarray, order: int) -> np.ndarray:
-        powers = np.empty((len(self.knots) + 1, len(error)))
-        excess = np.maximum(error - self.knots[:, None], 0)
-        powers[0] = (error, 1, 0)[order]
-        powers[1:] = (
-            excess * excess * excess if order == 0 else 3 * excess * excess if order == 1 else 6 * excess
-        )
-        return powers
+        The weights are the log density at the knots, less its value at the middle one.
+        """
+        knots, count = self.knots, len(self.knots)
+        at_knots = np.c_[np.ones(count), knots, np.maximum(knots[:, None] - knots, 0) ** 3]
+        # A natural spline has no square or cube beyond the last knot.
+        linear_tail = np.c_[np.zeros((2, 2)), np.vstack([np.ones(count), knots])]
+        mix = np.linalg.solve(np.vstack([at_knots, linear_tail]), np.eye(count + 2)[:, :count])
+        powers = np.zeros((count + 2, 4, count + 1))
+        powers[0, 0] = powers[1, 1] = 1
+        for k, knot in enumerate(knots):
+            powers[k + 2, :, k + 1 :] = np.array([-(knot**3), 3 * knot**2, -3 * knot, 1])[:, None]
+        pieces = np.tensordot(np.delete(mix, count // 2, axis=1).T, powers, 1)
+        pieces[:, 2:, -1] = 0
+        return pieces
+
+    def _tail_pieces(self, precisions: np.ndarray) -> np.ndarray:
+        pieces = np.zeros((4, len(self.knots) + 1))
+        for end, precision in zip((0, -1), precisions, strict=True):
+            pieces[:3, end] = -precision / 2 * np.array([self.knots[end] ** 2, -2 * self.knots[end], 1])
+        return pieces
+
+    def _polynomial(self, pieces: np.ndarray, error: np.ndarray, order: int = 0) -> np.ndarray:
+        """Evaluate piecewise cubics, or a derivative of them."""
+        pieces = pieces[..., order:, :] * _FALLING[order]
+        local = pieces.take(np.searchsorted(self.knots, error), axis=-1)
+        value = local[..., -1, :] * error
+        for power in range(2 - order, 0, -1):
+            value += local[..., power, :]
+            value *= error
+        return value + local[..., 0, :]
 
     def _basis(self, error: np.ndarray, order: int = 0) -> np.ndarray:
-        return self._combine @ self._powers(error, order)
+        return self._polynomial(self._pieces, error, order)
 
-    def _tails(self, error: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        beyond = error - np.clip(error, self.knots[0], self.knots[-1])
-        precision = np.where(beyond < 0, *self._tail_precisions)
-        return -0.5 * precision * beyond * beyond, -precision * beyond, -precision * (beyond != 0)
-
-    def _masses(self, weights: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return the probability of each grid point, and the log of the normalising constant."""
-        logs = weights @ self._grid_basis + self._grid_base
-        top = logs.max()
-        masses = np.exp(logs - top)
-        total = masses.sum()
-        return masses / total, top + np.log(total)
+    def _normalised(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log density's pieces and each grid point's probability. The last answer is kept."""
+        last, key = self._last, weights.tobytes()
+        if last is None or last[0] != key:
+            logs = weights @ self._grid_basis + self._grid_base
+            top = logs.max()
+            masses = np.exp(logs - top)
+            pieces = (weights @ self._pieces.reshape(self.size, -1)).reshape(4, -1) + self._tails
+            pieces[0] -= top + np.log(masses.sum())
+            self._last = last = key, (pieces, masses / masses.sum())
+        return last[1]
 
     def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        spline = (weights @ self._combine) @ self._powers(error, 0)
-        return spline + self._tails(error)[0] - self._masses(weights)[1]
+        return self._polynomial(self._normalised(weights)[0], error)
 
-    def scores(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the log density, its slope in the error, and its derivatives in `weights`."""
-        masses, log_total = self._masses(weights)
-        basis, (tail, tail_slope, _) = self._basis(error), self._tails(error)
-        slope = (weights @ self._combine) @ self._powers(error, 1) + tail_slope
-        return weights @ basis + tail - log_total, slope, basis - (self._grid_basis @ masses)[:, None]
+    def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self._polynomial(self._normalised(weights)[0], error, 1)
+
+    def scores(self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None) -> np.ndarray:
+        """Return the log density's derivatives in `weights`: by row, or in total under the row weights `summed`."""
+        expected = self._grid_basis @ self._normalised(weights)[1]
+        if summed is None:
+            return self._basis(error) - expected[:, None]
+        interval, count = np.searchsorted(self.knots, error), len(self.knots) + 1
+        moments, term = np.empty((4, count)), summed
+        for power in range(4):
+            moments[power], term = np.bincount(interval, term, count), term * error
+        return self._pieces.reshape(self.size, -1) @ moments.ravel() - expected * moments[0].sum()
 
     def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the second derivatives: in the error, mixed, and (the same for each row) in `weights`."""
-        masses = self._masses(weights)[0]
+        pieces, masses = self._normalised(weights)
         centred = self._grid_basis - (self._grid_basis @ masses)[:, None]
-        bend = weights @ self._basis(error, 2) + self._tails(error)[2]
-        return bend, self._basis(error, 1), -(centred * masses) @ centred.T
+        return self._polynomial(pieces, error, 2), self._basis(error, 1), -(centred * masses) @ centred.T
 
     def quantile(self, normal: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        masses = self._masses(weights)[0]
+        masses = self._normalised(weights)[1]
         return np.interp(ndtr(normal), np.cumsum(masses) - masses / 2, self._grid)
 
     def start(self) -> np.ndarray:

@@ -58,20 +58,26 @@ class Location(Law):
         return self.errors.log_density(error, shape[1:]) + log_jacobian
 
     def scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> Scores:
+        return self.summed_scores(y, eta, shape, None)
+
+    def summed_scores(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray | None
+    ) -> Scores:
         error, precision, log_jacobian = self.standardise(y, eta, shape)
-        log_density, slope, in_weights = self.errors.scores(error, shape[1:])
-        first = np.empty((2 + len(in_weights), len(y)))
-        first[0], first[1], first[2:] = -slope * precision, -slope * error - 1, in_weights
-        in_eta = first[:1]
+        slope = self.errors.slope(error, shape[1:])
+        in_mean, in_log_sd = slope * -precision, -1 - slope * error
+        in_eta = in_mean[None]
         if self.varying_spread:
-            in_eta = np.array([first[0], first[1] * (1 - np.tanh(eta[1] / _REACH) ** 2)])
-        return Scores(log_density + log_jacobian, in_eta, first[1:])
+            in_eta = np.array([in_mean, in_log_sd * (1 - np.tanh(eta[1] / _REACH) ** 2)])
+        first = in_log_sd if weights is None else in_log_sd @ weights
+        in_shape = np.concatenate([first[None], self.errors.scores(error, shape[1:], weights)])
+        return Scores(self.errors.log_density(error, shape[1:]) + log_jacobian, in_eta, in_shape)
 
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
     ) -> Information:
         error, precision, _ = self.standardise(y, eta, shape)
-        slope = self.errors.scores(error, shape[1:])[1]
+        slope = self.errors.slope(error, shape[1:])
         bend, mixed, in_weights = self.errors.curvatures(error, shape[1:])
         twist = -(bend * error + slope)
         # Rows are the mean and the log sd; columns are those two, then the error's weights.
