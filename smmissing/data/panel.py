@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from smmissing.data.arguments import read_groups
 from smmissing.data.columns import Variable
@@ -87,9 +88,9 @@ class Panel:
         variables = [source.variable(name) for name in (*outcome, *names)]
         variables += [Variable(name, values) for name, values in (extra or {}).items()]
         cells = {v.name: np.append(v.values, np.nan)[self.rows] for v in variables}
-        measured = outcome if len(outcome) == 1 else ()
+        self._measured = measured = outcome if len(outcome) == 1 else ()
         self._fill(cells, [v for v in variables if v.name not in measured])
-        columns = {v.name: _as_column(v, cells[v.name].ravel()) for v in variables}
+        columns = {v.name: as_column(v, cells[v.name].ravel()) for v in variables}
         self.time = self.visits.name
         while self.time in columns and not isinstance(time, str):
             self.time += "_"
@@ -199,26 +200,37 @@ class Panel:
         spread[self.rows[present]] = values.reshape(self.rows.shape)[present]
         return pd.Series(spread, index=self.supplied.index, name=name)
 
-    def full_frame(self) -> tuple[pd.DataFrame, np.ndarray]:
-        """Return the supplied data with absent rows added at the end, and the position of each cell in it."""
-        frame, rows = self.supplied.frame, self.rows.copy()
-        subjects, visits = np.nonzero(rows < 0)
-        if not len(subjects):
-            return frame, rows.ravel()
-        keys = {
-            self.supplied.label(name): self.supplied.column(name).iloc[donors].reset_index(drop=True)
-            for name, donors in (
-                (self.groups, rows.max(axis=1)[subjects]),
-                (self._time, rows.max(axis=0)[visits]),
-            )
-            if isinstance(name, str)
-        }
-        added = pd.DataFrame(keys, index=range(len(subjects)))
-        rows[subjects, visits] = len(frame) + np.arange(len(subjects))
-        return pd.concat([frame, added], ignore_index=True), rows.ravel()
+    def full_source(self) -> Source:
+        """Return all the supplied columns in the order of the grid, with absent rows added to the frame's end.
+
+        An added row has each column that is constant within subjects or within visits.
+        """
+        frame, rows, absent = self.supplied.frame, self.rows.copy(), self.rows < 0
+        if absent.any():
+            rows[absent] = len(frame) + np.arange(absent.sum())
+            columns = {
+                k: column.array.take(np.r_[: len(frame), self._donors(column)[absent]], allow_fill=True)
+                for k, (_, column) in enumerate(frame.items())
+            }
+            frame = pd.DataFrame(columns).set_axis(frame.columns, axis=1)
+        source = Source(frame)
+        source.namespace = self.supplied.namespace
+        return source.take(rows.ravel())
+
+    def _donors(self, column: pd.Series) -> np.ndarray:
+        """Return for each cell a supplied row that must have the same value, or -1."""
+        is_container = column.dtype == object and not column.map(types.is_hashable).all()
+        codes = np.full(len(column), -1) if is_container else pd.factorize(column)[0]
+        cells = np.append(np.where(codes < 0, np.nan, codes), np.nan)[self.rows]
+        for axis in (1, 0):
+            if column.name not in self._measured and _common(cells, axis) is not None:
+                donors = np.where(np.isnan(cells), -1, self.rows).max(axis=axis, keepdims=True)
+                return np.broadcast_to(donors, cells.shape)
+        return np.full(cells.shape, -1)
 
 
-def _as_column(variable: Variable, values: np.ndarray) -> Any:
+def as_column(variable: Variable, values: np.ndarray) -> Any:
+    """Return `values`, in the coding of `variable`, as a frame's column."""
     if variable.levels is None:
         return values
     codes = np.where(np.isnan(values), -1, values).astype(np.intp)

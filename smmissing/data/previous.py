@@ -43,14 +43,17 @@ class Lagged:
     def __init__(self, code: str, source: Source) -> None:
         self._source = source
         self.columns: dict[str, tuple[str, int]] = {}
+        self.looks_back = False
         columns_read(code, source)
         tree = self._rename(ast.parse(code.strip(), mode="eval").body, 0)
-        self.looks_back = any(lag for _, lag in self.columns.values())
         self.code = ast.unparse(tree) if self.looks_back else code
 
     def _rename(self, node: ast.AST, lag: int) -> ast.AST:
         called = ast.unparse(node.func) if isinstance(node, ast.Call) else None
         if isinstance(node, ast.Call) and called == "previous" and len(node.args) == 1:
+            if not columns_read(ast.unparse(node.args[0]), self._source):
+                self._source.label(ast.unparse(node.args[0]))
+            self.looks_back = True
             return self._rename(node.args[0], lag + 1)
         if called == "Q" or (isinstance(node, ast.Name) and node.id in self._source):
             (column,) = columns_read(ast.unparse(node), self._source)

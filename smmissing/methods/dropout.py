@@ -107,6 +107,11 @@ def default_terms(panel: Panel, problem: Problem, at_risk: np.ndarray) -> list[T
     source, expressions, cells = panel.source, problem.design.expressions, np.flatnonzero(at_risk)
     visit = f"C({quote(panel.time)})"
     terms: list[TermCode] = [(), (visit,), (f"previous({problem.outcome.name})",)]
+    if problem.family.name not in ("gaussian", "binomial"):
+        # On its own scale alone, a skewed outcome's largest values would get absurd weights.
+        terms.append(
+            (f"previous(np.{'log1p' if problem.family.discrete else 'log'}({problem.outcome.name}))",)
+        )
     for term in problem.design.terms:
         if not source.any_missing(term.variables)[cells].any() and not panel.by_visit_alone(term.variables):
             is_visit = (panel.by_visit_alone(expressions[code].variables) for code in term.factors)

@@ -47,8 +47,17 @@ def judge_positivity(probability: np.ndarray, event: str, given: Sequence[str], 
 
 
 def find_cap(weights: np.ndarray, truncate: float | None) -> tuple[float, list[str]]:
-    """Return the largest weight that the option `truncate` allows, and a note if it binds."""
+    """Return the largest weight that the option `truncate` allows, and a note if it binds.
+
+    `weights` has a row for each subject or other unit.
+    """
     if truncate is None:
+        if weights.max() > max(len(weights), 100):
+            raise IdentificationError(
+                f"One row has a weight of {weights.max():.3g}, more than the {len(weights)} units in the data, so "
+                "it alone would decide the estimate. Its value is far out in the weight model: transform that "
+                "term, simplify the model, or use truncate=."
+            )
         return np.inf, []
     if not truncate > 0.5:
         raise ValueError(f"truncate is a quantile above 0.5, or a largest weight above 1; got {truncate}.")

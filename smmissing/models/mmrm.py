@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from smmissing.data.arguments import read_names
 from smmissing.data.design import parse_formula
+from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.outcome import compile_formula
 from smmissing.data.source import Source
 from smmissing.data.subset import LinearPredictor, columns_of, restrict
@@ -14,12 +17,13 @@ from smmissing.data.visits import read_visits
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.models.options import find_method
 from smmissing.numerics.em import FlatLikelihoodError, NoMaximumError
+from smmissing.numerics.families import resolve_family
 from smmissing.numerics.repeated import RepeatedDesign, RepeatedFit
 from smmissing.results.likelihood import LikelihoodFit, fingerprint
 from smmissing.results.mmrm import MMRMLikelihoodResults
 from smmissing.results.records import Description, Estimates
 
-METHODS = {"reml": "models.mmrm:fit_reml", "ml": "models.mmrm:fit_ml"}
+METHODS = {"reml": "models.mmrm:fit_reml", "ml": "models.mmrm:fit_ml", "mi": "methods.repeated_mi:fit_mmrm"}
 MOST_VISITS = 40
 MOST_VISIT_COLUMNS = 6000
 
@@ -38,7 +42,9 @@ class MMRM:
 
     methods = METHODS
 
-    def __init__(self, formula: str, data: Any, *, groups: Any, time: Any) -> None:
+    def __init__(
+        self, formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
+    ) -> None:
         self.formula, self.source, self.groups, self.time = formula, Source(data), groups, time
         source = self.source
         outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
@@ -46,7 +52,8 @@ class MMRM:
         self.used = measured & ~source.any_missing(covariates)
         if not self.used.any():
             raise DataError(
-                f"None of the {len(source)} rows has the outcome and every covariate. Use method='mi'."
+                f"None of the {len(source)} rows has the outcome and every covariate. Remove a covariate, or "
+                "copy baseline values to each of a subject's rows."
             )
         self.dropped = int((measured & ~self.used).sum())
         self.incomplete = [name for name in covariates if source.variable(name).missing[measured].any()]
@@ -56,6 +63,9 @@ class MMRM:
         self.outcome, self.design = compile_formula(formula, self.rows)
         self.endog_names, self.exog_names = self.outcome.name, list(self.design.names)
         self._require_within_limits()
+        own = outcome_columns + covariates
+        extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in own)
+        self.data = Longitudinal(formula, source, groups, time, resolve_family("gaussian"), extra, model=self)
 
     def _require_within_limits(self) -> None:
         n_visits, n_columns = len(self.visits.labels), len(self.exog_names)
@@ -97,12 +107,15 @@ class MMRM:
 
         Parameters
         ----------
-        method : {"reml", "ml"}
-            Restricted or ordinary maximum likelihood. Both have Satterthwaite degrees of freedom.
+        method : {"reml", "ml", "mi"}
+            Restricted or ordinary maximum likelihood, both with Satterthwaite degrees of freedom, or multiple
+            imputation, which also keeps subjects who lack a covariate.
+        **options
+            For "mi", as listed in the manual.
 
         Returns
         -------
-        MMRMLikelihoodResults
+        MMRMLikelihoodResults or PooledMMRMResults
         """
         return find_method(METHODS, method, options)(self, **options)
 
@@ -160,7 +173,9 @@ def fit_ml(model: MMRM) -> MMRMLikelihoodResults:
     return _fit(model, reml=False)
 
 
-def mmrm(formula: str, data: Any, *, groups: Any, time: Any) -> MMRM:
+def mmrm(
+    formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
+) -> MMRM:
     """Set up a mixed model for repeated measures: normal outcomes with an unstructured covariance.
 
     Parameters
@@ -173,6 +188,8 @@ def mmrm(formula: str, data: Any, *, groups: Any, time: Any) -> MMRM:
         The subject.
     time : str, Series or array
         The scheduled visit, with up to 40 distinct values.
+    auxiliary : list of str, optional
+        Columns outside the formula that predict dropout or the missing values. Only "mi" reads them.
 
     Returns
     -------
@@ -187,4 +204,4 @@ def mmrm(formula: str, data: Any, *, groups: Any, time: Any) -> MMRM:
     >>> len(result.contrasts("treatment"))
     4
     """
-    return MMRM(formula, data, groups=groups, time=time)
+    return MMRM(formula, data, groups=groups, time=time, auxiliary=auxiliary)

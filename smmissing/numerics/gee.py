@@ -20,6 +20,11 @@ from smmissing.numerics.sandwich import MAX_CLUSTER_VALUES, Block, sandwich
 from smmissing.numerics.scaling import Whitening
 
 
+def require_known_cov_type(cov_type: str) -> None:
+    if cov_type not in COV_TYPES:
+        raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
+
+
 @dataclass(frozen=True)
 class GEEFit:
     """A solution, with what its covariance needs. All but `params` are for whitened coefficients.
@@ -56,8 +61,7 @@ class GEEFit:
 
         `correction` is added to the scores, for parameters whose influence is already known.
         """
-        if cov_type not in COV_TYPES:
-            raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
+        require_known_cov_type(cov_type)
         information, count = self.instruments.T @ self.slopes, len(self.correlation.sizes)
         if cov_type == "nonrobust":
             return self.whitening.covariance(self.dispersion * np.linalg.inv(information))

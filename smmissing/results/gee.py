@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from smmissing.data.panel import Panel
 from smmissing.numerics.correlation import correlation_matrix
 from smmissing.results.balance import balance_table
 from smmissing.results.base import Results
-from smmissing.results.pooled import PooledResults
+from smmissing.results.imputed import ImputedResults
 from smmissing.results.weighted import WeightedResults, Weighting
 
 
@@ -38,8 +39,24 @@ class GEEResults(Results):
         return pd.DataFrame(matrix, index=self._visits, columns=self._visits)
 
 
-class PooledGEEResults(GEEResults, PooledResults):
-    """GEE estimates pooled over imputations. The working covariance is that of the first."""
+class PooledGEEResults(ImputedResults):
+    """GEE estimates pooled over imputations."""
+
+    def __init__(self, *arguments: Any, visits: Sequence[Any], **rest: Any) -> None:
+        super().__init__(*arguments, **rest)
+        self._visits = list(visits)
+
+    @property
+    def scale(self) -> float:
+        """The dispersion, averaged over the imputations."""
+        return float(np.mean([analysis[3] for analysis in self.analyses]))
+
+    @property
+    def working_correlation(self) -> pd.DataFrame:
+        """The working correlation of the visits, averaged over the imputations."""
+        value = np.mean([analysis[2] for analysis in self.analyses], axis=0)
+        matrix = correlation_matrix(self.model.cov_struct, value, len(self._visits))
+        return pd.DataFrame(matrix, index=self._visits, columns=self._visits)
 
 
 @dataclass(frozen=True, eq=False)
