@@ -53,7 +53,7 @@ class CellUpdater:
         for _ in range(tuning.rounds):
             fresh = self._try(own.law.draw(self._own_eta, own.shape, rng), None, rng)
             # Even when most rows take fresh values, a row that belongs far out in a tail has to walk there.
-            if tuning.walks_always or rng.random() < 0.35:
+            if tuning.walks_always or (adapt and len(self.rows) < 2000) or rng.random() < 0.35:
                 walked = self._try(*own.law.walk(self._value, tuning.walk_size, rng), rng)
                 if adapt and not fresh.all():
                     tuning.walk_size = min(

@@ -42,7 +42,7 @@ class Fitted:
         bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() if isinstance(law, Location) else 0
         coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
         # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
-        cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + bounds)
+        cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + 1.5 * bounds)
         return float(
             np.nan_to_num(fit, nan=-np.inf) - cost - misfit.penalty(0) * (len(self.params) - coefficients)
         )
@@ -207,7 +207,7 @@ class Chooser:
         if not law.has_normal_errors or not (is_named or misfit.is_not_normal(errors, weights)):
             return fitted
         flexible = self.with_law(
-            fitted, Location(law.scale, spline_errors(errors, weights), law.varying_spread)
+            fitted, Location(law.scale, spline_errors(errors, weights, law.scale), law.varying_spread)
         )
         return flexible if is_named else _better(fitted, flexible)
 

@@ -45,7 +45,7 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 
 
-def spline_errors(errors: np.ndarray, weights: np.ndarray) -> SplineErrors:
+def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> SplineErrors:
     """Return a spline density whose knots suit these standardised errors, more of them in a larger sample."""
     count = weights.sum()
     order = np.argsort(errors)
@@ -56,7 +56,8 @@ def spline_errors(errors: np.ndarray, weights: np.ndarray) -> SplineErrors:
     spacing = 0.08 * max(np.subtract(*np.quantile(errors, [0.75, 0.25])), 0.2) * np.arange(len(knots))
     knots = np.maximum.accumulate(knots - spacing) + spacing
     widths = np.maximum([knots[0] - errors.min(), errors.max() - knots[-1]], np.diff(knots)[[0, -1]])
-    return SplineErrors(knots, tuple(np.maximum(widths, 1.0)))
+    # A long tail on a log scale would be absurd on the variable's own.
+    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if scale.is_linear else 1.0)))
 
 
 def effective(cases: Cases) -> Cases:

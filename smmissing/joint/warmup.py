@@ -91,13 +91,13 @@ def _start(chain: Chain, state: State, rng: np.random.Generator) -> Sampler:
 
 def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
     """Move the missing values to suit the parameters, and then the parameters to suit them."""
-    calm = 0
+    calm, density = 0, sum(block.log_density for block in sampler.blocks)
     for _ in range(40):
-        before = sum(block.log_density for block in sampler.blocks)
         sampler.update_cells(rng, adapt=True)
+        before, density = density, np.asarray(sum(block.log_density for block in sampler.blocks))
         # A gain that chance cannot explain shows a row still climbing towards where it belongs.
-        calm = 0 if np.nanmax(sum(block.log_density for block in sampler.blocks) - before) > 14 else calm + 1
-        if calm == 2:
+        calm = 0 if np.nanmax(density - before) > 14 else calm + 1
+        if calm >= (8 if np.nanmin(density) < np.nanmean(density) - 20 - 3 * np.nanstd(density) else 2):
             break
     sampler.settle(rng)
     return sampler

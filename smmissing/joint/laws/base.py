@@ -93,7 +93,7 @@ class Law(ABC):
 def jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
     """Return symmetric steps of widely mixed lengths, since rows differ in how tightly they are pinned."""
     mix = rng.random(count)
-    # One step in eight is long, to cross between the two values that a square allows.
+    # One step in eight is long, to cross between separate modes.
     return rng.standard_normal(count) * np.where(
         mix < 0.875, size * np.exp(2.3 * mix - 1.5), max(2.5, 4 * size)
     )

@@ -109,5 +109,10 @@ class Location(Law):
         self, y: np.ndarray, size: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray | float]:
         transformed, log_jacobian = self.scale.forward(y)
-        moved = self.scale.backward(transformed + jumps(len(y), size, rng))
-        return moved, log_jacobian - self.scale.forward(moved)[1]
+        steps = jumps(len(y), size, rng)
+        # Under a square, a value far out in one tail has a twin in the other, which only a mirror reaches.
+        log_stretch = np.where(rng.random(len(y)) < 0.12, 0.3 * rng.standard_normal(len(y)), 0)
+        moved = self.scale.backward(
+            np.where(log_stretch, -transformed * np.exp(log_stretch), transformed + steps)
+        )
+        return moved, log_stretch + log_jacobian - self.scale.forward(moved)[1]
