@@ -169,3 +169,9 @@ def test_a_separated_working_model_is_repaired_and_recorded():
     result = smm.glm("y ~ b + z", holed, auxiliary=["a"]).fit("dr")
     truth = smm.glm("y ~ b + z", data.assign(b=data.a > 0)).fit("cc").params
     assert "weak prior" in result.description.notes[0] and (np.abs(result.params - truth) < result.bse).all()
+
+
+def test_the_inverse_link_has_no_pole_among_the_nodes():
+    model = smm.glm("Ozone ~ Solar_R + Wind + Temp", smm.datasets.load("airquality"), "gamma")
+    weighted = model.fit("ipw")
+    assert (np.abs(model.fit("dr").params - weighted.params) < weighted.bse).all()

@@ -29,7 +29,7 @@ def sample(n=400, seed=1, slope=0.8):
 def nonmonotone(n, seed=0):
     """Each pattern's chance depends on the other, partly observed, variable."""
     data, rng = full(n, seed)
-    no_x, no_y, u = 0.45 * expit(2 * (data.y - 1.5)), 0.35 * expit(-2 * data.x - 1), rng.random(n)
+    no_x, no_y, u = expit(0.6 * data.y - 2.2), expit(-0.7 * data.x - 2), rng.random(n)
     return data.assign(x=data.x.mask(u < no_x), y=data.y.mask(u > 1 - no_y))
 
 
@@ -119,7 +119,7 @@ def test_data_that_the_complete_rows_cannot_speak_for(method):
         smm.glm("y ~ x + g", data.assign(g=level)).fit(method)
     with pytest.raises(IdentificationError, match="Only 0 of 400 rows"):
         smm.glm("y ~ x + z", data.assign(z=data.z.where(data.x.isna()))).fit(method)
-    with pytest.raises(IdentificationError, match="Separation.*'I\\(z > 0\\)"):
+    with pytest.raises(IdentificationError, match=r"Separation.*'I\(z > 0\)"):
         smm.glm("b ~ x + I(z > 0)", data.assign(b=(data.z > 0) & (data.y > 1)), "binomial").fit(method)
 
 

@@ -85,8 +85,8 @@ class System:
         scores = np.atleast_2d(np.asarray(answer, dtype=float))
         if scores.shape not in (shape, shape[::-1]):
             raise FormulaError(
-                f"The function returned shape {scores.shape} for {shape[0]} rows and {shape[1]} parameters. It must "
-                "return one equation per parameter and one value per row, not their sum."
+                f"The function returned shape {scores.shape} for {shape[0]} rows and {shape[1]} parameters. "
+                "It must return one equation per parameter and one value per row, not their sum."
             )
         return scores if scores.shape == shape else scores.T
 
@@ -101,8 +101,8 @@ class System:
             raise FormulaError(f"The function reads {unlisted[0]!r}. Add it to variables.") from error
         if count := int((~np.isfinite(scores).all(axis=1)).sum()):
             raise DataError(
-                f"The function is not finite at start in {count} of {len(frame)} rows. Choose another start, or "
-                "correct values that lie outside its domain."
+                f"The function is not finite at start in {count} of {len(frame)} rows. Choose another start, "
+                "or correct values that lie outside its domain."
             )
         # The same rows, so that no level is lost, but in another order and with some of them twice.
         order = np.r_[np.arange(len(frame))[::-1], np.argsort(scores[:, 0])[: len(frame) // 3 + 1]]

@@ -62,7 +62,7 @@ class Conditional(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """Normal nodes for each variable that needs them, or, if `joint`, points with a column for every variable."""
+    """Normal nodes for each variable that needs them; if `joint`, a column for every variable."""
 
     nodes: np.ndarray
     weights: np.ndarray
@@ -114,7 +114,7 @@ class Expectation:
     tilts: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def cells(self, rows: np.ndarray, rule: Rule) -> Cells:
-        weights = np.repeat(rule.weights, len(rows)) if rule.joint else np.ones(len(rows))
+        weights: np.ndarray = np.repeat(rule.weights, len(rows)) if rule.joint else np.ones(len(rows))
         values: dict[str, np.ndarray] = {}
         history = []
         for j, model in enumerate(self.models):

@@ -22,7 +22,6 @@ from smmissing.numerics.separation import SeparationError
 
 MOST_SCORES = 150_000_000
 MOST_PARAMETERS = 3000
-_ALWAYS_VALID = ("log", "logit", "probit", "cloglog", "loglog", "cauchy")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +68,8 @@ class LawModel:
         if size > MOST_PARAMETERS or size * len(inputs.rows) > MOST_SCORES:
             raise SizeLimitError(
                 f"The working model for {name!r} would have {size:,} coefficients on {len(inputs.rows):,} "
-                f"rows; the limits are {MOST_PARAMETERS:,}, and {MOST_SCORES:,} for the product. Merge levels, "
-                "or give it fewer terms through working=."
+                f"rows; the limits are {MOST_PARAMETERS:,}, and {MOST_SCORES:,} for the product. Merge "
+                "levels, or give it fewer terms through working=."
             )
         cases = Cases(values[inputs.rows], columns, np.ones(len(inputs.rows)))
         regression = Regression.start(law, cases, inputs.design.has_intercept)
@@ -155,7 +154,7 @@ class MeanModel:
         cls, name: str, values: np.ndarray, family: Family, inputs: Inputs, offset: np.ndarray | None
     ) -> MeanModel:
         """Fit with the family's own link, or with its natural one if that link gives impossible means."""
-        if family.natural.name != "identity" and family.link.name not in _ALWAYS_VALID:
+        if not family.always_valid:
             family, inputs = replace(family, link=family.natural), replace(inputs, extra=offset)
             offset = None
         X, y = inputs.columns(inputs.rows, {}).T, values[inputs.rows]

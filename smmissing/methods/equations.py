@@ -33,10 +33,10 @@ class FunctionCases:
     valid: np.ndarray | None = None
 
     def at(self, theta: np.ndarray) -> FunctionTerms:
-        return FunctionTerms(self.evaluate if self.valid is None else self._where_valid, theta, self.steps)
-
-    def _where_valid(self, theta: np.ndarray) -> np.ndarray:
-        return np.where(np.reshape(self.valid, (-1, 1)), self.evaluate(theta), 0.0)
+        valid = self.valid
+        if valid is None:
+            return FunctionTerms(self.evaluate, theta, self.steps)
+        return FunctionTerms(lambda at: np.where(valid[:, None], self.evaluate(at), 0.0), theta, self.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ def fit_cc(system: System, *, cov_type: str = "HC0") -> Results:
         "cc",
         rows,
         cov_type=covariance_name(cov_type, True, system.groups is not None),
-        assumption="The equations have mean zero among the complete rows, as when data are missing completely at random.",
+        assumption="The equations have mean zero among the complete rows.",
     )
     return Results(
         Estimates(system.names, *_analyse(system, cov_type, rows, {})), description, model=system.model
@@ -214,7 +214,7 @@ def fit_mi(
         system,
         "mi",
         cov_type=covariance_name(cov_type, True, system.groups is not None),
-        assumption="Values are missing at random, and the imputation models hold every relation that the equations use.",
+        assumption="Values are missing at random, and the imputation models have every relation used here.",
     )
     df = description.clusters - 1 if description.clusters else system.nobs - len(system.names)
     return pool_imputations(

@@ -94,8 +94,8 @@ class WeightedEstimate:
 
     def estimates(self, names: Sequence[str]) -> Estimates:
         clusters = self.sandwich.n_clusters
-        df = clusters - 1 if clusters and self.cov_type == "HC3" else np.inf
-        return Estimates(names, self.params, self.sandwich.cov, df)
+        df = clusters - 1 if clusters else int(self.model.study.complete.sum()) - len(names)
+        return Estimates(names, self.params, self.sandwich.cov, df if self.cov_type == "HC3" else np.inf)
 
     def weighting(self) -> Weighting:
         model, study = self.model, self.model.study

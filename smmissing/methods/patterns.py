@@ -36,12 +36,12 @@ class Patterns:
 def find_dependence(study: Study, step: Step, fit: GLMFit) -> str | None:
     """Describe any clear evidence that being complete depends on a partly observed variable."""
     Z, complete = np.vstack([fit.Z.T, step.probability]).T, study.complete[step.rows]
-    strongest, tests = {}, 0
-    for name in study.incomplete:
-        if (~study.missing(name)[step.rows] & ~complete).sum() >= FEWEST_ROWS:
-            design = study.design([(), study.main_effect(name)])
-            statistics = dependence(Z, complete, design.block(design.terms[1:], step.rows, {}).T)
-            strongest[name], tests = np.abs(statistics).max(initial=0.0), tests + len(statistics)
+    names = [v for v in study.incomplete if (~study.missing(v)[step.rows] & ~complete).sum() >= FEWEST_ROWS]
+    design, strongest = study.design([(), *map(study.main_effect, names)]), {}
+    for term in design.terms[1:]:
+        statistics = dependence(Z, complete, design.block([term], step.rows, {}).T)
+        strongest[min(term.variables)] = np.abs(statistics).max(initial=0.0)
+    tests = len(design.names) - 1
     found = [name for name, z in strongest.items() if 2 * tests * ndtr(-z) < _SIGNIFICANCE]
     if not found:
         return None
@@ -67,7 +67,8 @@ def fit_patterns(study: Study, rhs: str | None) -> Patterns:
             return study.default_design(seen)
         return study.design([(), *(term.factors for term in written.terms if term.variables <= set(seen))])
 
-    complete, members, designs, rare = np.flatnonzero(study.complete), [], [], []
+    members: list[np.ndarray] = []
+    complete, designs, rare = np.flatnonzero(study.complete), [], []
     for rows in _patterns(study):
         design = design_for(rows) if len(members) < MOST_PATTERNS and len(rows) >= FEWEST_ROWS else None
         if design is not None and len(rows) >= _ROWS_PER_COEFFICIENT * len(design.names):
@@ -93,15 +94,17 @@ def fit_patterns(study: Study, rhs: str | None) -> Patterns:
     ]
     if len(names) * len(study.source) > MOST_VALUES:
         raise SizeLimitError(
-            f"Response models by pattern would have {len(names):,} coefficients on {len(study.source):,} rows; the "
-            f"limit for their product is {MOST_VALUES:,}. Give a shorter response model, or use method='mi'."
+            f"Response models by pattern would have {len(names):,} coefficients on {len(study.source):,} "
+            f"rows; the limit for their product is {MOST_VALUES:,}. Give a shorter response model, or use "
+            "method='mi'."
         )
     pairs = [
         (design.matrix(rows), design.matrix(complete)) for design, rows in zip(designs, members, strict=True)
     ]
     weights = np.ones(len(study.source)) if study.weights is None else study.weights
     step, ceiling = pattern_step("Response model", pairs, members, complete, weights)
-    text = f"logit for each of {len(members)} patterns, on what it shows of {right_hand_side(design_for(complete))}"
+    terms = right_hand_side(design_for(complete))
+    text = f"logit for each of {len(members)} patterns, on what it shows of {terms}"
     return Patterns(step, ceiling, design_for(np.arange(len(weights))), names, text, notes)
 
 

@@ -138,7 +138,8 @@ def _read_delta(study: Study, delta: Mapping[str, Any] | None) -> dict[str, np.n
 
 def _fit_in_stages(model: Response, truncate: float | None, may_switch: bool) -> str | None:
     """Fit a logistic model for each stage. Return instead any evidence that patterns need their own."""
-    study, steps, remaining = model.study, [], []
+    study, remaining = model.study, []
+    steps: list[Step] = []
     seen, reached = list(study.always), np.ones(len(study.source))
     losing = [stage for stage in model.stages if stage.leavers.any()]
     for stage in model.stages:
@@ -180,8 +181,8 @@ def _written(study: Study, stage: Stage) -> Design:
     for name in design.variables:
         if (gaps := study.missing(name) & stage.at_risk).any():
             raise FormulaError(
-                f"The response model reads {name!r}, which is missing in {study.source.name_rows(gaps)} that it "
-                "must cover. Remove it, give a dict of sequential models for monotone data, or use "
+                f"The response model reads {name!r}, which is missing in {study.source.name_rows(gaps)} that "
+                "it must cover. Remove it, give a dict of sequential models for monotone data, or use "
                 "by_pattern=True. To let missingness depend on an unseen value, use delta=."
             )
     return design
@@ -221,9 +222,10 @@ def _judge_separation(model: Response, stage: Stage, step: Step, design: Design,
             source, design.expressions.values(), stage.at_risk & stage.remaining, stranded
         )
         raise IdentificationError(
-            f"Positivity fails. {level or f'The values of {columns} single out {source.name_rows(stranded)}'}, "
-            f"none with {', '.join(stage.variables)} observed, so no weight can stand for them. Merge or drop "
-            "the term, restrict the analysis to the other rows, or use method='mi' or 'ml', which extrapolate."
+            "Positivity fails. "
+            f"{level or f'The values of {columns} single out {source.name_rows(stranded)}'}, none with "
+            f"{', '.join(stage.variables)} observed, so no weight can stand for them. Merge or drop the "
+            "term, restrict the analysis to the other rows, or use method='mi' or 'ml', which extrapolate."
         )
     if step.certain and record:
         model.notes.append(
@@ -242,13 +244,14 @@ def _judge_positivity(
         return
     edge = np.sort(probability)[count - 1]
     fact = (
-        f"{model.study.source.name_rows(probability <= edge)} have a fitted probability of at most {edge:.2g} "
-        f"of being complete, given {', '.join(design.variables)}, so no complete row stands for them."
+        f"{model.study.source.name_rows(probability <= edge)} have a fitted probability of at most "
+        f"{edge:.2g} of being complete, given {', '.join(design.variables)}, so no complete row stands for "
+        "them."
     )
     if count > limit and truncate is None:
         raise IdentificationError(
-            f"Positivity fails: {fact} Use method='mi' or 'ml', which extrapolate, or restrict the analysis to "
-            "the rows that could be complete."
+            f"Positivity fails: {fact} Use method='mi' or 'ml', which extrapolate, or restrict the analysis "
+            "to the rows that could be complete."
         )
     if count > limit:
         warnings.warn(f"{fact} Truncating the weights does not remove that bias.", DataWarning, stacklevel=2)

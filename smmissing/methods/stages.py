@@ -180,8 +180,8 @@ def written_stages(study: Study, response: Mapping[str, str]) -> list[Stage]:
     for batch in _batches(study, names) if study.incomplete else []:
         if not (at_risk & ~study.complete).any():
             raise FormulaError(
-                f"response has a model for {batch[0]!r}, which is missing in rows that are otherwise complete "
-                "and which no later step can use. Remove it."
+                f"response has a model for {batch[0]!r}, which is missing in rows that are otherwise "
+                "complete and which no later step can use. Remove it."
             )
         remaining = ~study.missing(batch[0])
         rhs = next((written[name] for name in batch if name in written), None)

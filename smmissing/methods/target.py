@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -157,11 +158,24 @@ class GLMTarget:
         Z, y = self.whitening.apply(problem.design.matrix(rows, values)), problem.outcome.values(rows, values)
         offset = None if problem.offset is None else problem.offset[rows]
         valid = np.isfinite(Z[:, -1] + y)
-        if self.complete.family.link.name != self.complete.family.natural.name:
-            # A link such as the inverse has no valid mean at some far nodes of a covariate.
-            eta = Z @ self.theta + (0.0 if offset is None else offset)
-            valid &= np.isfinite(self.complete.family.kernel(y, eta))
+        if not self.complete.family.always_valid:
+            # Under a link such as the inverse, the mean is infinite at some far value of a covariate.
+            low, high = self._plausible
+            means = self._natural_means(Z, offset)
+            valid &= (means >= low) & (means <= high)
         if valid.all():
             return replace(self.complete, Z=Z, y=y, offset=offset)
         Z[~valid] = 0.0
         return replace(self.complete, Z=Z, y=np.where(valid, y, 1.0), offset=offset, valid=valid)
+
+    def _natural_means(self, Z: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
+        family = self.complete.family
+        with np.errstate(all="ignore"):
+            return family.natural.apply(family.mean(Z @ self.theta + (0.0 if offset is None else offset)))
+
+    @cached_property
+    def _plausible(self) -> tuple[float, float]:
+        """The complete rows' range of fitted means on the family's natural scale, a little widened."""
+        means = self._natural_means(self.complete.Z, self.complete.offset)
+        margin = max(np.ptp(means) / 8, 1e-9 * np.abs(means).max())
+        return means.min() - margin, means.max() + margin

@@ -67,8 +67,8 @@ def fit_working(
             observed = values[rows]
             if len(rows) < 2 or np.ptp(observed) == 0:
                 raise IdentificationError(
-                    f"{name!r} has at most one distinct value in the {len(rows)} rows that can fit its working "
-                    "model. Remove it, or use method='ipw'."
+                    f"{name!r} has at most one distinct value in the {len(rows)} rows that can fit its "
+                    "working model. Remove it, or use method='ipw'."
                 )
             is_binary = bool(((observed == observed.min()) | (observed == observed.max())).all())
             if family is not None and name in outcome and not any(batches) and not is_binary:
@@ -91,8 +91,8 @@ def _next_ready(study: Study, batch: list[str], written: Mapping[str, Design], s
     needed = lacks(batch[0])[0]
     raise FormulaError(
         f"The working model for {batch[0]!r} reads {needed!r}, which is missing in "
-        f"{study.source.name_rows(study.missing(needed))}. A working model may read fully observed variables, "
-        "and incomplete ones that have a working model before it and do not go missing after it."
+        f"{study.source.name_rows(study.missing(needed))}. A working model may read fully observed "
+        "variables, and incomplete ones that have a working model before it and do not go missing after it."
     )
 
 

@@ -85,7 +85,8 @@ def solve_equations(
     evaluate: Evaluate, start: np.ndarray, weights: np.ndarray, names: Sequence[str], *, is_near: bool = False
 ) -> tuple[FunctionTerms, np.ndarray]:
     """Solve the weighted equations. Return them at the root, with their Jacobian."""
-    theta, latest = start, []
+    theta = start
+    latest: list[np.ndarray] = []
 
     def equations(at: np.ndarray) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
         terms = FunctionTerms(evaluate, at, steps)

@@ -42,6 +42,13 @@ class Family(ABC):
         """Whether this is the normal linear model."""
         return self.name == "gaussian" and self.link.name == "identity"
 
+    @property
+    def always_valid(self) -> bool:
+        """Whether every value of ``eta`` gives a possible mean."""
+        if self.natural.name == "logit":
+            return self.link.name in ("logit", "probit", "cloglog", "loglog", "cauchy")
+        return self.link.name in (self.natural.name, "log")
+
     def with_alpha(self, alpha: float) -> Family:
         """The negative binomial with another ``alpha``."""
         raise TypeError(f"The {self.name} family has no alpha.")

@@ -111,11 +111,13 @@ def dependence(Z: np.ndarray, complete: np.ndarray, values: np.ndarray) -> np.nd
     set to zero when their correlation is too small to matter.
     """
     seen = ~np.isnan(values[:, 0])
-    both = np.where(seen[:, None], np.column_stack([complete, values - values[seen.argmax()]]), 0.0)
-    residuals = (both - Z @ np.linalg.lstsq(gram(Z, seen * 1.0), Z.T @ both, rcond=1e-12)[0]) * seen[:, None]
-    products, squares = residuals[:, 0] @ residuals[:, 1:], residuals**2
-    sizes = squares.sum(axis=0)
+    both = np.where(seen, np.vstack([complete, (values - values[seen.argmax()]).T]), 0.0)
+    slopes = np.linalg.lstsq(gram(Z, seen * 1.0), (both @ Z).T, rcond=1e-12)[0]
+    residuals = (both - slopes.T @ Z.T) * seen
+    products, squares = residuals[1:] @ residuals[0], residuals**2
+    sizes = squares.sum(axis=1)
     matters = (products**2 > 0.02**2 * sizes[0] * sizes[1:]) & (
-        sizes[1:] > 1e-12 * (both[:, 1:] ** 2).sum(axis=0)
+        sizes[1:] > 1e-12 * (both[1:] ** 2).sum(axis=1)
     )
-    return np.where(matters, products, 0.0) / np.sqrt(np.where(matters, squares[:, 0] @ squares[:, 1:], 1.0))
+    variances = squares[1:] @ squares[0]
+    return np.where(matters, products, 0.0) / np.sqrt(np.where(matters, variances, 1.0))

@@ -145,7 +145,7 @@ def count_unrepresented(probability: np.ndarray) -> int:
 
 @dataclass(frozen=True)
 class Weights:
-    """Cumulative inverse-probability weights: ``after[k]`` follows ``k`` steps, and is zero once a row leaves.
+    """Cumulative inverse probabilities: ``after[k]`` follows ``k`` steps, and is zero once a row leaves.
 
     Weights above `cap` are set to it, and the cap is treated as known.
     """
@@ -172,6 +172,6 @@ class Weights:
         return [block for step in self.steps for block in step.blocks]
 
     def jacobian(self, k: int, terms: np.ndarray) -> dict[str, np.ndarray]:
-        """The derivative of ``after[k] @ terms`` in each step's parameters; `terms` is finite on every row."""
+        """The derivative of ``after[k] @ terms`` in each step's parameters; `terms` has no NaN."""
         free = np.where(self.after[k] < self.cap, self.after[k], 0.0)
         return {step.name: gram(terms[step.rows], free[step.rows], step.gradient) for step in self.steps[:k]}

@@ -97,7 +97,7 @@ def _reveal_rank(X: np.ndarray, norms: np.ndarray) -> tuple[np.ndarray, list[int
     p = X.shape[1]
     reduced, size = np.zeros((0, p)), max(8192, 8 * p)
     for start in range(0, len(X), size):
-        reduced = np.linalg.qr(np.vstack([reduced, X[start : start + size] / norms]), mode="r")
+        reduced = np.asarray(np.linalg.qr(np.vstack([reduced, X[start : start + size] / norms]), mode="r"))
     basis, factor = np.zeros((len(reduced), p)), np.zeros((p, p))
     kept: list[int] = []
     relations = []

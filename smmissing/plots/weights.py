@@ -63,6 +63,7 @@ def plot_balance(table: pd.DataFrame, *, ax: Any = None) -> Any:
     figure, ax = canvas(ax, height=1.6 + 0.28 * len(shown))
     at = np.arange(len(shown))
     ax.axvspan(-0.1, 0.1, color="0.93")
+    ax.locator_params(axis="x", nbins=6)
     ax.axvline(0, color="black", linewidth=0.8)
     ax.hlines(at, shown["smd_before"], shown["smd_after"], color="0.7", linewidth=1)
     ax.plot(shown["smd_before"], at, "o", color=MISSING, markerfacecolor="white", label="Before weighting")

@@ -38,8 +38,8 @@ class ResponseFit:
             cov = sandwich(step.blocks, groups=groups, cluster_factor=True, size=size).cov
         else:
             cov = np.linalg.inv(-step.blocks[0].jacobian[step.name])
-        kept = step.transform.any(axis=1)
-        transform, names = step.transform[kept], [name for name, k in zip(self.names, kept, strict=True) if k]
+        kept = np.flatnonzero(step.transform.any(axis=1))
+        transform, names = step.transform[kept], [self.names[j] for j in kept]
         description = Description(
             title="Response model",
             method="ml",
@@ -143,7 +143,7 @@ class WeightedResults(Results):
 
     @property
     def response_results(self) -> Any:
-        """The response model's result: a dict of them by variable if sequential, None if nothing is missing."""
+        """The response model's result: a dict by variable if sequential, None if nothing is missing."""
         results = self._weighting.results
         return dict(results) if len(results) > 1 else next(iter(results.values()), None)
 
