@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +107,7 @@ class Batch:
         starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
         run = starts // max(_SCORES_AT_ONCE // spans[-1].stop, 2048)
         cuts = np.r_[starts[np.flatnonzero(np.diff(run, prepend=-1))], len(self.owner)]
-        for first, last in zip(cuts[:-1], cuts[1:], strict=True):
+        for first, last in pairwise(cuts):
             scores = np.zeros((spans[-1].stop, last - first))
             for k, nodes, _, cases in self.shares:
                 within = slice(*np.searchsorted(nodes, [first, last]))
@@ -178,28 +179,22 @@ class IntegratedLikelihood:
 
     def _evaluate(self, placement: Placement, theta: np.ndarray) -> _Point:
         params, value, gradient = self._split(theta), 0.0, np.zeros(len(theta))
-        drift, mixtures = np.zeros(2), 0
+        drifts = []
         for batch in placement:
-            regressions = [self.chain.factors[share.position].regression for share in batch.shares]
-            scores = [
-                r.law.scores(share.cases.y, *r.predictors(params[share.position], share.cases))
-                for r, share in zip(regressions, batch.shares, strict=True)
-            ]
+            pairs = [(self.chain.factors[share.position].regression, share) for share in batch.shares]
+            scores = [r.law.scores(s.cases.y, *r.predictors(params[s.position], s.cases)) for r, s in pairs]
             posterior, total = batch.posterior([own.log_density for own in scores])
             value += total
-            for regression, share, own in zip(regressions, batch.shares, scores, strict=True):
-                cases = batch.weighted(share, posterior)
+            for (regression, share), own in zip(pairs, scores, strict=True):
+                cases, k = batch.weighted(share, posterior), share.position
                 if not cases.weights.all():
                     own = own._make(np.where(cases.weights > 0, part, 0) for part in own)
-                gradient[self.spans[share.position]] += regression.total(params[share.position], own, cases)[
-                    1
-                ]
-            moved = np.bincount(batch.owner, np.square(np.sqrt(posterior) - batch.placed), 1)
-            drift, mixtures = (
-                np.array([drift[0] + moved.sum(), max(drift[1], moved.max())]),
-                mixtures + batch.is_mixture.sum(),
-            )
-        return _Point(theta.copy(), placement, float(value), gradient, drift / [max(mixtures, 1), 1])
+                summed = own._replace(shape=own.shape @ cases.weights)
+                gradient[self.spans[k]] += regression.total(params[k], summed, cases)[1]
+            moved = np.square(np.sqrt(posterior) - batch.placed)
+            drifts.append(np.bincount(batch.owner, moved, len(batch.rows))[batch.is_mixture])
+        drift = np.concatenate([*drifts, [0.0]])
+        return _Point(theta.copy(), placement, float(value), gradient, np.array([drift.mean(), drift.max()]))
 
     def _at(self, theta: np.ndarray) -> _Point:
         accepted = self._accepted

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.errors import DataError, FormulaError
+from smmissing.joint.chain import Factor
 from smmissing.joint.model import JointModel
 from smmissing.joint.readout import Readout, read_factor
 from smmissing.joint.regression import Prior
@@ -78,6 +79,21 @@ def _with_stated(prior: Prior, stated: Sequence[Stated]) -> Prior:
     return replace(prior, mean=mean, precision=(precision + precision.T) / 2)
 
 
+def _is_contrast(factor: Factor) -> np.ndarray:
+    """Mark the columns that compare groups, and whose meaning depends on no variable's origin."""
+    grouping = {
+        code
+        for code, expression in factor.columns.design.expressions.items()
+        if expression.levels is not None
+        or len(np.unique(expression.observed[~np.isnan(expression.observed)])) == 2
+    }
+    sloped = {
+        name for term in factor.terms if not grouping.issuperset(term.factors) for name in term.variables
+    }
+    marks = [bool(term.factors) and sloped.isdisjoint(term.variables) for term in factor.terms]
+    return np.array(marks)[factor.columns.term_of]
+
+
 def _default(model: JointModel) -> Prior:
     """Zellner's prior is on the linear predictor as a whole, so no unit, origin or coding changes it."""
     factor = model.chain.factors[model.analysis]
@@ -86,6 +102,9 @@ def _default(model: JointModel) -> Prior:
     sd = _LINEAR_SD if model.problem.family.has_dispersion else _LINK_SD
     precision = prior.precision.copy()
     precision[:width, :width] = model.mean_squares(model.analysis) / sd**2 + 1e-16 * np.eye(width)
+    if factor.columns.has_intercept and not model.problem.family.has_dispersion:
+        # That alone would let a rare level's log odds ratio run to dozens under separation.
+        precision[np.diag_indices(width)] += _is_contrast(factor) / sd**2
     return replace(prior, precision=precision)
 
 
