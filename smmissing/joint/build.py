@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from smmissing.data.design import ALL_ROWS, Design, TermCode
-from smmissing.data.expression import Expression
+from smmissing.data.expression import Expression, Values
 from smmissing.data.terms import domain
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.joint.chain import Chain, Factor
@@ -24,6 +24,8 @@ MOST_PARAMETERS = 3000
 MOST_INCOMPLETE_LEVELS = 200
 # Prior sds, on standardised columns and a standardised, log or logit scale.
 _HELPER_SD, _OUTCOME_SD, _JOINT_SD, _SHAPE_SD = 4.0, 10.0, 20.0, 15.0
+# The data say nothing of a level that is never seen with the target. This is a typical gap between levels.
+_UNSEEN_LEVEL_SD = 0.3
 _ROWS_FOR_PRIOR = 20_000
 
 
@@ -167,10 +169,21 @@ class Builder:
         y = self._filled.get(node.name, observed)[rows]
         cases = Cases(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
         regression = Regression.start(law, cases, columns.has_intercept)
-        regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix))
+        unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, ~np.isnan(observed))
+        regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix, unseen))
         family = None if isinstance(node.law, str) else node.law
         possible = self._possible(node, law)
-        return Factor(node.name, observed, columns, regression, possible, offset, node.per_cluster, family)
+        return Factor(
+            node.name,
+            observed,
+            columns,
+            regression,
+            possible,
+            offset,
+            node.per_cluster,
+            family,
+            tuple(unseen),
+        )
 
     def _possible(self, node: Node, law: Law) -> Possible:
         target = self.targets[node.name]
@@ -198,7 +211,26 @@ class Builder:
         return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
 
 
-def _weak_prior(regression: Regression, node: Node, columns: Columns, matrix: np.ndarray) -> Prior:
+def _unseen_levels(columns: Columns, width: int, is_observed: np.ndarray) -> dict[str, np.ndarray]:
+    """Return, for each level never seen with the target, its columns less their mean over the other levels."""
+    contrasts = {}
+    for k, term in enumerate(columns.terms[: columns.term_of[width - 1] + 1]):
+        expression = columns.design.expressions[term.factors[0]] if len(term.factors) == 1 else None
+        if expression is None or expression.levels is None:
+            continue
+        seen = np.bincount(expression.observed[is_observed] + 1, minlength=len(expression.levels) + 1)[1:]
+        table, own = term.products[0][0][1], np.flatnonzero(columns.term_of == k)
+        assert table is not None
+        for level in np.flatnonzero(seen == 0) if seen.any() else ():
+            contrast = np.zeros(width)
+            contrast[own] = (table[:, level] - table[:, :-1] @ seen / seen.sum()) / columns.scale[own]
+            contrasts[f"{term.name} = {expression.levels[level]}"] = contrast
+    return contrasts
+
+
+def _weak_prior(
+    regression: Regression, node: Node, columns: Columns, matrix: np.ndarray, unseen: Values
+) -> Prior:
     """Shrink just enough that separation, rare levels and collinearity do no harm.
 
     Where a variable is in several terms, a prior on each coefficient would depend on the variable's origin.
@@ -219,6 +251,8 @@ def _weak_prior(regression: Regression, node: Node, columns: Columns, matrix: np
     ridge = np.where(is_shrunk, (_OUTCOME_SD if is_outcome else _HELPER_SD) ** -2, 0)
     joint = matrix @ matrix.T / matrix.shape[1] / _JOINT_SD**2
     joint[np.diag_indices_from(joint)] += ridge + 1e-14
+    for contrast in unseen.values():
+        joint += np.outer(contrast, contrast) / _UNSEEN_LEVEL_SD**2
     split = regression.n_coefficients
     precision = np.eye(len(regression.template)) / _SHAPE_SD**2
     precision[:split, :split] = np.kron(np.eye(len(regression.law.predictors)), joint)

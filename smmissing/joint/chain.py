@@ -32,6 +32,8 @@ class Factor:
         Whether the target has one value per cluster, so that each cluster counts once.
     family : Family or None
         The analysis family, if the target is an outcome.
+    unseen : tuple of str
+        Levels of its predictors that never occur with the target, and so rest on the prior.
     """
 
     target: str
@@ -42,6 +44,7 @@ class Factor:
     offset: np.ndarray | None = None
     per_cluster: bool = False
     family: Family | None = None
+    unseen: tuple[str, ...] = ()
 
     @property
     def law(self) -> Law:
@@ -73,7 +76,13 @@ class Factor:
     def describe(self) -> str:
         """Return the law and the right-hand side, for a summary."""
         names = [term.name for term in self.terms if term.factors]
-        return f"{self.law.name}, given {' + '.join(names)}" if names else self.law.name
+        text = f"{self.law.name}, given {' + '.join(names)}" if names else self.law.name
+        if self.unseen:
+            more = f" and {len(self.unseen) - 3} more levels" * (len(self.unseen) > 3)
+            text += (
+                f"; never observed at {', '.join(self.unseen[:3])}{more}, where it is assumed near average"
+            )
+        return text
 
 
 @dataclass(frozen=True, eq=False)

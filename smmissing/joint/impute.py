@@ -91,6 +91,8 @@ def draw_imputations(
     target, first_spacing = m or FEWEST_IMPUTATIONS, spacing
     draws: list[Draw] = []
     traces: list[np.ndarray] = []
+    # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
+    is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(chain)])
     while len(draws) < target:
         # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
         count = -(-max(target - len(draws), 0 if draws else FEWEST_IMPUTATIONS) // CHAINS)
@@ -100,7 +102,7 @@ def draw_imputations(
         states = [output[0] for output in outputs]
         draws += [draw for batch in zip(*(output[1] for output in outputs), strict=True) for draw in batch]
         traces.append(np.array([output[2] for output in outputs]))
-        wanted = spacing_needed(np.concatenate(traces, axis=1), spacing)
+        wanted = spacing_needed(np.concatenate(traces, axis=1)[..., is_checked], spacing)
         if wanted > spacing and spacing < _MOST_SPACING:
             spacing, draws, traces = min(wanted, _MOST_SPACING), [], []
         elif m is None and needed is not None:
