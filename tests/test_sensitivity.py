@@ -97,6 +97,25 @@ def test_scales_of_a_transformed_outcome():
         result.shifted({"y": -2})
 
 
+def test_rows_that_are_empty_count_under_a_shift():
+    data = trial()[1]
+    model = smm.glm("y ~ 1", data)
+    plain, shifted = model.fit(rng=0), model.fit(rng=0, delta={"y": 2})
+    assert model.fit(rng=0, delta={"y": 0}).to_frame().equals(plain.to_frame())
+    assert plain.shifted({"y": 2}).to_frame().equals(shifted.to_frame())
+    expected = data.y.mean() + 2 * data.y.isna().mean()
+    assert shifted.params.iloc[0] == pytest.approx(expected, abs=4 * shifted.mcse.iloc[0])
+    tipping = smm.tipping_point(plain, "Intercept", "y")
+    assert tipping.sign == smm.tipping_point(model, "Intercept", "y", rng=0).sign
+    assert tipping.sign == pytest.approx(-data.y.mean() / data.y.isna().mean(), rel=0.1)
+
+
+def test_a_blank_row_needs_no_weight():
+    data = trial()[1].assign(w=1.0)
+    result = smm.glm("y ~ 1", data.reindex(range(401)), weights="w").fit(rng=0)
+    assert result.params.iloc[0] == pytest.approx(data.y.mean())
+
+
 def test_bad_shifts():
     data = trial()[1].assign(g=[None, "a", "b", "c"] * 100, x=[np.nan, 1.0, 2.0, 4.0, 3.0] * 80)
     model = smm.glm("y ~ arm + g + np.log(x)", data)

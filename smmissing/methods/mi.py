@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from smmissing.data.departure import departs
 from smmissing.data.design import Design
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
@@ -20,6 +22,7 @@ from smmissing.methods.imputed import pool_imputations
 from smmissing.methods.layout import Layout
 from smmissing.numerics.families import Family
 from smmissing.numerics.regression import COV_TYPES, fit_glm
+from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults
 
 Estimate = tuple[np.ndarray, np.ndarray]
@@ -117,6 +120,12 @@ def impute_and_fit(
     )
 
 
+def _fit_with_empty_rows(
+    model: Any, models: Models, cov_type: str, options: dict[str, Any]
+) -> ImputedResults:
+    return impute_and_fit(model.problem({"models": models, "delta": 1}), models, cov_type, **options)
+
+
 def fit_mi(
     problem: Problem,
     *,
@@ -129,9 +138,15 @@ def fit_mi(
     progress: bool | None = None,
 ) -> ImputedResults:
     """Impute under a joint model that contains the formula, fit each completed data set, and pool."""
+    options: dict[str, Any] = {"m": m, "rng": resolve_seed(rng)[1], "n_jobs": n_jobs, "progress": progress}
+    # Under a shift, the model counts some rows that are merely empty under missing at random.
+    model, refit = problem.model, None
+    counted, plain = (model.rows_used({"models": models, "delta": shift}).sum() for shift in (1, 0))
+    if counted > plain and not departs(delta):
+        refit, delta = partial(_fit_with_empty_rows, model, models, cov_type, options), None
     if not problem.incomplete:
         models = {name: wish for name, wish in (models or {}).items() if name not in problem.auxiliary}
         problem = replace(problem, auxiliary=())
-    return impute_and_fit(
-        problem, models, cov_type, m=m, delta=delta, rng=rng, n_jobs=n_jobs, progress=progress
-    )
+    result = impute_and_fit(problem, models, cov_type, delta=delta, **options)
+    result.refit_with_empty_rows = refit
+    return result

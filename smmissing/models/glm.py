@@ -12,6 +12,7 @@ import numpy as np
 from smmissing.data.arguments import read_groups, read_names, read_offset, read_weights
 from smmissing.data.checks import find_derived_column
 from smmissing.data.completion import polars_frame
+from smmissing.data.departure import departs
 from smmissing.data.design import parse_formula
 from smmissing.data.expression import columns_read
 from smmissing.data.outcome import compile_formula, require_in_range
@@ -96,8 +97,13 @@ class GLM:
 
         A row with no value in any column that the fit reads is left out, as a blank line should be.
         """
+        used = self.rows_used(options)
+        return self._problem if (used == self._used).all() else self._on_rows(used)
+
+    def rows_used(self, options: Mapping[str, Any] | None = None) -> np.ndarray:
+        """Mark the rows that are not blank to a fit with these options."""
         if self._used.all() or not options:
-            return self._problem
+            return self._used
         source = self._whole.source
         used = self._used
         for option in _HELPER_FORMULAS:
@@ -109,11 +115,11 @@ class GLM:
                         source, (v for code in codes for v in columns_read(code, source))
                     )
         # Not at random, an empty row is evidence, unless a column that all others have shows it is blank.
-        if options.get("selection") or options.get("delta"):
+        if options.get("selection") or departs(options.get("delta")):
             covariates = self._whole.design.variables + self._whole.auxiliary
             if all(source.variable(name).missing[used].any() for name in covariates):
                 used = np.ones(len(source), dtype=bool)
-        return self._problem if (used == self._used).all() else self._on_rows(used)
+        return used
 
     def fit(self, method: str = "mi", **options: Any) -> Any:
         """Fit the model. The model and the data stay as they are.

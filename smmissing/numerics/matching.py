@@ -12,6 +12,7 @@ from scipy.linalg import lapack
 
 # Variables that the others explain this well would hold each other in place, so they are drawn as a block.
 _TIED_R2, _MOST_TIED = 0.9, 6
+_SPIKE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,22 @@ class Column:
             return values[:, None] == self.rarest_first[:-1]
         centre, spread = self._standardisation
         return ((values - centre) / spread)[:, None]
+
+    @cached_property
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The observed values, the midpoints between them, and those that many rows share."""
+        values, counts = np.unique(self.values[self.observed], return_counts=True)
+        return values, (values[:-1] + values[1:]) / 2, values[counts > max(_SPIKE * counts.sum(), 2)]
+
+    def moved(self, donated: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """Return the observed values nearest to `donated` plus `gaps`, the recipients' lead in prediction.
+
+        Where donors run out, all of them lie to one side, and their values as they are would bias the slopes.
+        A value that many rows share is a state in its own right, and stays.
+        """
+        values, midpoints, spikes = self._distinct
+        nearest = values[np.searchsorted(midpoints, donated + gaps * self._standardisation[1])]
+        return np.where(np.isin(donated, spikes), donated, nearest) if len(spikes) else nearest
 
     def decode(self, scores: np.ndarray) -> np.ndarray:
         """Return the values that have these standard scores."""
@@ -180,7 +197,8 @@ class ChainedEquations:
         donors, recipients = column.observed, column.missing[which]
         if not column.n_levels:
             means = self._means(products, predictors, span[0], rng)
-            return column.values[donors[match(means[donors], means[recipients], rng)]]
+            chosen = donors[match(means[donors], means[recipients], rng)]
+            return column.moved(column.values[chosen], means[recipients] - means[chosen])
         # Levels have no order to match on, so each is decided in turn: this one, or one of the commoner ones?
         drawn, open_cells = np.full(len(which), float(column.rarest_first[-1])), np.arange(len(which))
         for level, target in zip(column.rarest_first[:-1], span, strict=True):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
+from smmissing.data.departure import departs
 from smmissing.results.pooled import PooledResults
 
 
@@ -24,6 +26,14 @@ class ImputedResults(PooledResults):
     analysis: Any
     departure: Any
 
+    #: Repeats the fit with rows that were left out as empty, if a shift would give them a say.
+    refit_with_empty_rows: Callable[[], ImputedResults] | None = None
+
+    @cached_property
+    def shiftable(self) -> ImputedResults:
+        """The result whose imputations are shifted: this one, unless it left out rows that shifts move."""
+        return self if self.refit_with_empty_rows is None else self.refit_with_empty_rows()
+
     def shifted(self, delta: Mapping[str, Any] | None, *, n_jobs: int | None = None) -> ImputedResults:
         """Pool the same imputations under another shift, without running the sampler again.
 
@@ -39,4 +49,6 @@ class ImputedResults(PooledResults):
         -------
         ImputedResults
         """
-        return self.analysis.pool(delta, n_jobs=n_jobs)
+        if not departs(delta) and self.refit_with_empty_rows is not None:
+            return self
+        return self.shiftable.analysis.pool(delta, n_jobs=n_jobs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
+from smmissing.data.columns import Variable
 from smmissing.data.design import quote
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
@@ -65,6 +66,11 @@ class Refits:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")
         self._model, self._method, self._options = model, method, dict(options)
+        if isinstance(model, ImputedResults) and model.departure.shifts and "delta" not in options:
+            # The tipping parameter replaces a result's own shift, which must not be dropped unnoticed.
+            own = {quantity.column for quantity, _ in model.departure.shifts}
+            if others := own - {variable for variable, _ in targets}:
+                raise TypeError(f"This result shifts {others.pop()!r}. Pass that shift again, as delta=.")
         self._given = dict(self._options.pop("fixed" if method == "ml" else "delta", None) or {})
         if method != "ml" and (both := {variable for variable, _ in targets} & set(self._given)):
             raise TypeError(
@@ -76,9 +82,11 @@ class Refits:
         if method == "mi" or options.get("cov_type") == "bootstrap":
             self._options["rng"] = resolve_seed(options.get("rng"))[1]
         origin = (0.0,) * len(targets)
-        self.baseline: Any = (
-            model.shifted(self._given) if isinstance(model, ImputedResults) else self._fit(origin)
-        )
+        self.baseline: Any = model if isinstance(model, ImputedResults) else self._fit(origin)
+        if isinstance(self.baseline, ImputedResults):
+            self.baseline = self.baseline.shiftable
+            if isinstance(model, ImputedResults):
+                self.baseline = self.baseline.shifted(self._given)
         contrasts, values = self.baseline._constraints(term)
         if len(contrasts) != 1:
             raise FormulaError(
@@ -138,14 +146,21 @@ class Refits:
                 expressions = problem.design.expressions.values()
                 complete = [name for name in problem.variables if name not in problem.incomplete]
                 terms = [default_term(name, problem.source, expressions) for name in complete]
-                selection[variable] = " + ".join([quote(variable), *terms])
+                selection[variable] = " + ".join([self._selection_term(variable)[0], *terms])
         self._options["selection"] = selection
+
+    def _selection_term(self, name: str) -> tuple[str, Variable]:
+        """Return how a variable enters a selection model: a transformed outcome does so transformed."""
+        outcome = self._model.problem().outcome
+        if name in outcome.variables and outcome.name != quote(name):
+            return outcome.name, Variable(outcome.name, outcome.observed, outcome.expression.levels)
+        return quote(name), self._model.source.variable(name)
 
     def _fixed(self, point: Point) -> dict[str, Any]:
         fixed = dict(self._given)
         for (name, _), amount in zip(self._targets, point, strict=True):
-            levels = self._model.source.variable(name).levels
-            coefficient = quote(name) if levels is None else f"{quote(name)}[T.{levels[-1]}]"
+            term, column = self._selection_term(name)
+            coefficient = term if column.levels is None else f"{term}[T.{column.levels[-1]}]"
             fixed[name] = {**fixed.get(name, {}), coefficient: amount}
         return fixed
 
@@ -170,9 +185,17 @@ class Refits:
             name = f"{name}[{subgroup if self._targets[0][0] == self._targets[1][0] else variable}]"
         if self._method == "mi":
             return self._shift_axis(variable, subgroup, name, where)
-        column = self._model.source.variable(variable)
+        column = (
+            self._selection_term(variable)[1]
+            if self._method == "ml"
+            else self._model.source.variable(variable)
+        )
         sd = float(np.nanstd(column.values))
-        unit = f"per unit of {variable}" if column.levels is None else f"for {variable} = {column.levels[-1]}"
+        unit = (
+            f"per unit of {column.name}"
+            if column.levels is None
+            else f"for {column.name} = {column.levels[-1]}"
+        )
         label = f"Log-odds of being observed, {unit}{where}"
         return Axis(variable, subgroup, name, label, 0.5 / sd, MOST_TILT / sd)
 

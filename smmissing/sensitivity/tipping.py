@@ -86,12 +86,14 @@ def tipping_point(
                 "Of fitted results, tipping_point reuses only those of method='mi', as they are. Give it the "
                 "model, with method= and the options of the fit."
             )
-        source = model.analysis.layout.source
-    else:
-        source = model.source
-    if by is not None and subgroup is not None:
-        raise TypeError("Give by or subgroup, not both.")
-    targets = _read_targets(variable, subgroup if by is None else split_by(source, by))
+        model = model.shiftable
+    if by is not None:
+        if subgroup is not None:
+            raise TypeError("Give by or subgroup, not both.")
+        subgroup = split_by(
+            (model.analysis.layout if isinstance(model, ImputedResults) else model).source, by
+        )
+    targets = _read_targets(variable, subgroup)
     grids = _read_grids(grid, points, len(targets))
     refits = Refits(model, method, term, targets, options)
     surface, grids, error, notes = _trace(refits, grids, points, alpha, exact)
