@@ -1,10 +1,24 @@
 """Regression on data with missing values, in the style of statsmodels."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+from smmissing import errors
+from smmissing.errors import (
+    ConvergenceError,
+    ConvergenceWarning,
+    DataError,
+    DataWarning,
+    FormulaError,
+    IdentificationError,
+    SizeLimitError,
+    SmmissingError,
+    SmmissingWarning,
+)
 
 __version__ = "0.1.0"
 
+# Each name is imported when it is first used, so that a fit loads only what it needs.
 _HOMES = {
     "glm": "models.glm",
     "ate": "models.ate",
@@ -26,10 +40,69 @@ _HOMES = {
     "report": "reporting.report",
 }
 
+__all__ = [
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "DataError",
+    "DataWarning",
+    "FormulaError",
+    "IdentificationError",
+    "SizeLimitError",
+    "SmmissingError",
+    "SmmissingWarning",
+    "ampute",
+    "ate",
+    "bounds",
+    "compare",
+    "covariate",
+    "datasets",
+    "describe",
+    "errors",
+    "estimating_equations",
+    "gee",
+    "glm",
+    "heckman",
+    "impute",
+    "little_test",
+    "mmrm",
+    "mvn",
+    "pool",
+    "report",
+    "table",
+    "tipping_point",
+]
 
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"smmissing.{_HOMES[name]}"), name)
-    if name in ("datasets", "errors"):
-        return import_module(f"smmissing.{name}")
-    raise AttributeError(name)
+if TYPE_CHECKING:
+    from smmissing import datasets
+    from smmissing.explore.ampute import ampute
+    from smmissing.explore.describe import describe
+    from smmissing.explore.little import little_test
+    from smmissing.joint.plan import covariate
+    from smmissing.models.ate import ate
+    from smmissing.models.equations import estimating_equations
+    from smmissing.models.gee import gee
+    from smmissing.models.glm import glm
+    from smmissing.models.heckman import heckman
+    from smmissing.models.impute import impute
+    from smmissing.models.mmrm import mmrm
+    from smmissing.models.mvn import mvn
+    from smmissing.models.table import table
+    from smmissing.reporting.compare import compare
+    from smmissing.reporting.report import report
+    from smmissing.results.pool import pool
+    from smmissing.sensitivity.bounds import bounds
+    from smmissing.sensitivity.tipping import tipping_point
+else:
+
+    def __getattr__(name):
+        if name in _HOMES:
+            return getattr(import_module(f"smmissing.{_HOMES[name]}"), name)
+        if name == "datasets":
+            return import_module("smmissing.datasets")
+        raise AttributeError(
+            f"module 'smmissing' has no attribute {name!r}", name=name, obj=import_module(__name__)
+        )
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 _FINEST_LATTICE = 1e5
+# No imputation lies more than this many ranges beyond the observed values. One that did could start a
+# cascade, each variable on a log scale multiplying the excess of the one before.
+_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,11 @@ class Possible:
 
     @classmethod
     def learn(cls, observed: np.ndarray) -> Possible:
-        """Infer a sign, the bounds of a proportion, and the precision of recording."""
+        """Infer a plausible range, a sign, the bounds of a proportion, and the precision of recording."""
         low, high = observed.min(), observed.max()
-        lower = 0.0 if low >= 0 else -np.inf
-        upper = 0.0 if high <= 0 else 1.0 if low >= 0 and 0.8 < high <= 1 else np.inf
+        reach = _REACH * (high - low)
+        lower = max(low - reach, 0.0 if low >= 0 else -np.inf)
+        upper = min(high + reach, 0.0 if high <= 0 else 1.0 if low >= 0 and 0.8 < high <= 1 else np.inf)
         return cls(lower, upper, float(low), _lattice_step(np.unique(observed)))
 
     def contains(self, values: np.ndarray) -> np.ndarray:

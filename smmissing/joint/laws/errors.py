@@ -105,7 +105,8 @@ class SplineErrors:
             top = logs.max()
             masses = np.exp(logs - top)
             pieces = (weights @ self._pieces.reshape(self.size, -1)).reshape(4, -1) + self._tails
-            pieces[0] -= top + np.log(masses.sum())
+            # Weights whose tail still rises at the end of the grid cannot be normalised on it.
+            pieces[0] -= top + np.log(masses.sum()) if max(masses[0], masses[-1]) < 1e-4 else np.inf
             self._last = last = key, (pieces, masses / masses.sum())
         return last[1]
 
