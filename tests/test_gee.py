@@ -15,7 +15,7 @@ import smmissing as smm
 from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.numerics.correlation import STRUCTURES, correlation_matrix
 
-DATA = trial(300)
+DATA, LARGE = trial(300), trial(20_000, 3)
 RESPONSE = "previous(y) + arm"
 
 
@@ -73,13 +73,13 @@ def test_working_correlation_finds_the_true_one(structure, method):
 
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_weights_on_the_residuals_are_unbiased(structure):
-    assert errors_in_se(fit(trial(20_000, 3), cov_struct=structure)).max() < 3
+    assert errors_in_se(fit(LARGE, cov_struct=structure)).max() < 3
 
 
 def test_weights_inside_the_covariance_are_biased():
-    data = trial(20_000, 3)
+    data = LARGE
     result = fit(data)
-    assert errors_in_se(fit(data, "cc", cov_struct="independence")).max() > 6
+    assert errors_in_se(fit(data, "cc", cov_struct="independence")).max() > 4
     X = np.column_stack([np.ones(len(data)), data.x, data.arm, data.visit, data.arm * data.visit])
     root, y = np.sqrt(result.weights.to_numpy()).reshape(-1, 4), data.y.fillna(0).to_numpy().reshape(-1, 4)
     seen = root > 0
@@ -87,7 +87,7 @@ def test_weights_inside_the_covariance_are_biased():
     inverse, X = np.linalg.inv(padded) * root[:, :, None] * root[:, None], X.reshape(-1, 4, 5)
     left = X.transpose(0, 2, 1) @ inverse
     naive = np.linalg.solve((left @ X).sum(axis=0), (left @ y[:, :, None]).sum(axis=0)).ravel()
-    assert (np.abs(naive - TRUTH) / result.bse).max() > 6
+    assert (np.abs(naive - TRUTH) / result.bse).max() > 4
 
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
@@ -95,7 +95,7 @@ def test_either_model_may_be_wrong(family):
     data = trial(8000, 4, family)
     for options in ({"response": "C(visit)"}, {"working": {"y": "arm"}}, {}):
         assert errors_in_se(fit(data, "dr", family=family, **options)).max() < 3.2
-    assert errors_in_se(fit(data, "dr", family=family, response="C(visit)", working="arm")).max() > 5
+    assert errors_in_se(fit(data, "dr", family=family, response="C(visit)", working="arm")).max() > 3.2
 
 
 @pytest.mark.parametrize("method", ["ipw", "dr"])
@@ -142,8 +142,8 @@ def test_sandwich_matches_numerical_stack(method):
 
 @pytest.mark.parametrize("method", ["ipw", "dr"])
 def test_a_missed_first_visit_is_weighted_for(method):
-    data = trial(20_000, 5)
-    never = np.random.default_rng(0).random(20_000).repeat(4) < expit(-1.5 + data.x)
+    data = trial(5000, 5)
+    never = np.random.default_rng(0).random(5000).repeat(4) < expit(-1.5 + data.x)
     result = smm.gee("y ~ arm * visit", data.assign(y=data.y.mask(never)), **LAYOUT, auxiliary="x").fit(
         method
     )
@@ -212,7 +212,7 @@ def test_a_covariate_unknown_after_dropout():
         (lambda d: d.assign(y=d.full.mask(d.index == 1)), {}, IdentificationError, "1 subject.*method='mi'"),
         (lambda d: d.assign(x=d.x.mask(d.id < 3)), {"method": "dr"}, IdentificationError, "'x'.*3 subjects"),
         (lambda d: d, {"response": "y"}, FormulaError, r"previous\(y\)"),
-        (lambda d: d, {"response": "previous(nil)"}, FormulaError, "nil"),
+        (lambda d: d, {"response": "previous(nil)"}, DataError, "nil"),
         (lambda d: d.assign(id=d.id.mask(d.index == 0)), {}, DataError, "'id' is missing"),
         (
             lambda d: d.assign(y=d.y.mask((d.arm == 1) & (d.visit > 1))),

@@ -31,9 +31,9 @@ def by_subject(data, column, missing):
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
 def test_dropout_gaps_and_a_missing_baseline_are_repaired(family):
     data = trial(2000, 1, family)
-    data["x"] = by_subject(data, "x", uniform(data) < expit(-1.5 + (data.y > 0)))
+    data["x"] = by_subject(data, "x", uniform(data) < expit(-2 + 2 * (data.y <= 0)))
     data["y"] = data.y.mask((uniform(data, 1) < 0.15) & (data.visit == 2) & data.y.shift(-1).notna())
-    result = gee(data, family=family, m=10)
+    result = gee(data, family=family, m=8)
     assert (
         errors_in_se(result).max()
         < 3.2

@@ -71,6 +71,8 @@ class Panel:
         The rule of each column that has one.
     time : str
         The column of `source` that holds the visit.
+    notes : list of str
+        For a summary.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Panel:
         cells = {v.name: np.append(v.values, np.nan)[self.rows] for v in variables}
         self._measured = measured = outcome if len(outcome) == 1 else ()
         self._fill(cells, [v for v in variables if v.name not in measured])
+        self.notes = self._describe_filling(cells, variables, len(outcome))
         columns = {v.name: as_column(v, cells[v.name].ravel()) for v in variables}
         self.time = self.visits.name
         while self.time in columns and not isinstance(time, str):
@@ -143,6 +146,18 @@ class Panel:
                 course = _find_table(values, baseline)
                 if course is not None and course.base is not None:
                     cells[variable.name] = _filled(values, course, baseline[course.base])
+
+    def _describe_filling(
+        self, cells: dict[str, np.ndarray], variables: list[Variable], first: int
+    ) -> list[str]:
+        """Record values filled in at visits that took place. At missed visits that goes without saying."""
+        attended, notes = ~np.isnan(cells[variables[0].name]) & (self.rows >= 0), []
+        for variable in variables[first:]:
+            if count := (variable.missing[self.rows] & attended & ~np.isnan(cells[variable.name])).sum():
+                notes.append(
+                    f"In {count} rows with an outcome, {variable.name} was filled in from other rows."
+                )
+        return notes
 
     def _learn_courses(self, names: list[str]) -> None:
         """Find the rules again in the coding of `source`, which has dropped any unused level."""
@@ -201,7 +216,7 @@ class Panel:
         return pd.Series(spread, index=self.supplied.index, name=name)
 
     def full_source(self) -> Source:
-        """Return all the supplied columns in the order of the grid, with absent rows added to the frame's end.
+        """Return every supplied column in the grid's order, with absent rows added to the frame's end.
 
         An added row has each column that is constant within subjects or within visits.
         """

@@ -143,7 +143,7 @@ class Wide:
 
 
 class Lengthener:
-    """Gives long variables from completed wide ones. It holds no frame, so it is cheap to send to a worker."""
+    """Gives long variables from completed wide ones. It holds no frame, so it is cheap to pickle."""
 
     def __init__(self, courses: Mapping[str, list[Course]], known: Values, size: int) -> None:
         self._courses, self._known, self._size = courses, known, size

@@ -23,7 +23,7 @@ from smmissing.joint.shift import full_conditional
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """After dropout, subjects outside the reference `level` of the column `arm` follow it as `assume` says."""
+    """After dropout, subjects outside the reference `level` of the column `arm` follow it by `assume`."""
 
     assume: str
     arm: str

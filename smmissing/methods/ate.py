@@ -139,7 +139,7 @@ def _fit(
         _describe(model, problem, estimator, method, imputes),
     )
     df = np.inf if problem.groups is None else float(problem.groups.max())
-    arguments = {"estimator": estimator, "source": source, "model": model}
+    arguments: dict[str, Any] = {"estimator": estimator, "source": source, "model": model}
     if planned is not None:
         description = replace(description, notes=planned.notes)
         parts = planned.plan, estimator, names, min(df, problem.nobs - 2), description
@@ -168,8 +168,8 @@ def _with_response(model: ATE, response: str | None) -> tuple[Problem, Design | 
     for name in read:
         if name in problem.outcome.variables and name not in problem.design.variables:
             raise FormulaError(
-                f"The response model reads the outcome's column {name!r}. Remove it; to let missingness depend on "
-                "the outcome, use delta=."
+                f"The response model reads the outcome's column {name!r}. Remove it; to let missingness "
+                "depend on the outcome, use delta=."
             )
     auxiliary = tuple(
         name for name in dict.fromkeys(problem.auxiliary + read) if name not in problem.variables
@@ -201,7 +201,7 @@ def _default_response(model: ATE, problem: Problem) -> Design:
 
 
 def _plan(model: ATE, problem: Problem, models: Models) -> AnalysisPlan:
-    """Return a chain of the confounders, the treatment given them, and the outcome given both and their product."""
+    """Return a chain of the confounders, the treatment, and the outcome given both and their product."""
     source, treatment = problem.source, model.treatment
     terms = [term.factors for term in problem.design.terms]
     crossed = _crossed(model, terms)

@@ -88,8 +88,8 @@ def require_dropout_only(panel: Panel, problem: Problem, method: str) -> np.ndar
     returns = (seen[:, 1:] & ~seen[:, :-1]).any(axis=1)
     if returns.any():
         raise IdentificationError(
-            f"{panel.name_subjects(returns)} missed a visit and had {problem.outcome.name!r} observed at a later "
-            f"one. method={method!r} needs monotone dropout. Use method='mi', which allows any pattern."
+            f"{panel.name_subjects(returns)} missed a visit and had {problem.outcome.name!r} observed at a "
+            f"later one. method={method!r} needs monotone dropout. Use method='mi', which allows any pattern."
         )
     needed = seen | (np.arange(panel.n_visits) == 0)
     for name in problem.design.variables:
@@ -97,7 +97,8 @@ def require_dropout_only(panel: Panel, problem: Problem, method: str) -> np.ndar
         if gaps.any():
             raise IdentificationError(
                 f"The covariate {name!r} is missing for {panel.name_subjects(gaps.any(axis=1))}, and "
-                f"method={method!r} weights only for missed visits. Use method='mi', which imputes covariates."
+                f"method={method!r} weights only for missed visits. Use method='mi', which imputes "
+                "covariates."
             )
     return seen
 

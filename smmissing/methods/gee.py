@@ -38,8 +38,9 @@ def require_structure_possible(structure: str, visits: Visits) -> None:
         visits.require_order("The AR(1) working correlation")
     if structure == "unstructured" and len(visits.labels) > MOST_UNSTRUCTURED_VISITS:
         raise SizeLimitError(
-            f"time {visits.name!r} has {len(visits.labels):,} distinct values, and the limit for an unstructured "
-            f"correlation is {MOST_UNSTRUCTURED_VISITS}. Give the scheduled visit, or use 'exchangeable'."
+            f"time {visits.name!r} has {len(visits.labels):,} distinct values, and the limit for an "
+            f"unstructured correlation is {MOST_UNSTRUCTURED_VISITS}. Give the scheduled visit, or use "
+            "'exchangeable'."
         )
 
 
@@ -197,8 +198,8 @@ def _require_covariates_known(panel: Panel, problem: Problem, purpose: str) -> N
     for name in problem.design.variables:
         if (unknown := panel.source.variable(name).missing).any():
             raise IdentificationError(
-                f"{purpose} needs the covariates of missed visits too, but {name!r} varies over visits and is "
-                f"unknown in {panel.source.name_rows(unknown)}. Use method='mi', or method='ipw' with "
+                f"{purpose} needs the covariates of missed visits too, but {name!r} varies over visits and "
+                f"is unknown in {panel.source.name_rows(unknown)}. Use method='mi', or method='ipw' with "
                 "cov_struct='independence'."
             )
 
@@ -259,7 +260,7 @@ def _results(
         cov_type=f"cluster {cov_type}",
         helpers={**{staying.step.name: staying.text for staying in dropout.models}, **helpers},
         assumption=assumption if dropout.models else "None: no visit is missed.",
-        notes=dropout.notes,
+        notes=[*panel.notes, *dropout.notes],
         statistics=weighting.statistics,
     )
     df = panel.n_subjects - 1 if cov_type == "HC3" else np.inf

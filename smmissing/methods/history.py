@@ -61,8 +61,8 @@ def find_histories(
             known, text = design.matrix(), readable(right_hand_side(design))
         if count <= _independent(known).shape[1]:
             raise IdentificationError(
-                f"Only {count} subjects have the outcome at {panel.name_visit(visit)}, too few for its working "
-                "model. Give fewer terms in working=, drop or merge the visit, or use method='ipw'."
+                f"Only {count} subjects have the outcome at {panel.name_visit(visit)}, too few for its "
+                "working model. Give fewer terms in working=, drop or merge the visit, or use method='ipw'."
             )
         columns[visit] = history = np.zeros((panel.n_subjects, known.shape[1]))
         history[at_risk] = known
@@ -76,7 +76,7 @@ def _independent(columns: np.ndarray) -> np.ndarray:
 
 
 class _Default:
-    """The default predictors. With normal outcomes they contain the analysis model, whatever the covariance."""
+    """The default predictors. For normal outcomes they contain the analysis model."""
 
     def __init__(self, panel: Panel, problem: Problem, family: Family) -> None:
         shape, expressions = (*panel.rows.shape, -1), problem.design.expressions.values()
@@ -95,7 +95,7 @@ class _Default:
             self._fixed = _independent(np.column_stack([self._fixed, self._design[:, visit]]))
 
     def at(self, visit: int, at_risk: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-        """Return the predictors of the subjects at risk, and how many earlier visits `count` subjects allow."""
+        """Return the predictors of the subjects at risk, and the lags that `count` subjects allow."""
         room, rows = count / _SUBJECTS_PER_COEFFICIENT, np.flatnonzero(at_risk)
         parts = [self._fixed[rows]]
         if self._fixed.shape[1] > room:

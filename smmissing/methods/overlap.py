@@ -14,13 +14,13 @@ from smmissing.numerics.scaling import column_names
 def judge_separation(
     step: Step, names: Sequence[str], count: int, size: int, fault: str, remedy: str
 ) -> list[str]:
-    """Refuse a model that sets apart `count` of `size` rows with no counterpart, or else describe its repair."""
+    """Refuse a model that sets apart `count` of `size` rows with no counterpart, or else note any repair."""
     columns = column_names(step.separating, names)
     # A handful of rows can be separated by chance, and cannot move an estimate far.
     if count > max(5, np.sqrt(size) / 4, min(len(names) / 2, 20)):
         raise IdentificationError(
-            f"Positivity fails: the values of {columns} single out {count} rows {fault}, so no weight can stand "
-            f"for them. Merge or drop the term, {remedy}."
+            f"Positivity fails: the values of {columns} single out {count} rows {fault}, so no weight can "
+            f"stand for them. Merge or drop the term, {remedy}."
         )
     notes = []
     if step.certain:
@@ -33,13 +33,13 @@ def judge_separation(
 
 
 def judge_positivity(probability: np.ndarray, event: str, given: Sequence[str], remedy: str) -> list[str]:
-    """Refuse probabilities of `event` so small that over root n rows have no counterpart. Note half as many."""
+    """Refuse probabilities of `event` that leave over root n rows with no counterpart. Note half as many."""
     count, limit = count_unrepresented(probability), max(5, np.sqrt(len(probability)))
     if count <= max(5, limit / 2):
         return []
     fact = (
-        f"{count} rows have a fitted probability of at most {np.sort(probability)[count - 1]:.2g} of {event}, "
-        f"given {', '.join(given)}, so no weighted row stands for them."
+        f"{count} rows have a fitted probability of at most {np.sort(probability)[count - 1]:.2g} of "
+        f"{event}, given {', '.join(given)}, so no weighted row stands for them."
     )
     if count > limit:
         raise IdentificationError(f"Positivity fails: {fact} Simplify the model, {remedy}.")
@@ -54,9 +54,9 @@ def find_cap(weights: np.ndarray, truncate: float | None) -> tuple[float, list[s
     if truncate is None:
         if weights.max() > max(len(weights), 100):
             raise IdentificationError(
-                f"One row has a weight of {weights.max():.3g}, more than the {len(weights)} units in the data, so "
-                "it alone would decide the estimate. Its value is far out in the weight model: transform that "
-                "term, simplify the model, or use truncate=."
+                f"One row has a weight of {weights.max():.3g}, more than the {len(weights)} units in the "
+                "data, so it alone would decide the estimate. Its value is far out in the weight model: "
+                "transform that term, simplify the model, or use truncate=."
             )
         return np.inf, []
     if not truncate > 0.5:

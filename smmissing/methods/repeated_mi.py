@@ -143,8 +143,8 @@ def _read_reference(
     cells, variable = panel.cells(arm), panel.source.variable(arm)
     if (unsteady := (cells != cells[:, :1]).any(axis=1)).any():
         raise DataError(
-            f"The arm {arm!r} is missing or changes for {panel.name_subjects(unsteady)}. Give the arm to which "
-            "each subject was assigned."
+            f"The arm {arm!r} is missing or changes for {panel.name_subjects(unsteady)}. Give the arm to "
+            "which each subject was assigned."
         )
     codes = np.unique(cells[:, 0])
     levels = list(variable.levels or codes.tolist())
@@ -164,7 +164,7 @@ class _Imputer:
         if chosen is not None:
             panel.visits.require_order(f"assume={assume!r}")
         require_identified(problem)
-        self.planned = planned = plan_repeated(panel, problem, models, chosen and chosen.arm)
+        self.planned = planned = plan_repeated(panel, problem, models, None if chosen is None else chosen.arm)
         wide, seen = planned.wide, ~np.isnan(problem.outcome.observed).reshape(panel.rows.shape)
         if planned.hidden is None:
             seen = ~np.isnan(panel.cells(planned.outcome))
@@ -193,6 +193,7 @@ class _Imputer:
             spread,
             {column: problem.family},
             hidden,
+            original=self.data.model.polars_frame if (panel.rows >= 0).all() else None,
             grid=Layout(panel.source, hidden=hidden, columns=problem.variables + problem.auxiliary),
             lengthen=wide.lengthener(wide.courses),
         )
@@ -206,14 +207,13 @@ class _Imputer:
             nobs_complete=int(data.available.sum()),
             clusters=None,
             assumption=self.assumption,
-            notes=self.planned.notes,
+            notes=[*panel.notes, *self.planned.notes],
             statistics={"Subjects": panel.n_subjects, "Visits": panel.n_visits},
             **fields,
         )
-        parts = self.plan, analyse, problem.design.names, panel.n_subjects - 1, description
-        return pool_imputations(
-            *parts, layout=self._layout(self.planned), **data.result_arguments(problem), **options
-        )
+        options |= {"layout": self._layout(self.planned), **data.result_arguments(problem)}
+        df = panel.n_subjects - 1
+        return pool_imputations(self.plan, analyse, problem.design.names, df, description, **options)
 
 
 def fit_gee(

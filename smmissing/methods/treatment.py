@@ -78,7 +78,7 @@ class EffectFit:
         return self.estimate(values, self.weigh(values))
 
     def _outcome(self, values: Values) -> np.ndarray:
-        if self.response_model is None and self.outcome_target in values:
+        if self.response_model is None and self.outcome_target and self.outcome_target in values:
             return values[self.outcome_target]
         return (
             self.outcome.observed if self.response_model is not None else self.outcome.values(values=values)
@@ -153,8 +153,8 @@ class EffectFit:
         )
         if model.fit.df_resid < 1:
             raise IdentificationError(
-                f"The outcome model has {len(design.names)} coefficients, but {self.outcome.name!r} is observed in "
-                f"only {len(rows)} {label} rows. Use fewer terms, or method='ipw'."
+                f"The outcome model has {len(design.names)} coefficients, but {self.outcome.name!r} is "
+                f"observed in only {len(rows)} {label} rows. Use fewer terms, or method='ipw'."
             )
         if model.was_separated:
             notes.append(

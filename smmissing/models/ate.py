@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.data.arguments import read_groups, read_names, read_weights
+from smmissing.data.completion import polars_frame
 from smmissing.data.design import Design, TermCode, parse_formula
 from smmissing.data.expression import Expression
 from smmissing.data.outcome import Outcome, compile_formula, require_in_range
@@ -48,6 +49,7 @@ class ATE:
         groups: Any = None,
     ) -> None:
         source, self.family = Source(data), resolve_family(family)
+        self.polars_frame = polars_frame(data)
         self.outcome_formula, self.treatment_formula = outcome_formula, treatment_formula
         outcome, written = compile_formula(outcome_formula, source)
         require_in_range(outcome, self.family, source)
@@ -86,8 +88,9 @@ class ATE:
                 values = self.problem.source.variable(name).values[self.treatment.observed == arm]
                 if np.ptp(values) > 0:
                     raise FormulaError(
-                        f"The outcome formula reads {name!r}, which defines the treatment {self.treatment.name!r} "
-                        "and varies within an arm. Remove it: the outcome model is fitted in each arm."
+                        f"The outcome formula reads {name!r}, which defines the treatment "
+                        f"{self.treatment.name!r} and varies within an arm. Remove it: the outcome model is "
+                        "fitted in each arm."
                     )
                 setting[name] = values[0]
         return settings

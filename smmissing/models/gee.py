@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smmissing.data.arguments import read_names
+from smmissing.data.completion import polars_frame
 from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.outcome import compile_formula, require_in_range
 from smmissing.data.source import Source
@@ -39,6 +40,7 @@ class GEE:
         offset: Any = None,
         exposure: Any = None,
     ) -> None:
+        self.polars_frame = polars_frame(data)
         source = Source(data)
         self.formula, self.family, self.cov_struct = formula, resolve_family(family), _structure(cov_struct)
         outcome, self.design = compile_formula(formula, source)
@@ -54,8 +56,8 @@ class GEE:
 
     def __repr__(self) -> str:
         return (
-            f"<smmissing GEE {self.formula!r}, {self.family.name} family, {self.cov_struct} working correlation; "
-            f"{len(self.data.source)} rows, {self.data.available.sum()} complete>"
+            f"<smmissing GEE {self.formula!r}, {self.family.name} family, {self.cov_struct} working "
+            f"correlation; {len(self.data.source)} rows, {self.data.available.sum()} complete>"
         )
 
     def fit(self, method: str = "mi", **options: Any) -> Any:

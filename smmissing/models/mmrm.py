@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.data.arguments import read_names
+from smmissing.data.completion import polars_frame
 from smmissing.data.design import parse_formula
 from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.outcome import compile_formula
@@ -46,6 +47,7 @@ class MMRM:
         self, formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
     ) -> None:
         self.formula, self.source, self.groups, self.time = formula, Source(data), groups, time
+        self.polars_frame = polars_frame(data)
         source = self.source
         outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
         measured = ~source.any_missing(outcome_columns)

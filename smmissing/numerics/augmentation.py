@@ -1,8 +1,8 @@
 """Doubly robust outcomes under dropout, from a sequence of regressions (Bang and Robins 2005).
 
 For the outcome at visit t, let m[k] be its expectation given what was known just before visit k, and m[t + 1]
-the outcome itself. Each m[k] is the regression of m[k + 1] among the subjects seen at visit k. With W[k] their
-weights, the augmented outcome is ``m[0] + sum of W[k] (m[k + 1] - m[k])``.
+the outcome itself. Each m[k] is the regression of m[k + 1] among the subjects seen at visit k. With W[k]
+their weights, the augmented outcome is ``m[0] + sum of W[k] (m[k + 1] - m[k])``.
 """
 
 from __future__ import annotations

@@ -57,7 +57,7 @@ class GEEFit:
         jacobian: Mapping[str, np.ndarray] | None = None,
         correction: np.ndarray | float = 0.0,
     ) -> np.ndarray:
-        """The covariance of `params`, given the `others` in the stack and these equations' `jacobian` in them.
+        """The covariance of `params`, given the `others` in the stack and the `jacobian` in them.
 
         `correction` is added to the scores, for parameters whose influence is already known.
         """

@@ -1,8 +1,8 @@
 """The means of two potential outcomes, by weighting and by augmented weighting, with their stacked sandwich.
 
-Each arm solves ``sum(s (w (y - m) + g (m - mean))) = 0``. Here s is the sampling weight, w the inverse-probability
-weight, and g marks the target population. The prediction m is zero for Horvitz and Thompson's estimator, the mean
-itself for normalised weights, and the arm's outcome model for the augmented estimator.
+Each arm solves ``sum(s (w (y - m) + g (m - mean))) = 0``. Here s is the sampling weight, w the
+inverse-probability weight, and g marks the target population. The prediction m is zero for Horvitz and
+Thompson's estimator, the mean itself for normalised weights, and otherwise the arm's outcome model.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class ArmWeights:
         seen: np.ndarray,
         response: Step | None,
     ) -> ArmWeights:
-        """`control` models being untreated, on the whitened design `basis`; `response` models being `seen`."""
+        """`control` models being untreated, on the whitened design `basis`; `response`, being `seen`."""
         p, is_treated, values = control.probability, treated[control.rows], np.ones(len(treated))
         if on_treated:
             # A control who is like no treated row stands for none.

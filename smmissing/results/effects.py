@@ -29,6 +29,8 @@ class EffectResults(Results):
     Diagnostics are computed when asked for. With imputation they describe the first completed data set.
     """
 
+    model: Any
+
     def __init__(self, *arguments: Any, estimator: Any, source: Source, **rest: Any) -> None:
         super().__init__(*arguments, **rest)
         self._estimator, self._source = estimator, source
@@ -93,7 +95,7 @@ class EffectResults(Results):
 
     @property
     def weights(self) -> pd.Series:
-        """Each row's inverse-probability weight, and zero if it lacks the outcome. No sampling weight is in it."""
+        """Each row's inverse-probability weight, less any sampling weight; zero if it lacks the outcome."""
         return self._source.to_series(self._weigh()[1], "weight", fill=0.0)
 
     @property

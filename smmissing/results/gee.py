@@ -42,6 +42,8 @@ class GEEResults(Results):
 class PooledGEEResults(ImputedResults):
     """GEE estimates pooled over imputations."""
 
+    model: Any
+
     def __init__(self, *arguments: Any, visits: Sequence[Any], **rest: Any) -> None:
         super().__init__(*arguments, **rest)
         self._visits = list(visits)
@@ -83,7 +85,7 @@ class DropoutWeighting(Weighting):
 
 
 class WeightedGEEResults(GEEResults, WeightedResults):
-    """GEE estimates with their dropout weights. ``response_results`` is a dict if a first visit was missed."""
+    """GEE estimates with dropout weights. ``response_results`` is a dict if a first visit was missed."""
 
     _weighting: DropoutWeighting
 
