@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -26,10 +27,8 @@ def data():
 )
 def test_it_agrees_with_the_sandwich(data, method, groups):
     model = smm.glm("y ~ x + z", data, groups=groups)
-    plain, result = (
-        model.fit(method),
-        model.fit(method, cov_type="bootstrap", resamples=150, rng=0),
-    )
+    fit = partial(model.fit, method, **({"models": {"x": "z"}} if method == "ml" else {}))
+    plain, result = fit(), fit(cov_type="bootstrap", resamples=150, rng=0)
     assert result.params.equals(plain.params) and type(result) is type(plain)
     np.testing.assert_allclose(result.bse, plain.bse, rtol=0.2)
     np.testing.assert_allclose(result.bse, result.replicates.std(), rtol=0.01)

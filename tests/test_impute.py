@@ -263,6 +263,12 @@ def test_failed_analyses_are_counted():
         )
 
 
+def test_the_summary_says_when_m_stopped_at_its_limit(monkeypatch):
+    monkeypatch.setattr("smmissing.methods.imputed.MONTE_CARLO_TARGET", 0.001)
+    result = smm.glm("x ~ y", linear(60)[1]).fit(rng=0)
+    assert result.m == 200 and "automatic limit of 200" in " ".join(result.description.notes)
+
+
 def test_bad_requests():
     data = linear(60)[1]
     with pytest.raises(TypeError, match="needs a formula"):

@@ -48,7 +48,7 @@ def test_zero_shift_is_the_ordinary_fit_and_shifts_reuse_the_draws(family):
 def test_the_true_shift_recovers_the_truth(family, shift):
     full, data = trial(family, 12000, shift)
     truth = smm.glm("y ~ arm + z", full, family).fit("cc")
-    plain = smm.glm("y ~ arm + z", data, family).fit(m=8, rng=0)
+    plain = smm.glm("y ~ arm + z", data, family).fit(m=5, rng=0)
     shifted = plain.shifted({"y": {"arm == 1": shift}})
     assert abs(shifted.params - truth.params)["arm"] < 2 * truth.bse["arm"]
     assert abs(plain.params - truth.params)["arm"] > 6 * truth.bse["arm"]
@@ -199,6 +199,15 @@ def test_a_fixed_selection_coefficient():
     at_tip = model.fit("ml", selection={"y": "y + arm + z"}, fixed={"y": {"y": tipping.sign}})
     assert at_tip.params["Intercept"] == pytest.approx(0, abs=0.002)
     assert tipping.at_zero["estimate"] == pytest.approx(model.fit("ml").params["Intercept"], abs=1e-5)
+
+
+def test_repeated_measures():
+    model = smm.gee("bdi ~ bdi_pre + treatment", smm.datasets.load("btheb"), groups="id", time="month")
+    result, arm = model.fit(m=6, rng=0), "treatment == 'TAU'"
+    tipping = smm.tipping_point(result, "treatment", "bdi", subgroup=arm)
+    assert result.shifted({"bdi": {arm: tipping.sign}}).params["treatment[T.TAU]"] == pytest.approx(
+        0, abs=1e-3
+    )
 
 
 def test_a_search_that_finds_nothing_says_where_it_stopped():

@@ -28,6 +28,7 @@ def decode_cells(source: Source, values: Values) -> Cells:
             imputed[known],
             source.column(name).dtype,
         )
+        dtype = dtype.subtype if isinstance(dtype, pd.SparseDtype) else dtype
         if variable.levels is not None:
             labels = np.empty(len(variable.levels), dtype=object)
             labels[:] = variable.levels

@@ -58,7 +58,7 @@ def _why_unusable(source: Source, name: str) -> str | None:
     kind = types.infer_dtype(column)
     if kind in _TEMPORAL or column.dtype.kind in "mM":
         return "dates or times (make them numbers to use them)"
-    if kind in ("complex", "bytes") or not column.head(100).map(types.is_hashable).all():
+    if kind in ("complex", "bytes") or not all(map(types.is_hashable, column.head(100))):
         return "neither numbers nor levels"
     if not types.is_numeric_dtype(column.dtype) and not isinstance(column.dtype, pd.CategoricalDtype):
         # Reading an identifier as a variable would be slow, and might warn of its spellings.

@@ -12,6 +12,7 @@ from smmissing.data.columns import Variable
 from smmissing.data.completion import Cells, decode_cells
 from smmissing.data.problem import Problem
 from smmissing.data.source import Source
+from smmissing.errors import IdentificationError
 from smmissing.methods.common import covariance_name, describe, result_arguments
 from smmissing.methods.identification import require_identified
 from smmissing.methods.mi import CompletedFit, complete_data_df
@@ -50,7 +51,7 @@ def impute_once(
     else:
         typical = [c.rarest_first[-1] if c.n_levels else c.values[c.observed].mean() for c in columns]
         cells = [np.full(len(c.missing), float(value)) for c, value in zip(columns, typical, strict=True)]
-    if method == "regression":
+    if method == "regression" and columns:
         cells = _predictions(Frame(columns, cells))
     filled = {
         variable.name: imputed if distinct is None else distinct[imputed.astype(np.intp)]
@@ -87,9 +88,12 @@ def _fit(method: str, problem: Problem, cov_type: str, rng: Any = None) -> Resul
     analyse, source = CompletedFit.of(problem, None, cov_type), problem.source
     require_identified(problem)
     variables = [source.variable(name) for name in problem.variables + problem.auxiliary]
-    variables = [
-        v for v in variables if v.name in problem.variables or np.nanmin(v.values) < np.nanmax(v.values)
-    ]
+    for name in problem.incomplete:
+        if np.nanmin(seen := source.variable(name).values) == np.nanmax(seen):
+            raise IdentificationError(
+                f"{name!r} has one value wherever it is observed. Remove it from the model."
+            )
+    variables = [v for v in variables if np.nanmin(v.values) < np.nanmax(v.values)]
     # A column behind a two-valued outcome, as in I(status == 2), has no meaningful mean.
     nominal = {*problem.design.nominal, *problem.outcome.variables * (problem.outcome.event is not None)}
     cells, provenance = impute_once(method, variables, nominal, rng)

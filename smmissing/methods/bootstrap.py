@@ -137,12 +137,12 @@ def _run_batch(
 ) -> list[np.ndarray | str]:
     """Return the estimates from each of `count` resamples, or the reason why there are none."""
     outputs: list[np.ndarray | str] = []
-    for stream in rng.spawn(count):
+    for _ in range(count):
         try:
             # The fit to the whole data has given whatever warning applies.
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore", SmmissingWarning)
-                params = replicate(*units.draw(stream), stream)
+                params = replicate(*units.draw(rng), rng)
             outputs.append(params if np.isfinite(params).all() else "An estimate was not finite.")
         except (SmmissingError, np.linalg.LinAlgError) as error:
             outputs.append(str(error))
@@ -221,6 +221,7 @@ def _with_replicates(result: Any, replicates: np.ndarray, units: Units, seed: in
             estimates, given, model=result.model, terms=result.terms, predictor=result.predictor
         )
         changed.imputations, changed.analysis = result.imputations, result.analysis
+        changed.analyses, changed.departure = result.analyses, result.departure
         statistics = {"Resamples": len(replicates), "Imputations of each": IMPUTATIONS_EACH}
         index = pd.MultiIndex.from_product(map(range, replicates.shape[:2]), names=["resample", "imputation"])
     changed.estimates, changed.replicates = (

@@ -140,7 +140,7 @@ def _without_formula(
             f"{', '.join(fixed)}."
         )
     if method != "pmm":
-        cells, provenance = impute_once(method, varying or constant, (), rng)
+        cells, provenance = impute_once(method, varying, (), rng)
         draws = [cells]
     elif any(v.missing.any() for v in varying):
         draws, provenance = impute_pmm(source, varying, m, rng, n_jobs, progress)

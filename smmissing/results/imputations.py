@@ -225,7 +225,7 @@ class Imputations(Sequence[pd.DataFrame]):
 
     @property
     def rhat(self) -> pd.Series:
-        """The R-hat of each trace; NaN for one that never moves. Short traces reach 1.2 by chance."""
+        """The R-hat of each trace; NaN for one that never moves. Short traces reach 1.4 by chance."""
         from smmissing.numerics.mixing import diagnose
 
         return pd.Series(diagnose(self._trace_array()).rhat, list(self.provenance.trace_names), name="rhat")

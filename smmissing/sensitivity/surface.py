@@ -32,7 +32,7 @@ class Inference(NamedTuple):
             return cls(effect, np.sqrt(variance), 1 / np.clip((spread / variance) ** 2 + rest, 0, 1))
 
     def half_width(self, alpha: float) -> np.ndarray:
-        return critical_value(alpha, self.df) * self.error
+        return critical_value(alpha, np.ravel(self.df)).reshape(np.shape(self.df)) * self.error
 
     def margin(self, alpha: float) -> np.ndarray:
         """How far the interval is from the null value: positive when it excludes it."""
