@@ -136,22 +136,33 @@ def _notes(found: Missingness) -> list[str]:
     return notes + found.remarks
 
 
+def count_tables(found: Missingness) -> list[Table]:
+    """The missing values by variable and by pattern."""
+    variables = _with_percent(found.variables.loc[found.incomplete[::-1]])
+    return [Table(variables, "Incomplete variables"), _patterns(found)] if found.incomplete else []
+
+
+def visit_tables(found: Missingness) -> list[Table]:
+    """The missing values of long data, by visit and by subject."""
+    tables = []
+    if found.visits is not None and found.visits.shape[1]:
+        tables.append(Table(found.visits.T.map(_percent), f"Missing (%) by {found.visits.index.name}"))
+    if found.follow_up is not None:
+        tables.append(Table(found.follow_up, "Subjects by follow-up"))
+    return tables
+
+
 def summarise(found: Missingness) -> Summary:
     """Every table of a description, with the long ones cut to their first rows."""
     tables = [Table(_overview(found).to_frame(), header=False)]
     if found.incomplete:
         tables += [
-            Table(_with_percent(found.variables.loc[found.incomplete[::-1]]), "Incomplete variables"),
+            *count_tables(found),
             Table(_with_percent(found.rows), "Rows by number of missing values"),
-            _patterns(found),
             *([_coverage(found)] if len(found.incomplete) > 1 else []),
             comparison_table(found.comparison),
             _auxiliaries(found),
         ]
     if found.by_group:
         tables += _by_group(found)
-    if found.visits is not None and found.visits.shape[1]:
-        tables.append(Table(found.visits.T.map(_percent), f"Missing (%) by {found.visits.index.name}"))
-    if found.follow_up is not None:
-        tables.append(Table(found.follow_up, "Subjects by follow-up"))
-    return Summary("Missing values", tables, _notes(found))
+    return Summary("Missing values", tables + visit_tables(found), _notes(found))

@@ -26,8 +26,8 @@ class Heckman:
     Attributes
     ----------
     selectors, selected, usable, weights, groups : ndarray
-        On the rows of the selection equation. `usable` marks the selected rows that have the whole outcome
-        equation; `outcome` and `design` hold those alone.
+        On the rows of the selection equation, which `used` marks. `usable` marks the selected rows that have
+        the whole outcome equation; `outcome` and `design` hold those alone.
     """
 
     methods = METHODS
@@ -61,6 +61,7 @@ class Heckman:
             source, partial, outcome_columns + covariates, "used in the selection equation only"
         )
         self.selected, self.usable, self.nobs = selected[used] == 1, usable[used], int(used.sum())
+        self.used = used
         self._require_both_kinds(source, predictors, ~used & counted & (selected == 0))
 
         self.selection_design = Design(terms, restrict(source, used, predictors))

@@ -92,7 +92,7 @@ class MVN:
     methods = METHODS
 
     def __init__(self, data: Any, columns: str | Sequence[str] | None = None) -> None:
-        source = Source(data)
+        self.source = source = Source(data)
         self.columns = list(
             read_names(source, source.frame.columns if columns is None else columns, "columns")
         )

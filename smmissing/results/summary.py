@@ -15,6 +15,8 @@ from smmissing.results.formats import escape_csv, escape_latex, escape_markdown,
 from smmissing.results.records import Table
 
 _LINES_PER_PAGE = 40
+# With the characters that fit in a line. Scaling a box exactly would need the graphicx package.
+_TYPE_SIZES = (("", 78), (r"\footnotesize", 85), (r"\scriptsize\setlength{\tabcolsep}{3pt}", 96))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class _Grid:
         if not table.header:
             return cls(table.title, lines, False, right, set(table.rules))
         return cls(table.title, [labels, *lines], True, right, {1, *(row + 1 for row in table.rules)})
+
+    def type_size(self) -> str:
+        """The LaTeX size at which the table fits the text of a standard article, or else the least."""
+        width = sum(max(map(len, column)) + 2 for column in zip(*self.lines, strict=True))
+        return next(
+            (size for size, most in _TYPE_SIZES if width <= most), r"\tiny\setlength{\tabcolsep}{2pt}"
+        )
 
     def padded(self) -> list[str]:
         widths = [max(map(len, column)) for column in zip(*self.lines, strict=True)]
@@ -132,7 +141,7 @@ class Summary(summary2.Summary):
             if grid.title:
                 out.append(rf"{escape_latex(grid.title)}\par\smallskip")
             columns = "".join("r" if right else "l" for right in grid.right_aligned)
-            out += [rf"\makebox[\linewidth]{{\begin{{tabular}}{{{columns}}}", r"\hline"]
+            out += [rf"\makebox[\linewidth]{{{grid.type_size()}\begin{{tabular}}{{{columns}}}", r"\hline"]
             for number, line in enumerate(grid.lines):
                 row = " & ".join(map(escape_latex, line)) + r" \\"
                 out += [r"\hline", row] if number in grid.rules else [row]
