@@ -129,6 +129,9 @@ def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
     node = Node(
         start.outcome, terms, problem.family, False, bool(is_open), bool(is_open), bounds, problem.offset
     )
+    # Random intercepts on another scale than the family's could not be used to impute the outcome.
+    if is_open and plan.nodes and (problem.groups is None or not np.isnan(problem.outcome.observed).any()):
+        node = replace(node, may_leave_family=True)
     return replace(start, plan=plan.then(node), notes=notes)
 
 

@@ -14,7 +14,7 @@ from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.columns import Columns
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import FOR_CATEGORIES, LAWS, Target
+from smmissing.joint.laws.catalogue import FOR_CATEGORIES, LAWS, Target, outside_family
 from smmissing.joint.laws.family import law_of_family
 from smmissing.joint.plan import Node, Plan
 from smmissing.joint.possible import Possible
@@ -142,6 +142,8 @@ class Builder:
     def _first_law(self, node: Node) -> Law:
         target = self.targets[node.name]
         if not isinstance(node.law, str):
+            if node.may_leave_family and (law := outside_family(target, node.law, node.offset is not None)):
+                return law
             return law_of_family(
                 node.law, target.observed, centred=() in node.terms, adaptive=node.may_change_law
             )
@@ -198,9 +200,11 @@ class Builder:
                 f"{node.name!r} lies outside its bounds {node.bounds} in {self.plan.source.name_rows(outside)}. "
                 "Widen the bounds, or correct these values."
             )
-        if law.support is not None:
+        if law.support is not None and isinstance(node.law, str):
             return Possible()
         learned = Possible.learn(target.observed)
+        if len(np.unique(target.observed)) == 2:
+            learned = replace(learned, lower=target.observed.min(), upper=target.observed.max())
         if node.law == "plain":
             # The user asked for the plain model, which coarse rounding or an unstated bound would change.
             learned = Possible(

@@ -231,6 +231,7 @@ class Chooser:
         return fitted
 
     def _with_dispersion(self, fitted: Fitted, law: FamilyLaw) -> Fitted:
+        """Replace a Poisson law that the counts do not follow."""
         family, cases = law.family, fitted.cases
         if family.name != "poisson" or isinstance(law, QuasiLaw):
             return fitted
@@ -238,12 +239,18 @@ class Chooser:
         excess = misfit.dispersion_excess((cases.y - mean) / np.sqrt(mean), cases.weights)
         if not excess:
             return fitted
-        observed = self._builder.targets[self._node.name].observed
-        if excess < 0:
-            return self.with_law(fitted, QuasiLaw(family, observed))
-        return self.with_law(
-            fitted, FamilyLaw(replace(resolve_family("negative_binomial"), link=family.link), observed)
-        )
+        target = self._builder.targets[self._node.name]
+        overdispersed = replace(resolve_family("negative_binomial"), link=family.link)
+        wider = QuasiLaw(family, target.observed) if excess < 0 else FamilyLaw(overdispersed, target.observed)
+        fitted = self.with_law(fitted, wider)
+        if not self._node.may_leave_family or self._node.offset is not None:
+            return fitted
+        counts = tilted(target)
+        free_form = self.enriched(self.fit(self._builder.factor(self._node, fitted.factor.columns, counts)))
+        # A cell's probability is shared among the counts in it.
+        widths = np.diff(counts.cells.edges, append=target.observed.max() + 1)
+        sharing = np.log(widths[counts.cells.locate(cases.y)]) @ cases.weights
+        return free_form if excess < 0 or free_form.merit - sharing > fitted.merit else fitted
 
     def contest(self, first: Factor) -> Fitted:
         """Return the best law for a continuous covariate, over its scales, terms, errors and spread."""

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtri
 
-from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
+from smmissing.joint.laws.family import FamilyLaw, law_of_family
 from smmissing.joint.laws.location import Location
 from smmissing.joint.parameters import Block
 from smmissing.joint.possible import Possible
 from smmissing.joint.regression import Cases, Prior, Regression
+from smmissing.numerics.families import Family
 
 _NORMAL_POOL = ndtri((np.arange(1000) + 0.5) / 1000)
 
@@ -38,65 +39,66 @@ def draw_outcome(block: Block, rng: np.random.Generator) -> tuple[np.ndarray, np
     are drawn by a Bayesian bootstrap of the analysis equations, and errors come from the observed rows.
     """
     law, rows, possible = block.law, block.factor.missing_rows, block.factor.possible
-    if isinstance(law, Location) and law.is_plain:
+    family = block.factor.family
+    assert family is not None
+    if family.linear and isinstance(law, Location) and law.is_plain:
         mean, spread = law.scale.backward(block.eta[0, rows]), law.unit * np.exp(block.shape[0])
         return _possible_draws(mean, np.full(len(rows), spread), _NORMAL_POOL, possible, rng), mean
-    if isinstance(law, FamilyLaw) and law.support is not None:
+    if family.name == "binomial" and type(law) is FamilyLaw:
         mean = law.family.mean(law.at(block.eta[:, rows], block.shape)[1])
         return (rng.random(len(rows)) < mean) * 1.0, mean
-    mean, spread, pool = _bootstrap(block, rng)
-    if isinstance(law, FamilyLaw) and not law.family.discrete and law.family.name != "gaussian":
-        # The family excludes zero, and a lattice or a clip must not produce it.
-        possible = replace(
-            possible, lower=max(possible.lower, min(possible.origin, possible.step or possible.origin / 2))
-        )
-    elif isinstance(law, QuasiLaw) and law.family.name == "binomial":
+    mean, spread, pool = _bootstrap(block, family, rng)
+    if family.name in ("gamma", "inverse_gaussian"):
+        # These families exclude zero, and a lattice or a clip must not produce it.
+        least = min(possible.origin, possible.step or possible.origin / 2)
+        possible = replace(possible, lower=max(possible.lower, least))
+    elif family.name == "binomial":
         possible = replace(possible, upper=1.0)
     return _possible_draws(mean[rows], spread[rows], pool, possible, rng), mean[rows]
 
 
-def _bootstrap(block: Block, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _bootstrap(
+    block: Block, family: Family, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return every row's mean and spread, and a sorted pool of errors with mean zero."""
     law, cases = block.law, block.cases
     cases = cases._replace(weights=cases.weights * rng.standard_exponential(len(cases.y)))
-    coefficients = block.regression.unpack(block.params)[0][0]
-    if isinstance(law, Location):
-        mean = law.scale.backward(_refit(block, Location(law.scale), cases, coefficients)[0])
-        spread = np.exp(law.log_sd(block.eta, block.shape)) * np.ones(len(mean))
-    else:
-        assert isinstance(law, FamilyLaw)
-        analysis = FamilyLaw(block.factor.family or law.family, cases.y[cases.weights > 0])
-        analysis.unit = law.unit
-        mean = law.family.mean(law.unit * _refit(block, analysis, cases, coefficients)[0])
-        spread = np.sqrt(law.at(block.eta, block.shape)[0].variance(mean))
     seen = np.flatnonzero(cases.weights)
-    weights = cases.weights[seen]
-    errors = ((cases.y - mean) / spread)[seen]
-    order = np.argsort(errors)
-    size = max(len(seen), 200)
+    mean = _analysis_mean(block, family, cases, seen)
+    if family.linear and isinstance(law, Location):
+        spread = np.exp(law.log_sd(block.eta, block.shape)) * np.ones(len(mean))
+    elif isinstance(law, Location):
+        spread = mean
+    else:
+        spread = np.sqrt(
+            (law.at(block.eta, block.shape)[0] if isinstance(law, FamilyLaw) else family).variance(mean)
+        )
+    weights, errors = cases.weights[seen], ((cases.y - mean) / spread)[seen]
+    order, size = np.argsort(errors), max(len(seen), 200)
     pool = errors[order][
         np.searchsorted(np.cumsum(weights[order]) / weights.sum(), (np.arange(size) + 0.5) / size)
     ]
     # Fitting shrinks the residuals, and the bootstrap's weights shrink them as much again.
-    inflation = np.sqrt(len(seen) / max(len(seen) - 2 * len(coefficients), len(seen) / 2))
+    inflation = np.sqrt(len(seen) / max(len(seen) - 2 * block.factor.width, len(seen) / 2))
     return mean, spread, (pool - pool.mean()) * inflation
 
 
-def _refit(block: Block, law: Location | FamilyLaw, cases: Cases, start: np.ndarray) -> np.ndarray:
-    """Solve the analysis equations, with the dispersion held and only the factor's weak prior."""
-    width, own = len(start), block.regression
-    assert own.prior is not None
-    shape = (
-        block.shape[: len(law.shape_names)]
-        if law.shape_names == block.law.shape_names[: len(law.shape_names)]
-        else []
+def _analysis_mean(block: Block, family: Family, cases: Cases, seen: np.ndarray) -> np.ndarray:
+    """Solve the analysis equations on the factor's columns, under a prior just strong enough to be finite."""
+    has_intercept = block.factor.columns.has_intercept
+    law = law_of_family(family, cases.y[seen], centred=has_intercept, adaptive=False)
+    if cases.offset is not None:
+        cases = cases._replace(offset=np.atleast_2d(cases.offset)[0] * block.law.unit / law.unit)
+    regression, width = Regression.start(law, cases, has_intercept), len(cases.columns)
+    precision = 1e-8 * np.eye(len(regression.initial))
+    precision[:width, :width] += cases.columns @ cases.columns.T / len(cases.y) / 400
+    # Only a negative binomial's shape changes the equations' solution.
+    free = (np.arange(len(precision)) < width) | family.estimates_alpha
+    regression = replace(
+        regression, free=free, prior=Prior(regression.initial[free], precision[np.ix_(free, free)])
     )
-    template = np.r_[start, shape, np.zeros(len(law.shape_names) - len(shape))]
-    free, positions = own.free[:width], np.flatnonzero(own.free[:width])
-    precision = np.eye(width) * 1e-8
-    precision[np.ix_(positions, positions)] = own.prior.precision[: free.sum(), : free.sum()]
-    regression = Regression(law, width, template, np.arange(len(template)) < width, Prior(start, precision))
-    return regression.predictors(regression.fit(cases), cases)[0]
+    eta = regression.predictors(regression.fit(cases), cases)[0][0]
+    return law.scale.backward(eta) if isinstance(law, Location) else family.mean(law.unit * eta)
 
 
 def _possible_draws(

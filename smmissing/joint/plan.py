@@ -64,6 +64,8 @@ class Node:
         Whether `terms` are just the main effects of what comes before.
     may_add_terms, may_change_law : bool
         What the data may revise.
+    may_leave_family : bool
+        Whether an outcome's law may give up the family's link too, to weigh imputed covariates better.
     """
 
     name: str
@@ -75,6 +77,7 @@ class Node:
     bounds: tuple[float | None, float | None] = (None, None)
     offset: np.ndarray | None = None
     per_cluster: bool = False
+    may_leave_family: bool = False
 
 
 @dataclass(frozen=True, eq=False)

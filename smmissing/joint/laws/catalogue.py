@@ -14,6 +14,7 @@ from smmissing.joint.laws.discrete import Cells, Discrete
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
+from smmissing.numerics.families import Family
 
 _MOST_CELLS = 30
 
@@ -123,6 +124,21 @@ def automatic(target: Target) -> Law:
     if len(np.unique(target.observed)) == 2 or not target.is_ordered:
         return multinomial(target)
     return tilted(target) if target.labels or is_lumpy(target.observed) else normal(target)
+
+
+def outside_family(target: Target, family: Family, has_offset: bool) -> Law | None:
+    """Return a law for an outcome whose values its family cannot have produced, if there is a better one.
+
+    Such are a binary outcome in a linear model, and an amount in a Poisson one. The analysis needs only
+    their mean, but imputing a covariate needs their distribution.
+    """
+    observed = target.observed
+    is_amount = family.discrete and (observed % 1 != 0).any()
+    if is_amount and family.link.name == "log" and observed.min() > 0 and not is_lumpy(observed):
+        return lognormal(target)
+    if (is_amount or family.linear) and not has_offset and is_lumpy(observed):
+        return automatic(target)
+    return None
 
 
 #: Each name that ``smmissing.covariate(law=...)`` takes.
