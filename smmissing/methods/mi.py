@@ -71,6 +71,10 @@ class CompletedFit:
             design, outcome, self.family, weights, groups, offset, "nonrobust", self.outcome_target, known
         )
 
+    def is_linear_in(self, target: str) -> bool:
+        """Whether the estimates are linear, and their covariance quadratic, in a target's values."""
+        return self.family.linear and target == self.outcome_target
+
     def arrays(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Return the completed design and outcome."""
         values = {**self.known, **values}

@@ -15,6 +15,7 @@ from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import DataError, FormulaError
 from smmissing.methods.delta import Departure, read_quantity
+from smmissing.methods.mi import CompletedFit
 from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults
 from smmissing.sensitivity.surface import Point, pack
@@ -40,6 +41,8 @@ class Axis:
         An increasing function of the parameter in which estimates are nearly linear.
     is_rough : bool
         Whether imputed values change in jumps.
+    is_quadratic : bool
+        Whether three fits are known to give the whole curve.
     """
 
     variable: str
@@ -50,6 +53,7 @@ class Axis:
     limit: float
     pace: Callable[[np.ndarray], np.ndarray] = np.asarray
     is_rough: bool = False
+    is_quadratic: bool = False
 
 
 class Refits:
@@ -216,7 +220,10 @@ class Refits:
         if quantity.scale == "value":
             column = analysis.layout.source.variable(quantity.column).values
             sd = float(np.nanstd(column if quantity.through_outcome else seen))
-            return Axis(*head, sd, MOST_SDS * sd)
+            is_linear = isinstance(analysis.analyse, CompletedFit) and analysis.analyse.is_linear_in(
+                shift.target
+            )
+            return Axis(*head, sd, MOST_SDS * sd, is_quadratic=is_linear and not quantity.through_outcome)
         if quantity.scale != "log-odds":
             ratio = share / (1 - share) * cells.mean() / seen.mean()
             is_logged = quantity.family is not None and quantity.family.link.name == "log"

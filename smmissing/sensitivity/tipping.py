@@ -133,8 +133,8 @@ def _read_grids(grid: Any, points: int, count: int) -> list[np.ndarray] | None:
 
 def _trace(
     refits: Refits, grids: list[np.ndarray] | None, points: int, alpha: float, exact: bool
-) -> tuple[Surface, list[np.ndarray], float, list[str]]:
-    """Return the refined surface, its grids, its error and notes."""
+) -> tuple[Surface, list[np.ndarray], float | None, list[str]]:
+    """Return the refined surface, its grids, its error (None if it has none) and notes."""
     axes = refits.axes
     is_rough = any(axis.is_rough for axis in axes)
 
@@ -142,11 +142,16 @@ def _trace(
         # Where values jump, the exact curve is itself rough on the scale of its Monte Carlo error.
         return max(TOLERANCE, refits.monte_carlo * is_rough)
 
-    def refined(grids: list[np.ndarray], nodes: list[list[float]] | None = None) -> tuple[Surface, float]:
+    def refined(
+        grids: list[np.ndarray], nodes: list[list[float]] | None = None
+    ) -> tuple[Surface, float | None]:
         if exact or nodes is None:
             nodes = [list(dict.fromkeys([0.0, *(grid if exact else grid[[0, -1]])])) for grid in grids]
         surface = Surface(refits, [axis.pace for axis in axes], nodes)
         spans = [np.r_[0, grid] for grid in grids]
+        if all(axis.is_quadratic for axis in axes):
+            surface.refine(spans, alpha, lambda: np.finfo(float).max, 3)
+            return surface, None
         is_dense = exact and min(map(len, grids)) >= 9
         return surface, 0.0 if is_dense else surface.refine(spans, alpha, tolerance, 3 if is_rough else 4)
 
