@@ -101,7 +101,8 @@ def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
         notes += ("The sampling weights predict missingness, so their logarithm is used as an auxiliary.",)
     covariates = [*problem.design.variables, *auxiliary]
     cluster_level: list[str] = []
-    if problem.groups is not None:
+    # Clusters of one row cannot tell a random intercept from the error.
+    if problem.groups is not None and problem.nobs > problem.groups.max() + 5:
         source, cluster_level, means = cluster_context(plan.source, problem.groups, covariates)
         carried = set(cluster_level) & set(problem.incomplete)
         expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)

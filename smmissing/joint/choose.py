@@ -170,7 +170,11 @@ class Chooser:
         if not self._node.may_change_law or fitted.cases.weights.sum() < _FEWEST_FOR_CHOICE:
             return fitted
         if isinstance(law, Location):
-            return self._with_spread(self._with_errors(self._with_spread(fitted)))
+            # Either misfit can pass for the other, so the one that explains more is mended first.
+            spread, errors = self._with_spread(fitted), self._with_errors(fitted)
+            if spread.merit > errors.merit:
+                return self._with_errors(spread)
+            return fitted if errors is fitted else self._with_spread(errors)
         if isinstance(law, Discrete):
             return self._with_statistics(fitted, law)
         return self._with_dispersion(fitted, law) if isinstance(law, FamilyLaw) else fitted

@@ -1,0 +1,115 @@
+"""Covariates of many shapes in a linear model, with known coefficients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import patsy
+from scipy.special import expit, ndtr
+
+LINEAR, PRODUCT, SQUARE = "y ~ x + z", "y ~ x * z", "y ~ x + I(x ** 2) + z"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An analysis model, and a function of a generator and z that gives the incomplete covariate x."""
+
+    formula: str
+    coefficients: tuple
+    covariate: Callable
+
+    def sample(self, n, seed):
+        """Return the full data, and the same with about 38% of x missing at random given y."""
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=n)
+        full = pd.DataFrame({"x": self.covariate(rng, z) * 1.0, "z": z})
+        mean = np.asarray(patsy.dmatrix(self.formula.split("~")[1], full)) @ self.coefficients
+        full["y"] = y = mean + rng.normal(size=n)
+        is_missing = rng.random(n) < 0.1 + 0.6 * expit(2 * (y - y.mean()) / y.std(ddof=1))
+        return full, full.assign(x=full.x.mask(is_missing))
+
+
+def noise(rng, z):
+    return rng.normal(size=len(z))
+
+
+def coin(rng, probability, z):
+    return rng.random(len(z)) < probability
+
+
+def lognormal(rng, z):
+    return np.exp(0.4 * z + 0.7 * noise(rng, z))
+
+
+#: The shapes on which mice and smcfcs are known to be biased.
+CORE = {
+    "normal, product": Shape(PRODUCT, (0, 0.7, 0.5, 0.7), lambda r, z: 0.5 * z + noise(r, z)),
+    "lognormal, log": Shape("y ~ np.log(x) + z", (0, 1, 0.5), lognormal),
+    "lognormal, linear": Shape(LINEAR, (0, 0.6, 0.5), lognormal),
+    "gamma, square": Shape(SQUARE, (0, 1.5, -0.4, 0.5), lambda r, z: r.gamma(3, np.exp(0.3 * z) / 3)),
+    "skewed error, product": Shape(
+        PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.5 * z + r.exponential(size=len(z)) - 1
+    ),
+    "count, product": Shape(PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: r.poisson(np.exp(0.3 + 0.4 * z))),
+    "many zeros, linear": Shape(
+        LINEAR, (0, 0.8, 0.5), lambda r, z: coin(r, expit(0.6 * z), z) * np.exp(0.2 * z + 0.5 * noise(r, z))
+    ),
+    "bounded, square": Shape(
+        SQUARE, (0, 0.5, 0.5, 0.5), lambda r, z: 4 * ndtr(0.5 * z + 0.866 * noise(r, z)) - 2
+    ),
+    "two modes, square": Shape(
+        SQUARE,
+        (0, 0.5, 0.5, 0.5),
+        lambda r, z: 0.3 * z + np.where(coin(r, 0.3, z), 1.5, -0.6) + 0.5 * noise(r, z),
+    ),
+}
+
+#: Further shapes that were looked at while the defaults were set.
+SEEN = {
+    "heavy tails, product": Shape(
+        PRODUCT, (0, 0.6, 0.5, 0.4), lambda r, z: 0.5 * z + 0.7 * r.standard_t(3, len(z))
+    ),
+    "heavy tails, square": Shape(
+        SQUARE, (0, 0.5, 0.2, 0.5), lambda r, z: 0.5 * z + 0.7 * r.standard_t(4, len(z))
+    ),
+    "varying spread, product": Shape(
+        PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.4 * z + 0.8 * np.exp(0.4 * z) * noise(r, z)
+    ),
+    "wavy mean, product": Shape(PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: np.sin(2 * z) + 0.6 * noise(r, z)),
+    "beta, square": Shape(
+        SQUARE, (0, 1, 2, 0.5), lambda r, z: r.beta(2 * expit(0.6 * z), 2 * expit(-0.6 * z))
+    ),
+    "detection limit, square": Shape(
+        SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: np.maximum(0.5 * z + noise(r, z), -0.5)
+    ),
+}
+
+#: Shapes that were first run after the defaults were set.
+HELD_OUT = {
+    "weibull, product": Shape(
+        PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.exp(0.3 * z) * r.weibull(1.4, len(z))
+    ),
+    "score out of ten, square": Shape(
+        SQUARE, (0, -0.4, 0.07, 0.5), lambda r, z: r.binomial(10, expit(0.5 * z + 0.7 * noise(r, z)))
+    ),
+    "laplace, product": Shape(
+        PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.5 * z + 0.7 * r.laplace(size=len(z))
+    ),
+    "costs with zeros, linear": Shape(
+        LINEAR, (0, 0.4, 0.5), lambda r, z: coin(r, expit(0.6 + 0.6 * z), z) * np.exp(0.3 * z + noise(r, z))
+    ),
+    "three modes, product": Shape(
+        PRODUCT, (0, 0.5, 0.5, 0.4), lambda r, z: 0.2 * z + r.choice([-2, 0, 2], len(z)) + 0.35 * noise(r, z)
+    ),
+    "shifting modes, square": Shape(
+        SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: np.where(coin(r, expit(z), z), 1.5, -1.5) + 0.5 * noise(r, z)
+    ),
+    "very skewed, linear": Shape(LINEAR, (0, 0.4, 0.5), lambda r, z: np.exp(0.4 * z + noise(r, z))),
+    "lognormal, threshold": Shape("y ~ I(x > 1) * z", (0, 1.2, 0.5, 0.5), lognormal),
+    "ceiling, product": Shape(
+        PRODUCT, (0, 0.6, 0.5, 0.4), lambda r, z: np.minimum(np.round(0.6 * z + noise(r, z), 1), 0.8)
+    ),
+}
+
+SHAPES = {**CORE, **SEEN, **HELD_OUT}
