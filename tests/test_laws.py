@@ -1,0 +1,137 @@
+"""Each conditional law: its derivatives, its normalisation, its quantiles and its random walk."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from smmissing.joint.flexible import best_scale, spline_errors
+from smmissing.joint.laws.catalogue import Target, is_lumpy, multinomial, tilted
+from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
+from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.scales import Scale
+from smmissing.joint.possible import Possible
+from smmissing.joint.regression import Cases, Regression
+from smmissing.numerics.families import resolve_family
+
+RNG = np.random.default_rng(0)
+N = 300
+POSITIVE = RNG.gamma(4, size=N)
+COUNTS = RNG.poisson(POSITIVE) * 1.0
+BINARY = (POSITIVE > 4) * 1.0
+HEAPED = POSITIVE * BINARY
+COLUMNS = np.vstack([np.ones(N), RNG.normal(size=(2, N))])
+WEIGHTS = RNG.uniform(0.5, 2, N)
+
+
+def location(lower=-np.inf, upper=np.inf, flexible=False, varying=False):
+    scale = Scale(lower, upper).standardised(POSITIVE)
+    errors = spline_errors(scale.forward(POSITIVE)[0], np.ones(N), scale) if flexible else None
+    return Location(scale, errors, varying), POSITIVE
+
+
+CONTINUOUS = {
+    "normal": location(),
+    "lognormal": location(0.0),
+    "reflected": location(upper=30.0),
+    "bounded, varying": location(0.0, 30.0, varying=True),
+    "flexible": location(flexible=True),
+    "flexible, log, varying": location(0.0, flexible=True, varying=True),
+}
+FINITE = {
+    "logistic": (multinomial(Target("b", 1 + BINARY)), 1 + BINARY),
+    "multinomial": (multinomial(Target("g", COUNTS % 4)), COUNTS % 4),
+    "tilted": (tilted(Target("k", COUNTS), 3), COUNTS),
+    "tilted cells": (tilted(Target("h", HEAPED), 2), HEAPED),
+}
+FAMILIES = {
+    name: (FamilyLaw(resolve_family(name), y), y)
+    for name, y in [("gamma", POSITIVE), ("poisson", COUNTS), ("negative_binomial", COUNTS)]
+} | {"quasi": (QuasiLaw(resolve_family("poisson"), POSITIVE), POSITIVE)}
+
+
+def fitted(law, y):
+    cases = Cases(y, COLUMNS, WEIGHTS)
+    regression = Regression.start(law, cases, has_intercept=True)
+    noise = np.random.default_rng(1).normal(size=len(regression.initial))
+    return regression, cases, regression.fit(cases) + 0.03 * noise
+
+
+def one_row(law, y, size):
+    regression, cases, params = fitted(law, y)
+    eta, shape = regression.predictors(params, cases)
+    return np.repeat(eta[:, :1], size, axis=1), shape
+
+
+@pytest.mark.parametrize("name", CONTINUOUS | FINITE | FAMILIES)
+def test_derivatives_equal_numerical_ones(name):
+    regression, cases, params = fitted(*(CONTINUOUS | FINITE | FAMILIES)[name])
+    pairs = [
+        (regression.evaluate(params + step, cases), regression.evaluate(params - step, cases))
+        for step in 1e-6 * np.eye(len(params))
+    ]
+    gradient = regression.evaluate(params, cases)[1]
+    np.testing.assert_allclose(gradient, [(up[0] - down[0]) / 2e-6 for up, down in pairs], atol=1e-4)
+    np.testing.assert_allclose(regression.scores(params, cases) @ WEIGHTS, gradient, atol=1e-8)
+    hessian = np.array([(up[1] - down[1]) / 2e-6 for up, down in pairs])
+    np.testing.assert_allclose(regression.information(params, cases), -hessian, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_density_integrates_to_its_quantiles(name):
+    law, y = CONTINUOUS[name]
+    normal = np.linspace(-2.5, 2.5, 4001)
+    eta, shape = one_row(law, y, len(normal))
+    points = law.quantile(normal, eta, shape)
+    density = np.exp(law.log_density(points, eta, shape))
+    mass = np.cumsum(np.diff(points) * (density[1:] + density[:-1]) / 2)
+    np.testing.assert_allclose(mass, stats.norm.cdf(normal[1:]) - stats.norm.cdf(-2.5), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_draws_follow_the_probabilities(name):
+    law, y = FINITE[name]
+    probabilities = np.exp(law.log_density(law.support, *one_row(law, y, len(law.support))))
+    assert probabilities.sum() == pytest.approx(1)
+    drawn = law.draw(*one_row(law, y, 20_000), np.random.default_rng(2))
+    assert set(drawn) <= set(y)
+    assert drawn.mean() == pytest.approx(probabilities @ law.support, abs=4 * drawn.std() / 20_000**0.5)
+
+
+@pytest.mark.parametrize("name", ["normal", "lognormal", "flexible, log, varying", "tilted cells"])
+def test_walk_leaves_the_law_unchanged(name):
+    law, y = (CONTINUOUS | FINITE)[name]
+    rng, (eta, shape) = np.random.default_rng(3), one_row(law, y, 10_000)
+    values = law.draw(eta, shape, rng)
+    for _ in range(15):
+        proposal, hastings = law.walk(values, 0.7, rng)
+        gain = law.log_density(proposal, eta, shape) - law.log_density(values, eta, shape) + hastings
+        values = np.where(gain > -rng.standard_exponential(len(gain)), proposal, values)
+    assert stats.ks_2samp(values, law.draw(eta, shape, rng), method="asymp").pvalue > 0.001
+
+
+def test_spline_tail_that_keeps_rising_is_impossible():
+    errors = location(flexible=True)[0].errors
+    weights = errors.start()
+    weights[-1] = 200
+    assert errors.log_density(np.array([0.0, 50.0]), weights).max() == -np.inf
+
+
+def test_best_scale_finds_a_shifted_logarithm():
+    y = 5 + np.exp(0.5 * COLUMNS[1] + 0.8 * np.random.default_rng(4).normal(size=N))
+    scale = best_scale(Cases(y, COLUMNS, np.ones(N)), np.unique(y))
+    assert scale.lower == pytest.approx(5, abs=0.1)
+    assert scale.upper == np.inf
+
+
+def test_lumpy_variables_are_told_from_rounded_ones():
+    assert is_lumpy(COUNTS)
+    assert is_lumpy(np.minimum(POSITIVE, 7))
+    assert not is_lumpy(POSITIVE.round(1))
+
+
+@pytest.mark.parametrize("step", [1, 0.1, 0.25, 5, 1e-6])
+def test_recording_precision_is_learned(step):
+    possible = Possible.learn(COUNTS * step)
+    assert possible.step == pytest.approx(step)
+    assert possible.snap(np.array([2.7 * step]))[0] == pytest.approx(3 * step)
+    assert Possible.learn(POSITIVE).step == 0
