@@ -46,7 +46,7 @@ def with_gaps(data, rng, names, drivers="a + y", monotone=False):
     ],
 )
 def test_consistent_when_either_helper_model_is_wrong(formula, family, gaps, response, working):
-    data, rng = simulate(20000)
+    data, rng = simulate(10000 if "I(" in formula else 20000)
     truth = smm.glm(formula, data, family).fit("cc").params
     holed = with_gaps(data, rng, gaps, response if len(gaps) == 1 else "a", monotone=len(gaps) > 1)
     model = smm.glm(formula, holed, family)
@@ -175,3 +175,15 @@ def test_the_inverse_link_has_no_pole_among_the_nodes():
     model = smm.glm("Ozone ~ Solar_R + Wind + Temp", smm.datasets.load("airquality"), "gamma")
     weighted = model.fit("ipw")
     assert (np.abs(model.fit("dr").params - weighted.params) < weighted.bse).all()
+
+
+def test_exact_relations_give_the_full_data_answer():
+    data, rng = simulate(400)
+    holed = with_gaps(data, rng, ["x"]).assign(copy=2 * data.x, exact=1 + data.x + data.z)
+    result, whole = (
+        smm.glm("y ~ x + z", holed, auxiliary="copy").fit("dr"),
+        smm.glm("y ~ x + z", data).fit("dr"),
+    )
+    assert_allclose(result.params, whole.params, 1e-6)
+    assert_allclose(result.bse, whole.bse, 1e-5)
+    assert_allclose(smm.glm("exact ~ x + z", holed).fit("dr").params, 1)

@@ -162,5 +162,7 @@ class Expectation:
             grid = np.linspace(-5.5, 5.5, min(budget * len(rule.weights) // rule.size(self.models), 400))
             if dimensions == 1 and len(grid) >= 64:
                 return Rule(grid[:, None], np.exp(-(grid**2) / 2))
-        points = 2 ** int(np.log2(max(min(budget, 512), 8 * len(self.models))))
+        # Every point is paid for once in each model. Matching two moments needs over twice as many points.
+        affordable = np.clip(_TOTAL_CELLS // (n_rows * len(self.models)), 64, 512)
+        points = 2 ** int(np.log2(max(affordable, 4 * len(self.models))))
         return Rule(*sobol_normal(points, len(self.models)), joint=True)

@@ -26,7 +26,7 @@ from smmissing.methods.target import Cases, Leverage, Target
 from smmissing.methods.working import WorkingModel, fit_working
 from smmissing.numerics.newton import find_root
 from smmissing.numerics.sandwich import Block, invert
-from smmissing.results.weighted import WeightedResults
+from smmissing.results.weighted import WeightedResults, WeightingOptions
 
 _VALUES_PER_CHUNK = 2**18
 _VALUES_TO_KEEP = 2**23
@@ -53,12 +53,20 @@ def fit_dr(
     response, cov_type, by_pattern, truncate, delta
         As for ``method="ipw"``.
     """
-    model, target = weigh_problem(problem, response, cov_type, by_pattern, truncate, delta)
+    options = WeightingOptions(response, cov_type, by_pattern, truncate, delta, working)
+    model, target = weigh_problem(problem, options)
+    estimate = augmented_estimate(model, fit_glm_working(problem, model, working), target, cov_type)
+    return glm_results(problem, target, estimate, options)
+
+
+def fit_glm_working(
+    problem: Problem, model: Response, working: Mapping[str, str] | None
+) -> Sequence[Sequence[WorkingModel]]:
+    """Fit a regression's working models. An outcome that is a plain column keeps the formula's family."""
     outcome = problem.outcome
     is_linear = outcome.expression.is_raw and outcome.variables[0] not in problem.design.variables
     family = problem.family if is_linear else None
-    models = fit_working(model, working, outcome=outcome.variables, family=family, offset=problem.offset)
-    return glm_results(problem, target, augmented_estimate(model, models, target, cov_type))
+    return fit_working(model, working, outcome=outcome.variables, family=family, offset=problem.offset)
 
 
 def augmented_estimate(
@@ -82,8 +90,9 @@ def augmented_estimate(
         return total, jacobian
 
     # The last Newton step leaves an error of about tol / sqrt(n) standard errors.
+    tol = min(2e-11 * len(study.source) ** 2, 0.1)
     with np.errstate(all="ignore"):
-        solution = find_root(equations, target.theta, scale=spread, tol=1e-8 * len(study.source), max_iter=40)
+        solution = find_root(equations, target.theta, scale=spread, tol=tol, max_iter=40)
     if not solution.converged:
         raise ConvergenceError(
             f"The augmented equations have no solution near the weighted one (largest weight "
@@ -142,12 +151,11 @@ class _Augmentation:
 
     def chunks(self) -> Iterator[Chunk]:
         """Build the cells a few rows at a time. Only a small problem keeps them between passes."""
-        assert self.rule is not None
-        rows, width = (
-            np.flatnonzero(self.multiples),
-            self.rule.size(self.models) * (len(self.target.theta) + 4),
-        )
-        size, rule = max(_VALUES_PER_CHUNK // width, 16), self.rule
+        rule, rows = self.rule, np.flatnonzero(self.multiples)
+        assert rule is not None
+        columns = sum(len(model.inputs.design.names) for model in self.models) if rule.joint else 0
+        width = rule.size(self.models) * (len(self.target.theta) + 4 + columns)
+        size = max(_VALUES_PER_CHUNK // width, 16)
         fresh = (self.chunk(rows[first : first + size], rule) for first in range(0, len(rows), size))
         if self._kept is None and len(rows) * width <= _VALUES_TO_KEEP:
             self._kept = list(fresh)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from smmissing.methods.stages import Study
 from smmissing.methods.target import GLMTarget, Leverage, Target
 from smmissing.numerics.sandwich import Block, Sandwich, invert, sandwich
 from smmissing.results.records import Estimates
-from smmissing.results.weighted import WeightedResults, Weighting
+from smmissing.results.weighted import WeightedResults, Weighting, WeightingOptions
 
 TARGET = "target"
 
@@ -48,23 +49,23 @@ def fit_ipw(
         ``{variable: multiple}`` adds that multiple of the variable, seen or not, to the log-odds of being
         observed. A multiple is a number, ``{subgroup: number}``, or a value per row.
     """
-    model, target = weigh_problem(problem, response, cov_type, by_pattern, truncate, delta)
-    return glm_results(problem, target, weighted_estimate(model, target, cov_type))
+    options = WeightingOptions(response, cov_type, by_pattern, truncate, delta)
+    model, target = weigh_problem(problem, options)
+    return glm_results(problem, target, weighted_estimate(model, target, cov_type), options)
 
 
-def weigh_problem(
-    problem: Problem,
-    response: Any,
-    cov_type: str,
-    by_pattern: bool | None,
-    truncate: float | None,
-    delta: Any,
-) -> tuple[Response, GLMTarget]:
+def weigh_problem(problem: Problem, options: WeightingOptions) -> tuple[Response, GLMTarget]:
     """Fit a regression's response model, and then the regression with those weights."""
-    require_cov_type(cov_type)
+    require_cov_type(options.cov_type)
     design = problem.design
     require_complete_rows(problem.source, problem.variables, design.expressions.values(), len(design.names))
-    model = fit_response(Study.of(problem), response, by_pattern=by_pattern, truncate=truncate, delta=delta)
+    model = fit_response(
+        Study.of(problem),
+        options.response,
+        by_pattern=options.by_pattern,
+        truncate=options.truncate,
+        delta=options.delta,
+    )
     return model, GLMTarget.solve(problem, total_weights(model))
 
 
@@ -144,11 +145,12 @@ def stacked_sandwich(study: Study, blocks: Sequence[Block], leverage: np.ndarray
     return sandwich(blocks, groups=study.groups, leverage=leverage, cluster_factor=leverage is None)
 
 
-def glm_results(problem: Problem, target: GLMTarget, estimate: WeightedEstimate) -> WeightedResults:
+def glm_results(
+    problem: Problem, target: GLMTarget, estimate: WeightedEstimate, options: WeightingOptions
+) -> WeightedResults:
     weighting = estimate.weighting()
     fields = estimate.fields(weighting)
     fields["statistics"] = {**alpha_statistic(target.complete.family), **fields["statistics"]}
     description = describe(problem, estimate.method, **fields)
-    return WeightedResults(
-        estimate.estimates(problem.design.names), description, weighting, **result_arguments(problem)
-    )
+    estimates = estimate.estimates(problem.design.names)
+    return WeightedResults(estimates, description, weighting, deepcopy(options), **result_arguments(problem))

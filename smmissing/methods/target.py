@@ -150,8 +150,10 @@ class GLMTarget:
 
     @property
     def spread(self) -> np.ndarray:
-        score = self.complete.at(self.theta).score
-        return gram(self.complete.Z, (self.weights[self.problem.complete] * score) ** 2)
+        terms = self.complete.at(self.theta)
+        # The floor is for an exact fit, whose scores are rounding error.
+        squares = terms.score**2 + (1e-7 * terms.curvature) ** 2 * (self.theta[1:] @ self.theta[1:])
+        return gram(terms.Z, self.weights[self.problem.complete] ** 2 * squares)
 
     def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> GLMCases:
         problem = self.problem

@@ -14,6 +14,7 @@ from smmissing.results.prediction import Prediction
 from smmissing.results.records import Description, Estimates, ModelNames, Predictor, Table
 
 if TYPE_CHECKING:
+    from smmissing.results.margins import Margins
     from smmissing.results.summary import Summary
 
 
@@ -39,6 +40,8 @@ class Results(ResultsWrapper):
     # The base class is how stargazer knows a result. Nothing is wrapped, so its forwarding is undone.
     __getattribute__ = object.__getattribute__
     __dir__ = object.__dir__
+    #: The heading of the estimates in the summary.
+    _label = "coef"
 
     def __init__(
         self,
@@ -234,6 +237,45 @@ class Results(ResultsWrapper):
         """As `predict`, with standard errors and intervals: see ``summary_frame()`` of the answer."""
         return Prediction(self.estimates, *self._linear(exog, which, inputs))
 
+    def get_margeff(
+        self,
+        at: str | Mapping[str, Any] = "overall",
+        method: Literal["dydx", "eyex", "dyex", "eydx"] | None = None,
+        *,
+        variables: str | Sequence[str] | None = None,
+        dummy: bool = False,
+        unconditional: bool = False,
+    ) -> Margins:
+        """Average marginal effects or predictive margins, over the whole population.
+
+        Every term that reads a variable moves with it. Factors, booleans and steps such as ``I(x > 0)`` give
+        the change from their reference level.
+
+        Parameters
+        ----------
+        at : {"overall", "mean"} or dict
+            Rows as they are, or with their numeric variables at the means. A dict such as
+            ``{"age": [40, 60], "sex": "f"}`` sets every row to each combination, and gives the mean outcome
+            there; with `variables` or `method` it gives the effects there.
+        method : {"dydx", "eyex", "dyex", "eydx"}, optional
+            Slopes (the default), elasticities or semi-elasticities.
+        variables : str or list of str, optional
+            Raw columns. The default is all those on the formula's right-hand side.
+        dummy : bool
+            Give the change from 0 to 1, not the slope, for numeric columns that hold just those values.
+        unconditional : bool
+            Let the standard errors include the sampling of the covariates, which are otherwise taken as
+            fixed, as in statsmodels.
+
+        Returns
+        -------
+        Margins
+            A result like any other, which also has ``margeff``, ``margeff_se`` and ``summary_frame()``.
+        """
+        from smmissing.margins.estimate import get_margeff
+
+        return get_margeff(self, at, method, variables, dummy, unconditional)
+
     def _test_columns(self) -> dict[str, pd.Series]:
         """The tidy frame's columns between the standard error and the interval."""
         return {"statistic": self.tvalues, "df": self.df, "p_value": self.pvalues}
@@ -294,7 +336,7 @@ class Results(ResultsWrapper):
         """
         from smmissing.results.summary import Summary
 
-        label = (self.description.exponentiated or "exp(coef)") if exponentiate else "coef"
+        label = (self.description.exponentiated or f"exp({self._label})") if exponentiate else self._label
         tables = [
             layout.head(self.description),
             layout.coefficients(self.to_frame(alpha, exponentiate=exponentiate), alpha, label),

@@ -38,7 +38,7 @@ class ResponseFit:
             cov = sandwich(step.blocks, groups=groups, cluster_factor=True, size=size).cov
         else:
             cov = np.linalg.inv(-step.blocks[0].jacobian[step.name])
-        kept = np.flatnonzero(step.transform.any(axis=1))
+        kept = np.flatnonzero(step.transform.any(axis=1)).tolist()
         transform, names = step.transform[kept], [self.names[j] for j in kept]
         description = Description(
             title="Response model",
@@ -114,14 +114,31 @@ class Weighting:
         return next(iter(tables.values()), empty)
 
 
+@dataclass(frozen=True, eq=False)
+class WeightingOptions:
+    """The options of a weighted regression, from which its margins stack the same helper models."""
+
+    response: Any
+    cov_type: str
+    by_pattern: bool | None
+    truncate: float | None
+    delta: Any
+    working: Any = None
+
+
 class WeightedResults(Results):
     """A result that also has its weights, its response model and their diagnostics."""
 
     def __init__(
-        self, estimates: Estimates, description: Description, weighting: Weighting, **parts: Any
+        self,
+        estimates: Estimates,
+        description: Description,
+        weighting: Weighting,
+        options: WeightingOptions | None = None,
+        **parts: Any,
     ) -> None:
         super().__init__(estimates, description, **parts)
-        self._weighting = weighting
+        self._weighting, self._options = weighting, options
 
     @property
     def weights(self) -> pd.Series:

@@ -1,0 +1,1 @@
+"""Marginal effects and predictive margins, averaged over the whole population."""

@@ -1,0 +1,209 @@
+"""``get_margeff``: margins of any fit, with standard errors that allow for what is missing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from smmissing.data.counterfactual import Filled
+from smmissing.errors import ConvergenceWarning
+from smmissing.margins.population import Population, find_population
+from smmissing.margins.quantities import effects, is_binary, is_categorical, margins, read_scenarios
+from smmissing.margins.rows import Cases, Request, Spread, average
+from smmissing.numerics.pooling import Rubin
+from smmissing.results.margins import Margins, PooledMargins, PosteriorMargins
+from smmissing.results.pooled import PooledResults
+from smmissing.results.posterior import PosteriorResults
+from smmissing.results.records import Description, Estimates
+
+LABELS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
+_CURVATURE_CASES, _DRAWS_AT_ONCE = 500, 100
+
+
+class Linearised(NamedTuple):
+    """Margins as ``value + slope @ (change in the coefficients)``, plus noise of covariance `residual`."""
+
+    value: np.ndarray
+    slope: np.ndarray
+    residual: np.ndarray
+
+    @classmethod
+    def of(cls, estimates: np.ndarray, cov: np.ndarray, beta: np.ndarray) -> Linearised:
+        """Move joint estimates of the coefficients and then the margins to the coefficients `beta`."""
+        p = len(beta)
+        unit = np.sqrt(np.diag(cov)[:p])[:, None] + np.finfo(float).tiny ** 0.25
+        slope = (np.linalg.lstsq(cov[:p, :p] / unit / unit.T, cov[:p, p:] / unit, rcond=None)[0] / unit).T
+        residual = cov[p:, p:] - slope @ cov[:p, :p] @ slope.T
+        return cls(estimates[p:] + slope @ (beta - estimates[:p]), slope, residual)
+
+
+def get_margeff(
+    result: Any, at: Any, method: str | None, variables: Any, dummy: bool, unconditional: bool
+) -> Margins:
+    """Do the work of `Results.get_margeff`."""
+    population = find_population(result)
+    request, label, notes = _read_request(population, at, method, variables, dummy)
+    unconditional = unconditional or population.kind in ("stacked", "reweighted")
+    notes.append(
+        "The standard errors include the sampling of the covariates."
+        if unconditional
+        else "The standard errors take the observed covariates as fixed."
+    )
+    description = _describe(result.description, population, label, notes)
+    names, groups = [q.name for q in request.quantities], [q.group for q in request.quantities]
+    terms = {g: slice(groups.index(g), groups.index(g) + groups.count(g)) for g in dict.fromkeys(groups)}
+    shared: dict[str, Any] = {"label": label, "terms": terms}
+    estimates, p = result.estimates, len(result.estimates.names)
+    if population.kind == "imputed":
+        rubin = _over_imputations(request, population, result.analyses, unconditional)
+        if isinstance(result, PooledResults):
+            own = rubin.params[:, p:], rubin.covs[:, p:, p:], result.rubin.df_complete
+            return PooledMargins(names, *own, description, **shared)
+        found = Linearised.of(rubin.mean, rubin.total, estimates.params)
+    elif population.kind == "stacked":
+        from smmissing.margins.weighted import stack_margins
+
+        found = Linearised.of(*stack_margins(result, request), estimates.params)
+    else:
+        found = _over_cases(result, request, population, unconditional)
+    if isinstance(result, PosteriorResults):
+        with warnings.catch_warnings():
+            # The fit has given that warning. The summary still shows the margins' own diagnostics.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            draws = _posterior(result, request, population, found)
+            return PosteriorMargins(names, draws, description, priors={}, **shared)
+    cov = found.slope @ estimates.cov @ found.slope.T + found.residual
+    df = float(estimates.df_rule.each(found.slope).min())
+    return Margins(Estimates(names, found.value, (cov + cov.T) / 2, df), description, **shared)
+
+
+def _read_request(
+    population: Population, at: Any, method: str | None, variables: Any, dummy: bool
+) -> tuple[Request, str, list[str]]:
+    """Return what to compute, the heading of the estimates, and notes on their meaning."""
+    design, notes = population.design, []
+    if method is not None and method not in LABELS:
+        raise ValueError(f"method must be one of {', '.join(map(repr, LABELS))}, not {method!r}.")
+    if isinstance(at, Mapping):
+        scenarios = read_scenarios(design, at)
+    elif isinstance(at, str) and at in ("overall", "mean"):
+        numeric = [name for name in design.variables if at == "mean" and not is_categorical(design, name)]
+        means = population.means(numeric) if numeric else {}
+        scenarios = {"": next(iter(read_scenarios(design, means).values()))}
+        notes += ["Numeric variables are at their means; factors are as observed."] * bool(numeric)
+    else:
+        raise ValueError(f"at must be 'overall', 'mean' or a dict such as {{'age': [40, 60]}}, not {at!r}.")
+    notes += ["Each row keeps its own offset or exposure."] * (population.offset is not None)
+    parts = design, population.family, population.offset
+    if isinstance(at, Mapping) and method is None and variables is None:
+        return Request(*parts, margins(scenarios)), "margin", notes
+    # In the order of the coefficients.
+    ordered = [
+        v for term in design.terms for code in term.factors for v in design.expressions[code].variables
+    ]
+    chosen = (
+        list(dict.fromkeys(ordered))
+        if variables is None
+        else [variables]
+        if isinstance(variables, str)
+        else variables
+    )
+    quantities, method = effects(design, chosen, scenarios, dummy), method or "dydx"
+    if any(quantity.settings for quantity in quantities):
+        scale = "log mean" if method[0] == "e" else "mean"
+        notes.append(
+            f"For a factor or a step, the effect is the change in the {scale} from its reference level."
+        )
+    binary = dict.fromkeys(q.variable for q in quantities if q.variable and is_binary(design, q.variable))
+    if binary and not population.family.linear:
+        notes.append(f"For {', '.join(binary)} this is a slope; dummy=True gives the change from 0 to 1.")
+    return Request(*parts, quantities, method[0] == "e", method[2] == "e"), LABELS[method], notes
+
+
+def _describe(fit: Description, population: Population, label: str, notes: Sequence[str]) -> Description:
+    return replace(
+        fit,
+        title="Predictive margins" if label == "margin" else "Average marginal effects",
+        helpers={"Averaged over": f"{population.text}."},
+        notes=[*fit.notes, *notes],
+        statistics={},
+        exponentiated=None,
+    )
+
+
+def _over_imputations(
+    request: Request, population: Population, analyses: Sequence[Any], unconditional: bool
+) -> Rubin:
+    """Pool the coefficients and then the margins, on the outcome's scale."""
+    estimates, covs = [], []
+    for cases, (beta, cov, *_) in zip(population.samples(), analyses, strict=True):
+        spread = (
+            Spread(len(request.quantities), population.weights, population.groups) if unconditional else None
+        )
+        value, gradient, _ = average(request, cases, beta, spread)
+        jacobian = np.vstack([np.eye(len(beta)), gradient])
+        estimates.append(np.r_[beta, value])
+        covs.append(jacobian @ cov @ jacobian.T + (block_diag(0 * cov, spread.sampled()) if spread else 0.0))
+    return Rubin(np.array(estimates), np.array(covs))
+
+
+def _over_cases(result: Any, request: Request, population: Population, unconditional: bool) -> Linearised:
+    beta, count = result.estimates.params, len(request.quantities)
+    (cases,) = population.samples()
+    if population.kind != "integrated":
+        spread = Spread(count, population.weights, population.groups) if unconditional else None
+        value, gradient, _ = average(request, cases, beta, spread)
+        return Linearised(value, gradient, spread.sampled() if spread else np.zeros((count, count)))
+    from smmissing.margins.joint import joint_covariance
+
+    spread = Spread(count, population.weights, population.groups)
+    value, gradient, _ = average(request, cases, beta, spread)
+    found = Linearised.of(np.r_[beta, value], joint_covariance(result, request, gradient), beta)
+    # The unseen values vary about their expectations, and once more if the rows are a sample.
+    extra = 2 * spread.unseen() + spread.sampled() if unconditional else spread.unseen()
+    return found._replace(residual=found.residual + extra)
+
+
+def _posterior(result: Any, request: Request, population: Population, found: Linearised) -> np.ndarray:
+    """Return draws of the margins. What a straight line misses is small, and is averaged over few rows."""
+    beta, draws = result.estimates.params, result.draws.to_numpy()
+    values = found.value + (draws - beta) @ found.slope.T
+    if request.log_mean or request.family.link.name != "identity":
+        cases = _thinned(population)
+        value, gradient, total = average(request, [cases], beta)
+        values -= value + (draws - beta) @ gradient.T
+        for first in range(0, len(draws), _DRAWS_AT_ONCE):
+            part = slice(first, first + _DRAWS_AT_ONCE)
+            values[part] += (
+                request.evaluate(cases.rows, cases.values, draws[part])[0] @ cases.weights
+            ).T / total
+        request.require_finite(values.T)
+    unit = values.std(axis=0) + np.finfo(float).tiny ** 0.25
+    variances, axes = np.linalg.eigh(found.residual / np.outer(unit, unit))
+    noise = np.random.default_rng(0).standard_normal(values.shape)
+    values += (noise - noise.mean(axis=0)) @ (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T * unit
+    return values.reshape(result.description.statistics["Chains"], -1, len(unit))
+
+
+def _thinned(population: Population) -> Cases:
+    """Return a systematic sample of the population, with probabilities proportional to its weights."""
+    (parts,), design = population.samples(), population.design
+    step, passed, chosen = population.weights.sum() / _CURVATURE_CASES, 0.0, []
+    for part in parts:
+        ends = passed + np.r_[0.0, np.cumsum(part.weights)]
+        is_small = design.nobs <= _CURVATURE_CASES and not part.values
+        counts = part.weights / step if is_small else np.diff(np.floor(ends / step + 0.5))
+        chosen.append(part._replace(weights=counts).take(np.flatnonzero(counts)))
+        passed = ends[-1]
+    names = dict.fromkeys(name for part in chosen for name in part.values)
+    inputs = [Filled(design, part.rows, part.values).inputs for part in chosen if len(part.rows)]
+    return Cases(
+        np.concatenate([part.rows for part in chosen]),
+        {name: np.concatenate([each[name] for each in inputs]) for name in names},
+        np.concatenate([part.weights for part in chosen]),
+    )

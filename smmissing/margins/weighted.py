@@ -1,0 +1,162 @@
+"""Margins under ipw and dr: further estimating equations, stacked below the regression's own."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from smmissing.errors import SmmissingWarning
+from smmissing.margins.rows import Cases, Reduce, Request, average, summing
+from smmissing.methods.dr import augmented_estimate, fit_glm_working
+from smmissing.methods.ipw import weigh_problem, weighted_estimate
+from smmissing.methods.target import GLMCases, GLMTarget, GLMTerms
+from smmissing.numerics.sandwich import cluster_sums, empty_shares
+
+
+def stack_margins(result: Any, request: Request) -> tuple[np.ndarray, np.ndarray]:
+    """Return the coefficients and then the margins, with their stacked sandwich.
+
+    A result is too small to hold the scores of its helper models, so these are fitted again.
+    """
+    problem, options = result.predictor.problem, result._options
+    source = copy.copy(problem.source)
+    source.namespace = source.namespace.frozen()
+    problem, cov_type = replace(problem, source=source), options.cov_type
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SmmissingWarning)
+        model, regression = weigh_problem(problem, options)
+        target = _Target.solve(regression, request)
+        if result.method == "ipw":
+            found = weighted_estimate(model, target, cov_type)
+        else:
+            found = augmented_estimate(
+                model, fit_glm_working(problem, model, options.working), target, cov_type
+            )
+    return found.params, found.sandwich.cov
+
+
+@dataclass(frozen=True, eq=False)
+class _Target:
+    """The regression's score, and then each row's quantities less their means, in multiples of `unit`."""
+
+    regression: GLMTarget
+    request: Request
+    theta: np.ndarray
+    unit: np.ndarray
+
+    @classmethod
+    def solve(cls, regression: GLMTarget, request: Request) -> _Target:
+        rows, beta = np.flatnonzero(regression.problem.complete), regression.transform @ regression.theta
+        cases, sizes = Cases(rows, {}, regression.weights[rows]), []
+        value, *_ = average(
+            request, [cases], beta, lambda _, values: sizes.append(np.abs(values).mean(axis=1))
+        )
+        unit = np.mean(sizes, axis=0)
+        unit[unit == 0] = 1.0
+        return cls(regression, request, np.r_[regression.theta, value / unit], unit)
+
+    @property
+    def transform(self) -> np.ndarray:
+        return block_diag(self.regression.transform, np.diag(self.unit))
+
+    @property
+    def spread(self) -> np.ndarray:
+        weights = self.regression.weights
+        return block_diag(self.regression.spread, weights @ weights * np.eye(len(self.unit)))
+
+    @property
+    def complete(self) -> _Cases:
+        return _Cases(self, self.regression.complete, np.flatnonzero(self.regression.problem.complete), {})
+
+    def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> _Cases:
+        return _Cases(self, self.regression.cases(rows, values), rows, values)
+
+
+@dataclass(frozen=True, eq=False)
+class _Cases:
+    target: _Target
+    regression: GLMCases
+    rows: np.ndarray
+    values: Mapping[str, np.ndarray]
+
+    @property
+    def valid(self) -> np.ndarray | None:
+        return self.regression.valid
+
+    def at(self, theta: np.ndarray) -> _Terms:
+        p = len(self.target.regression.theta)
+        return _Terms(self, self.regression.at(theta[:p]), theta[:p], theta[p:])
+
+
+@dataclass(frozen=True, eq=False)
+class _Terms:
+    cases: _Cases
+    regression: GLMTerms
+    gamma: np.ndarray
+    means: np.ndarray
+
+    @cached_property
+    def _parts(self) -> list[Cases]:
+        """The valid cases, a few at a time. In place of weights they have their positions, from one."""
+        cases, positions = self.cases, np.arange(1, len(self.cases.rows) + 1)
+        whole = Cases(cases.rows, cases.values, positions if cases.valid is None else positions * cases.valid)
+        return list(cases.target.request.chunks([whole]))
+
+    def _evaluate(self, part: Cases, reduce: Reduce | None = None) -> tuple[np.ndarray, np.ndarray]:
+        target = self.cases.target
+        return target.request.evaluate(
+            part.rows, part.values, target.regression.transform @ self.gamma, reduce
+        )
+
+    @cached_property
+    def _own(self) -> np.ndarray:
+        target = self.cases.target
+        own = np.zeros((len(self.means), len(self.cases.rows)))
+        for part in self._parts:
+            own[:, part.weights - 1] = self._evaluate(part)[0] / target.unit[:, None] - self.means[:, None]
+        target.request.require_finite(own)
+        return own
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.vstack([self.regression.scores.T, self._own]).T
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        return np.r_[self.regression.total(weights), self._own @ weights]
+
+    def jacobian(self, weights: np.ndarray) -> np.ndarray:
+        target, p = self.cases.target, len(self.gamma)
+        jacobian = block_diag(self.regression.jacobian(weights), np.zeros((len(self.means),) * 2))
+        for part in self._parts:
+            own = weights[part.weights - 1]
+            gradient = self._evaluate(part, summing(own))[1]
+            jacobian[p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
+            jacobian[p:, p:] -= own.sum() * np.eye(len(self.means))
+        return jacobian
+
+    def leverage(self, inverse: np.ndarray) -> np.ndarray:
+        """The regression's alone, so that asking for more margins changes none of them."""
+        return self.regression.leverage(inverse[: len(self.gamma), : len(self.gamma)])
+
+    def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        target, p, count = self.cases.target, len(self.gamma), int(groups.max()) + 1
+        shares = empty_shares(count, p + len(self.means))
+        shares[:, :p, :p] = self.regression.shares(weights, groups)
+        for part in self._parts:
+            own = weights[part.weights - 1]
+            present, codes = np.unique(groups[part.weights - 1], return_inverse=True)
+            gradient = self._evaluate(part, _summing_by(codes, own))[1].transpose(2, 0, 1)
+            shares[present, p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
+            shares[present, p:, p:] -= np.bincount(codes, own)[:, None, None] * np.eye(len(self.means))
+        return shares
+
+
+def _summing_by(groups: np.ndarray, weights: np.ndarray) -> Reduce:
+    return lambda columns, factor: cluster_sums((columns * (factor * weights)).T, groups).T
