@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from smmissing.errors import IdentificationError, SizeLimitError
+from smmissing.errors import SizeLimitError
 from smmissing.joint.closed import ClosedLikelihood, closed_form
+from smmissing.joint.guards import Guard, UndeterminedError, blame, explain, guards_of
 from smmissing.joint.integrate import ACCURACY, IntegratedLikelihood
-from smmissing.joint.laws.location import Location
 from smmissing.joint.model import JointModel
 from smmissing.joint.parameters import inverse_root
 from smmissing.numerics import em, newton
@@ -23,49 +22,9 @@ _SUSPECT, _UNLIMITED = 0.04, 1.0
 # Variances: over what complete data would give, and of a standardised linear predictor.
 _MOST_INFLATION, _MOST_VARIANCE = 1e4, 1e4
 _STEEPEST_SELECTION = 25.0
+_MOST_EM_STEPS = 8
 _MOST_RENEWALS, _SETTLED = 4, 0.3  # the second in standard errors
 Likelihood = ClosedLikelihood | IntegratedLikelihood
-
-
-class UndeterminedError(IdentificationError):
-    """The likelihood is flat or, if `is_rising`, has no finite maximum. It had reached `llf`.
-
-    `culprit` is the parameter most at fault.
-    """
-
-    llf: float
-    culprit: int
-    is_rising: bool
-
-
-class Guard(NamedTuple):
-    """A weak normal prior on the parameters `at` of one factor, for use where they would be infinite."""
-
-    position: int
-    at: np.ndarray
-    mean: np.ndarray
-    precision: np.ndarray
-
-    def pull(self, cov: np.ndarray) -> float:
-        """Return the largest ratio of this prior's precision to that which `cov` stands for."""
-        return float(np.abs(np.linalg.eigvals(self.precision @ cov[np.ix_(self.at, self.at)])).max())
-
-
-def _guards(model: JointModel) -> list[Guard]:
-    """Return a guard for each helper model. Of the analysis model, only a negative binomial's alpha has one."""
-    guards = []
-    unseen = {selection.position: selection.unseen for selection in model.selections}
-    for position, (factor, span) in enumerate(zip(model.chain.factors, model.spans, strict=True)):
-        prior, covered = factor.regression.prior, np.ones(span.stop - span.start, dtype=bool)
-        assert prior is not None
-        if position in unseen:
-            covered = ~unseen[position][factor.regression.free]
-        elif position == model.analysis:
-            covered[: factor.width + (not model.problem.family.estimates_alpha)] = False
-        if covered.any():
-            at = span.start + np.flatnonzero(covered)
-            guards.append(Guard(position, at, prior.mean[covered], prior.precision[np.ix_(covered, covered)]))
-    return guards
 
 
 class _Objective:
@@ -76,7 +35,7 @@ class _Objective:
         self.mean, self.precision = np.zeros(len(self.basis)), np.zeros(self.basis.shape)
         for guard in guards:
             self.mean[guard.at], self.precision[np.ix_(guard.at, guard.at)] = guard.mean, guard.precision
-        self._slopes = selection_slopes(model)
+        self._slopes = model.selection_slopes
 
     def coordinates(self, theta: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.basis, theta)
@@ -114,54 +73,10 @@ class _Objective:
         return solution.x - solution.step * solution.converged, solution.history[1:], root @ root.T
 
     def failure(self, point: np.ndarray, direction: np.ndarray, is_rising: bool) -> UndeterminedError:
-        error = UndeterminedError(_explain(self.model, self.basis @ point, direction, is_rising))
+        error = UndeterminedError(explain(self.model, self.basis @ point, direction, is_rising))
         error.llf = self.likelihood.loglike(self.basis @ point) - self.likelihood.jump
-        error.is_rising, error.culprit = is_rising, int(_blame(self.model, direction).argmax())
+        error.is_rising, error.culprit = is_rising, int(blame(self.model, direction).argmax())
         return error
-
-
-def selection_slopes(model: JointModel) -> np.ndarray:
-    """Return the positions of the free selection coefficients of unseen values."""
-    slopes = [
-        model.spans[s.position].start
-        + np.flatnonzero(s.unseen[model.chain.factors[s.position].regression.free])
-        for s in model.selections
-    ]
-    return np.concatenate([np.zeros(0, dtype=np.intp), *slopes])
-
-
-def _blame(model: JointModel, direction: np.ndarray) -> np.ndarray:
-    """Return each parameter's part in a direction. A selection slope that takes any part is the likely cause."""
-    size = np.abs(direction)
-    size[selection_slopes(model)] *= 20
-    return size
-
-
-def _explain(model: JointModel, theta: np.ndarray, direction: np.ndarray, is_rising: bool) -> str:
-    for factor, title, params in zip(model.chain.factors, model.titles, model.split(theta), strict=True):
-        if isinstance(factor.law, Location) and factor.regression.unpack(params)[1][0] < -9:
-            return (
-                f"The model for {title} fits the observed rows exactly, so the likelihood has no maximum. "
-                "Remove a variable that is computed from the others."
-            )
-    labels = []
-    for position, (factor, title) in enumerate(zip(model.chain.factors, model.titles, strict=True)):
-        own = [s.names for s in model.selections if s.position == position] or [factor.columns.names]
-        names = [repr(name) for name in own[0][: factor.width]] * len(factor.law.predictors)
-        names += [f"the {name}" for name in factor.law.shape_names]
-        labels += [f"{names[k]} in the model for {title}" for k in np.flatnonzero(factor.regression.free)]
-    size = _blame(model, direction)
-    is_selection = size.argmax() in selection_slopes(model)
-    involved = dict.fromkeys(labels[k] for k in np.argsort(-size)[:3] if size[k] >= 0.3 * size.max())
-    fault = "keeps rising towards an infinite value of" if is_rising else "is flat along"
-    remedy = (
-        "The observed data cannot show how being observed depends on the unseen values. Fix that coefficient "
-        "with fixed= and vary it, give it a prior under method='bayes', or leave out of the selection model a "
-        "variable that predicts the unseen one."
-        if is_selection
-        else "Remove or coarsen these terms, or use method='bayes' with a prior."
-    )
-    return f"The likelihood {fault} {', '.join(involved)}, so the data give no estimate. {remedy}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,30 +105,34 @@ def likelihood_of(model: JointModel, theta: np.ndarray) -> Likelihood:
     factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.chain.factors)
     chain = replace(model.chain, factors=factors)
     # A selection model's likelihood is nearly flat, which magnifies errors of integration.
-    accuracy = ACCURACY / 10 if len(selection_slopes(model)) else ACCURACY
+    accuracy = ACCURACY / 10 if len(model.selection_slopes) else ACCURACY
     return closed_form(chain) or IntegratedLikelihood(chain, theta, accuracy)
 
 
-def climb(model: JointModel, em_steps: int = 1) -> Peak:
+def climb(model: JointModel) -> Peak:
     """Return the maximum that is reached from the model's start."""
     with np.errstate(all="ignore"):
-        likelihood, guards = likelihood_of(model, model.start), _guards(model)
+        likelihood, guards = likelihood_of(model, model.start), guards_of(model)
         objective = _Objective(model, likelihood, guards)
         point = objective.coordinates(model.start)
         history = [objective.loglike(point)]
-        for _ in range(em_steps if isinstance(likelihood, IntegratedLikelihood) else 10):
+        for _ in range(_MOST_EM_STEPS):
             trial = objective.em_step(point)
             if not (value := objective.loglike(trial)) > history[-1]:
                 break
             point = trial
             history.append(value)
+            if value - history[-2] < 0.3 + len(point) / 10:
+                break
         point, values, cov = objective.approach(point, 0.3 + len(point) / 5, 30)
         history += values
-        kept = [guard for guard in guards if guard.pull(cov) > _SUSPECT]
-        if kept:
+        # The prior for a level that is never seen with a covariate is part of the model.
+        kept = [guard for guard in guards if model.chain.factors[guard.position].unseen]
+        guards = [guard for guard in guards if not model.chain.factors[guard.position].unseen]
+        if suspects := [guard for guard in guards if guard.pull(cov) > _SUSPECT]:
             # Each free step towards an infinite maximum divides the curvature by e.
-            cov = _Objective(model, likelihood, []).approach(point, 1e-6, 5)[2]
-            kept = [guard for guard in kept if guard.pull(cov) > _UNLIMITED]
+            cov = _Objective(model, likelihood, kept).approach(point, 1e-6, 5)[2]
+            kept += [guard for guard in suspects if guard.pull(cov) > _UNLIMITED]
         while True:
             try:
                 return _finish(_Objective(model, likelihood, kept), point, kept, list(history))
@@ -262,7 +181,7 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
     if not isinstance(likelihood, IntegratedLikelihood):
         return
     span = model.spans[model.analysis]
-    at = np.r_[span.start : span.start + model.chain.factors[model.analysis].width, selection_slopes(model)]
+    at = np.r_[span.start : span.start + model.chain.factors[model.analysis].width, model.selection_slopes]
     # A guard may settle an analysis coefficient, which the results then say, but never a selection slope.
     rows = top.cov[at] @ basis.T
     guarded = rows @ objective.precision @ rows.T
@@ -282,7 +201,7 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
 def robust_covariance(
     likelihood: Likelihood, theta: np.ndarray, cov: np.ndarray, prior: np.ndarray, groups: np.ndarray | None
 ) -> np.ndarray:
-    """Return the sandwich around the model-based `cov`. A prior of precision `prior` counts as further rows."""
+    """Return the sandwich around the model-based `cov`. The `prior` precision counts as further rows."""
     size = len(theta)
     units = np.zeros((0 if groups is None else groups.max() + 1, size))
     with np.errstate(all="ignore"):

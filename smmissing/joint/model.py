@@ -72,6 +72,15 @@ class JointModel:
         """The analysis coefficients, as a function of that factor's parameters."""
         return read_factor(self.chain.factors[self.analysis]).select(self.problem.design.names)
 
+    @cached_property
+    def selection_slopes(self) -> np.ndarray:
+        """The positions of the free selection coefficients of unseen values."""
+        marks = np.zeros(self.spans[-1].stop, dtype=bool)
+        for selection in self.selections:
+            free = self.chain.factors[selection.position].regression.free
+            marks[self.spans[selection.position]] = selection.unseen[free]
+        return np.flatnonzero(marks)
+
     def split(self, theta: np.ndarray) -> list[np.ndarray]:
         return [theta[span] for span in self.spans]
 
@@ -111,7 +120,8 @@ class JointModel:
         observed = builder.targets[node.name].observed
         law = law_of_family(self.problem.family, observed, centred=() in terms, adaptive=False)
         factor = replace(builder.factor(node, builder.columns(terms), law), possible=old.possible)
-        return self.with_factor(self.analysis, factor, factor.regression.initial)
+        model = replace(self, problem=replace(self.problem, design=self.problem.helper_design(terms)))
+        return model.with_factor(self.analysis, factor, factor.regression.initial)
 
     def mean_squares(self, position: int) -> np.ndarray:
         """Return the mean cross-product of a factor's columns, with stand-ins for missing values."""
@@ -163,8 +173,8 @@ def _require_likelihood(problem: Problem, has_selection: bool) -> None:
     is_used = has_selection or problem.auxiliary or set(problem.incomplete) & set(problem.design.variables)
     if problem.family.discrete and is_fraction.any() and is_used and problem.incomplete:
         raise DataError(
-            f"{problem.outcome.name!r} is not a whole number in {problem.source.name_rows(is_fraction)}, so the "
-            f"{problem.family.name} family gives it no likelihood. Use method='mi', or another family."
+            f"{problem.outcome.name!r} is not a whole number in {problem.source.name_rows(is_fraction)}, "
+            f"so the {problem.family.name} family gives it no likelihood. Use method='mi', or another family."
         )
 
 

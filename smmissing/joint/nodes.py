@@ -17,9 +17,8 @@ _UNITS_PER_SECTION = 2**14
 _MOST_ADAPTATIONS = 30
 _NEGLIGIBLE = -23.0  # log of the share of its row below which a node is dropped
 # Errors of these rules cancel between rows, so they move an estimate by about this many standard errors.
-_TOLERANCES = {"grid": 2e-3, "sobol": 5e-2}
-# A narrower rule could lose a second peak.
-_LEAST_ROUGH_VARIANCE = 0.6
+_TOLERANCES = {"grid": 2e-3, "sobol": 4e-2}
+_DEFENCE = 0.25
 Params = Sequence[np.ndarray]
 
 
@@ -33,7 +32,7 @@ class Nodes(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Each unit's log integral, its mean and covariance in the rule's coordinates, and its weights' evenness."""
+    """Each unit's log integral, its moments in the rule's coordinates, and its weights' evenness."""
 
     log_mass: np.ndarray
     mean: np.ndarray
@@ -105,7 +104,7 @@ class Section:
         owner, combinations = self._units()
         for level in np.unique(levels):
             rule, alike = self.rules[level], np.flatnonzero(levels == level)
-            for part in np.array_split(alike, -(-len(alike) * len(rule) // NODES_AT_ONCE)):
+            for part in np.array_split(alike, min(-(-len(alike) * len(rule) // NODES_AT_ONCE), len(alike))):
                 chosen = units[part]
                 rows, root = self.rows[owner[chosen]], self.root[chosen]
                 points = rule.for_rows(rows)
@@ -156,11 +155,20 @@ class Section:
     def _move(self, units: np.ndarray, guide: Moments) -> np.ndarray:
         """Match the rules of `units` to these moments where they differ, and return the units that moved."""
         identity, shift, first = np.eye(self.dimensions), guide.mean, self.rules[0]
+        if self.texture >= ROUGH and self.dimensions == 1:
+            # A grid that closed in on one peak could lose another, so it only ever widens.
+            moved = np.abs(shift[:, 0]) + 3 * np.sqrt(guide.cov[:, 0, 0]) > 0.8 * first.points.max()
+            self.root[units[moved]] *= 1.3
+            return units[moved]
         # When few points carry the weight, the rule must stay wide enough to find what lies between them.
         slack = 0.1 * identity + 0.15 * shift[:, :, None] * shift[:, None]
         cov = guide.cov + np.clip(1 - guide.evenness, 1e-6, 1)[:, None, None] * slack
-        if self.texture >= ROUGH and self.dimensions == 1:
-            cov = np.maximum(cov, _LEAST_ROUGH_VARIANCE / self.root[units] ** 2)
+        if self.texture == ROUGH:
+            # Part of the rule stays with the variables' own models, which cover every peak.
+            inverse = np.linalg.inv(self.root[units])
+            gap = -np.einsum("uab,ub->ua", inverse, self.mean[units]) - shift
+            spread = inverse @ inverse.transpose(0, 2, 1) + (1 - _DEFENCE) * gap[:, :, None] * gap[:, None]
+            shift, cov = shift + _DEFENCE * gap, (1 - _DEFENCE) * cov + _DEFENCE * spread
         misfit = np.maximum(np.abs(shift).max(axis=1), np.abs(cov - identity).max(axis=(1, 2)))
         moved = misfit > (0.45 if first.kind == "sobol" or self.texture >= ROUGH else 0.12)
         units = units[moved]
@@ -169,7 +177,7 @@ class Section:
         return units
 
     def _refine(self, params: Params, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
-        """Raise each unit's level until the next one agrees. Return that one's corrections, and the errors."""
+        """Raise each unit's level until the next one agrees. Return its corrections and the errors."""
         owner = self._units()[0]
         limits = np.array([_TOLERANCES.get(rule.kind, self.tolerance) for rule in self.rules])
         correction, errors = np.zeros(len(owner)), np.zeros(len(owner))

@@ -18,7 +18,7 @@ _HERMITE_ORDERS = {0: (1,), 1: (5, 9, 15), 2: (4, 7, 11), 3: (3, 5, 8, 12), 4: (
 # Each grid's points on an axis, and its reach.
 _GRIDS = {
     1: ((8, 4.5), (13, 5.5), *((size, 6.5) for size in (25, 49, 97, 193, 385, 769, 1537, 3073))),
-    2: ((8, 4.5), (11, 5.0), *((size, 5.5) for size in (15, 25, 49, 97))),
+    2: ((8, 4.5), (11, 5.0), *((size, 5.5) for size in (15, 25, 49, 97, 193))),
 }
 _VARIANTS = 251
 
@@ -83,4 +83,5 @@ def ladder(dimensions: int, texture: int) -> tuple[Rule, ...]:
     if dimensions == 1 or (grids and texture != STEPPED):
         return grids[{DETAILED: 0, ROUGH: 2, STEPPED: 5}[texture] :]
     first = max(128, 2 ** int(np.ceil(np.log2(16 * dimensions))))
-    return tuple(_weighted("sobol", *sobol_normal(first * k, dimensions)) for k in (1, 4, 16))
+    multiples = (4, 16, 64, 256) if texture == ROUGH and dimensions < 5 else (1, 4, 16)
+    return tuple(_weighted("sobol", *sobol_normal(first * k, dimensions)) for k in multiples)

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import islice, product
+from typing import NamedTuple
 
 import numpy as np
 
 from smmissing.errors import IdentificationError
-from smmissing.joint.maximum import Peak, UndeterminedError, climb, selection_slopes
+from smmissing.joint.guards import UndeterminedError
+from smmissing.joint.maximum import Peak, climb
 from smmissing.joint.model import JointModel
 
 _START, _MOST_STARTS = 1.5, 8  # log odds per standard deviation
-_EM_STEPS = 4
 #: Half the 95% point of chi-square: a peak this close to the highest is not rejected.
 _RIVAL, _TIE = 1.92, 0.01
+_OUTSIDE = 2.5  # standard errors
+
+
+class Rival(NamedTuple):
+    """A point far from the highest peak that is nearly as likely."""
+
+    theta: np.ndarray
+    llf: float
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """The highest peak, the log-likelihood without the selection slopes, and a peak that is nearly as high."""
+    """The highest peak, the log-likelihood without the selection slopes, and any rival."""
 
     peak: Peak
     null_llf: float | None = None
-    rival: Peak | None = None
+    rival: Rival | None = None
 
 
 def _at_random(model: JointModel) -> tuple[np.ndarray, float]:
@@ -55,13 +64,13 @@ def _starts(model: JointModel, origin: np.ndarray) -> list[np.ndarray]:
 
 def search(model: JointModel) -> Search:
     """Climb from several starts if any selection slope is to be estimated, and else from one."""
-    if not len(selection_slopes(model)):
+    if not len(model.selection_slopes):
         return Search(climb(model))
     origin, null_llf = _at_random(model)
     peaks, failures = [], []
     for start in _starts(model, origin):
         try:
-            peaks.append(climb(model.at(start), _EM_STEPS))
+            peaks.append(climb(model.at(start)))
         except UndeterminedError as failure:
             failures.append(failure)
     peaks.sort(key=lambda peak: -peak.llf)
@@ -70,13 +79,16 @@ def search(model: JointModel) -> Search:
         level = [failure for failure in failures if failure.llf > failures[0].llf - 1e-6]
         raise min(level or failures, key=lambda failure: failure.is_rising)
     best, *others = peaks
-    errors = np.sqrt(np.diag(best.cov))
-    rivals = [
-        p for p in others if p.llf > best.llf - _RIVAL and (np.abs(p.theta - best.theta) > errors).any()
-    ]
+    distances = [np.abs(peak.theta - best.theta) / np.sqrt(np.diag(best.cov)) for peak in others]
+    rivals = [Rival(p.theta, p.llf) for p, far in zip(others, distances, strict=True) if far.max() > 1]
     if rivals and rivals[0].llf > best.llf - _TIE:
         raise IdentificationError(
-            "The likelihood has two peaks of the same height, with different selection coefficients, so the data "
-            "cannot choose between them. Fix a coefficient with fixed=, or give it a prior under method='bayes'."
+            "The likelihood has two equal peaks with different selection coefficients, and the data cannot "
+            "choose between them. Fix a coefficient with fixed=, or give it a prior under method='bayes'."
         )
-    return Search(best, null_llf, rivals[0] if rivals else None)
+    # A shoulder misleads as much as a second peak, and missing at random is where one usually lies.
+    span, rows = model.spans[model.analysis], model.coefficients.matrix
+    errors = np.sqrt(np.sum(rows @ best.cov[span, span] * rows, axis=1))
+    if (np.abs(rows @ (origin - best.theta)[span]) > _OUTSIDE * errors).any():
+        rivals.append(Rival(origin, null_llf))
+    return Search(best, null_llf, next((rival for rival in rivals if rival.llf > best.llf - _RIVAL), None))

@@ -96,7 +96,7 @@ class Selection:
         return {self.names[k]: float(values[k]) for k in np.flatnonzero(~factor.regression.free)}
 
     def estimated(self, chain: Chain) -> np.ndarray:
-        """Mark the columns whose coefficients say how far the data are from missing at random, and are free."""
+        """Mark the free coefficients that say how far the data are from missing at random."""
         return self.unseen & chain.factors[self.position].regression.free
 
     def excluded(self, chain: Chain) -> list[str]:
@@ -138,7 +138,8 @@ def _target(planned: AnalysisPlan, outcome: Outcome, variable: str) -> str:
         raise DataError(f"selection names {variable!r}, which has no missing value. Remove it.")
     if name not in [node.name for node in planned.plan.nodes]:
         raise FormulaError(
-            f"selection names {variable!r}, which is neither in the formula nor an auxiliary. Add it to auxiliary=."
+            f"selection names {variable!r}, which is neither in the formula nor an auxiliary. "
+            "Add it to auxiliary=."
         )
     return name
 
@@ -157,8 +158,8 @@ def _terms(planned: AnalysisPlan, outcome: Outcome, variable: str, text: str) ->
     for name in planned.plan.reads(terms):
         if name == planned.hidden:
             raise FormulaError(
-                f"The selection model for {variable!r} reads {name!r}, but the formula models {outcome.name!r}. "
-                f"Write {outcome.name} there too."
+                f"The selection model for {variable!r} reads {name!r}, but the formula models "
+                f"{outcome.name!r}. Write {outcome.name} there too."
             )
         if name not in targets and (missing := planned.plan.source.variable(name).missing).any():
             raise DataError(

@@ -10,7 +10,7 @@ from smmissing.joint.parameters import Block, inverse_root
 from smmissing.joint.priors import Stated
 
 _WIDTH = 8.0  # of a typical first bracket, in posterior sds
-_MOST_SHRINKS = 100
+_MOST_SHRINKS = 30
 
 
 class SlicedBlock:
@@ -57,24 +57,23 @@ class SlicedBlock:
     def _slice(self, direction: np.ndarray, rng: np.random.Generator) -> None:
         block, regression, cases = self.block, self.block.regression, self.block.cases
         assert regression.prior is not None
-        prior = regression.prior
-
-        def height(params: np.ndarray, log_density: np.ndarray | None = None) -> float:
-            values = self._rows @ params + self._shifts
-            total = sum(own.excess(value) for own, value in zip(self.stated, values, strict=True))
-            if not np.isfinite(total):
-                return -np.inf
-            log_density = regression.log_density(params, cases) if log_density is None else log_density
-            return float(total + prior.evaluate(params)[0] + log_density @ cases.weights)
-
-        level = height(block.params, block.log_density) - rng.standard_exponential()
         # An occasional wide bracket crosses a long tail, or the gap between two modes.
         width = _WIDTH * (10 if rng.random() < 0.15 else 1)
-        low = -width * rng.random()
+        low, steps = -width * rng.random(), [0.0]
         high = low + width
-        for _ in range(_MOST_SHRINKS):
-            step = rng.uniform(low, high)
-            if height(block.params + step * direction) > level:
-                block.set(block.params + step * direction)
-                return
+        # The points that a shrinking bracket would try are known beforehand, so each prior is called once.
+        for uniform in rng.random(_MOST_SHRINKS).tolist():
+            steps.append(step := low + uniform * (high - low))
             low, high = (step, high) if step < 0 else (low, step)
+        trials = block.params + np.outer(steps, direction)
+        values = trials @ self._rows.T + self._shifts
+        excess = np.sum(
+            [own.excess(column) for own, column in zip(self.stated, values.T, strict=True)], axis=0
+        )
+        level = excess[0] + regression.prior.evaluate(block.params)[0] + block.log_density @ cases.weights
+        level -= rng.standard_exponential()
+        for k in np.flatnonzero(np.isfinite(excess[1:])) + 1:
+            fit = regression.log_density(trials[k], cases) @ cases.weights
+            if excess[k] + regression.prior.evaluate(trials[k])[0] + fit > level:
+                block.set(trials[k])
+                return

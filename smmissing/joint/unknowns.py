@@ -58,6 +58,11 @@ class Unknowns:
         self.texture = np.full(chain.nobs, SMOOTH, dtype=np.int8)
         for k in np.flatnonzero(self.drawn.any(axis=1)):
             self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
+        # A product of two unknown values can be right on either branch of a hyperbola.
+        for k, factor in enumerate(factors):
+            for variables in {term.variables for term in factor.terms if len(term.variables) > 1}:
+                shared = self.drawn[[j for j in self.positions if factors[j].target in variables]]
+                self.texture[(shared.sum(axis=0) > 1) & self.present[k] & (self.texture < ROUGH)] = ROUGH
 
     def _choose_sums(self, unknown: np.ndarray) -> None:
         continuous = unknown[[k for k in self.positions if k not in self.supports]].sum(axis=0)
@@ -82,7 +87,7 @@ class Unknowns:
         return np.arange(top) if top <= _MOST_COMBINATIONS[0] else None
 
     def _texture(self, position: int) -> int:
-        """Judge the integrand by the variable's law, and by whether it bends or breaks its children's columns."""
+        """Judge the integrand by the variable's law, and by how its children's columns bend or break."""
         factor, law = self.chain.factors[position], self.chain.factors[position].law
         if law.is_count or law.support is not None:
             return STEPPED

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from smmissing.data.design import Design
 from smmissing.errors import ConvergenceError, IdentificationError, SizeLimitError
@@ -75,11 +76,14 @@ class LawModel:
         regression = Regression.start(law, cases, inputs.design.has_intercept)
         if isinstance(law, Location):
             standard = law.scale.forward(cases.y)[0]
-            slopes = np.linalg.solve(columns @ columns.T, columns @ standard)
+            products = columns @ columns.T
+            slopes = np.linalg.solve(products, columns @ standard)
             params = np.append(slopes, np.log(max(np.mean((standard - slopes @ columns) ** 2), 1e-12)) / 2)
+            # The observed information, in a form that survives an exact fit's floored variance.
+            information = block_diag(products * np.exp(-2 * params[-1]), 2.0 * len(standard))
         else:
             params = regression.fit(cases, tol=1e-8)
-        information = regression.information(params, cases)
+            information = regression.information(params, cases)
         # On whitened columns only separation leaves a direction with next to no information.
         repaired = law.support is not None and not np.linalg.eigvalsh(information)[0] > 1e-5
         if repaired:

@@ -14,7 +14,8 @@ from scipy.linalg import block_diag
 from smmissing.data.problem import Problem
 from smmissing.errors import ConvergenceWarning, DataError
 from smmissing.joint.analysis import Models
-from smmissing.joint.maximum import UndeterminedError, likelihood_of, robust_covariance
+from smmissing.joint.guards import UndeterminedError
+from smmissing.joint.maximum import likelihood_of, robust_covariance
 from smmissing.joint.model import JointModel, build_model
 from smmissing.joint.parameters import inverse_root
 from smmissing.joint.posterior import sample_posterior
@@ -118,6 +119,7 @@ def fit_bayes(
         priors=chosen.texts,
         mixing=own,
         joint=model.at(theta.mean(axis=(0, 1))),
+        joint_cov=np.atleast_2d(np.cov(theta.reshape(chains * draws, -1), rowvar=False)),
         helpers=report_helpers(model, "bayes", report, report_selection),
         **result_arguments(problem),
     )
@@ -148,8 +150,8 @@ def _require_unbounded(priors: Priors) -> None:
         np.isfinite(own.distribution.support()).any() for group in priors.others.values() for own in group
     ):
         raise DataError(
-            "With weights or groups the draws are rescaled, which could take them past the bounds of a prior. "
-            "Use priors without bounds."
+            "With weights or groups the draws are rescaled, which could take them past the bounds of a "
+            "prior. Use priors without bounds."
         )
 
 

@@ -88,7 +88,7 @@ def describe_joint(
 
 
 def identification_notes(model: JointModel, exempt: Collection[tuple[int, int]] = ()) -> list[str]:
-    """Say what the estimated selection slopes rest on. `exempt` has the (factor, column) of those with priors."""
+    """Say what the estimated selection slopes rest on. Those in `exempt` have stated priors."""
     notes = []
     for selection in model.selections:
         columns = np.flatnonzero(selection.estimated(model.chain))

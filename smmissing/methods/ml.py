@@ -9,7 +9,7 @@ import numpy as np
 from smmissing.data.problem import Problem
 from smmissing.errors import ConvergenceWarning
 from smmissing.joint.analysis import Models
-from smmissing.joint.maximum import Peak, climb, guard_precision, robust_covariance, selection_slopes
+from smmissing.joint.maximum import Peak, climb, guard_precision, robust_covariance
 from smmissing.joint.model import JointModel, build_model
 from smmissing.joint.readout import Readout, read_factor
 from smmissing.joint.search import Search, search
@@ -83,6 +83,7 @@ def _results(model: JointModel, found: Search) -> JointLikelihoodResults:
         description,
         LikelihoodFit(peak.history, len(peak.theta), problem.nobs, fingerprint(modelled), no_ratio_test),
         joint=model.at(peak.theta),
+        joint_cov=cov,
         helpers=report_helpers(model, "ml", report, report),
         fit=_fit_from_start,
         integration_error=peak.error,
@@ -123,7 +124,7 @@ def _test_at_random(
     ]
     if found.null_llf is None or any(held):
         return None, {}
-    slopes = selection_slopes(model)
+    slopes = model.selection_slopes
     name, statistic = "likelihood ratio", 2 * (found.peak.llf - found.null_llf)
     if robust is not None:
         theta = found.peak.theta[slopes]
@@ -142,8 +143,9 @@ def _cautions(model: JointModel, found: Search) -> list[str]:
             for r in readouts
         )
         cautions.append(
-            f"The likelihood has a second peak, only {found.peak.llf - found.rival.llf:.2f} lower, at {analysis} "
-            f"(selection: {selection}). The intervals describe the higher peak alone. Use fixed= to see both."
+            f"The likelihood has a second peak or a shoulder, only {found.peak.llf - found.rival.llf:.2f} "
+            f"lower, at {analysis} (selection: {selection}). The intervals describe the highest peak alone, "
+            "and are too narrow. Vary the selection coefficient with fixed=."
         )
     if found.peak.error > _TOLERABLE_ERROR:
         cautions.append(
@@ -157,16 +159,17 @@ def _guard_notes(model: JointModel, peak: Peak) -> list[str]:
     notes = [
         "The counts are no more variable than Poisson ones, so a weak prior keeps alpha above zero."
         if guard.position == model.analysis
-        else f"The model for {model.titles[guard.position]} has no finite maximum (separation, a rare level or "
-        "a thin tail), so it keeps a weak prior."
+        else f"The model for {model.titles[guard.position]} has no finite maximum (separation, a rare "
+        "level or a thin tail), so it keeps a weak prior."
         for guard in peak.guards
+        if not model.chain.factors[guard.position].unseen
     ]
     rows = widened(model, model.analysis, model.coefficients).matrix
     pulled = rows @ peak.cov
     shares = np.sum(pulled @ guard_precision(peak) * pulled, axis=1) / np.sum(pulled * rows, axis=1)
     if names := [name for name, share in zip(model.coefficients.names, shares, strict=True) if share > 0.5]:
         notes.append(
-            f"The data say little about {', '.join(names)}: a covariate is never observed in the rows concerned, "
-            "so the estimate and its wide interval rest on that prior."
+            f"The data say little about {', '.join(names)}: a covariate is never observed in the rows "
+            "concerned, so the estimate and its interval rest on a prior."
         )
     return notes

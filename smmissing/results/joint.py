@@ -21,7 +21,7 @@ from smmissing.results.records import Table
 
 @dataclass(frozen=True, eq=False)
 class Helpers:
-    """The fitted models around the analysis. `coefficients` has every selection coefficient; NaN if estimated."""
+    """The fitted models around the analysis, and each selection coefficient's fixed value or NaN."""
 
     covariates: Mapping[str, Results]
     selection: Results | None = None
@@ -36,11 +36,14 @@ class JointResults(Results):
     covariate_results : dict of Results
         The model of each incomplete covariate and each auxiliary, in the variable's own units.
     selection_results : Results or None
-        The estimated coefficients of the selection models. With several models, names are ``"variable: term"``.
+        The estimated selection coefficients. With several models, names are ``"variable: term"``.
     """
 
-    def __init__(self, *arguments: Any, joint: JointModel, helpers: Helpers, **rest: Any) -> None:
+    def __init__(
+        self, *arguments: Any, joint: JointModel, joint_cov: np.ndarray, helpers: Helpers, **rest: Any
+    ) -> None:
         super().__init__(*arguments, **rest)
+        self._joint_cov = joint_cov
         self._joint, self._helpers = joint, helpers
         self.covariate_results, self.selection_results = dict(helpers.covariates), helpers.selection
 
