@@ -106,7 +106,7 @@ def test_incomplete_confounders_are_imputed(options):
 
 
 def test_delta_shifts_the_missing_outcomes():
-    result = fit(treatment="a ~ 1", outcome="y ~ 1", delta={"y": {"a == 1": -1}}, m=3, rng=0)
+    result = fit(method="mi", treatment="a ~ 1", outcome="y ~ 1", delta={"y": {"a == 1": -1}}, m=3, rng=0)
     change = result.params - result.shifted(None).params
     assert change["ATE"] == pytest.approx(-DATA.y[DATA.a == 1].isna().mean())
 
@@ -141,6 +141,10 @@ def test_codings_and_units_change_nothing(method):
     assert_same(expected, result)
     pd.testing.assert_series_equal(result.propensity, expected.propensity.reindex(shuffled.index))
     assert pickle.loads(pickle.dumps(result)).summary().as_text() == result.summary().as_text()
+
+
+def test_bootstrap_agrees_with_the_sandwich():
+    np.testing.assert_allclose(fit(cov_type="bootstrap", resamples=100, rng=0).bse, fit().bse, rtol=0.2)
 
 
 def test_diagnostics():

@@ -169,6 +169,12 @@ def test_layout_types_and_units_change_nothing(method):
     pd.testing.assert_frame_equal(data, before)
 
 
+def test_bootstrap_resamples_subjects():
+    data = DATA.dropna().sample(frac=1, random_state=0)
+    result = fit(data, "cc", cov_type="bootstrap", resamples=80, rng=0)
+    np.testing.assert_allclose(result.bse, fit(data, "cc").bse, rtol=0.25)
+
+
 def test_weights_follow_the_input():
     data = DATA.dropna().sample(frac=1, random_state=1)
     result = fit(data, response=RESPONSE)

@@ -42,7 +42,6 @@ def fit_dr(
     truncate: float | None = None,
     m: int | None = None,
     models: Models = None,
-    delta: Delta = None,
     rng: Any = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -60,10 +59,10 @@ def fit_dr(
         The stacked sandwich, with or without a correction for leverage.
     truncate : float, optional
         Cap the weights at this quantile, such as 0.99, or at this value if it is above one.
-    m, models, delta, rng, n_jobs, progress
-        For the imputation of an incomplete treatment or confounder. With `delta`, an outcome is imputed too.
+    m, models, rng, n_jobs, progress
+        For the imputation of an incomplete treatment or confounder.
     """
-    options = {"m": m, "delta": delta, "rng": rng, "n_jobs": n_jobs, "progress": progress}
+    options = {"m": m, "rng": rng, "n_jobs": n_jobs, "progress": progress}
     return _fit(model, "dr", estimand, response, cov_type, truncate, True, models, options)
 
 
@@ -77,7 +76,6 @@ def fit_ipw(
     truncate: float | None = None,
     m: int | None = None,
     models: Models = None,
-    delta: Delta = None,
     rng: Any = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -86,8 +84,32 @@ def fit_ipw(
 
     The options are those of `fit_dr`. With ``normalize=False`` it is Horvitz and Thompson's estimator.
     """
-    options = {"m": m, "delta": delta, "rng": rng, "n_jobs": n_jobs, "progress": progress}
+    options = {"m": m, "rng": rng, "n_jobs": n_jobs, "progress": progress}
     return _fit(model, "ipw", estimand, response, cov_type, truncate, normalize, models, options)
+
+
+def fit_mi(
+    model: ATE,
+    *,
+    estimator: str = "dr",
+    estimand: str = "ATE",
+    cov_type: str = "HC3",
+    truncate: float | None = None,
+    m: int | None = None,
+    models: Models = None,
+    delta: Delta = None,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Impute every missing value, the outcome's too, and pool the `estimator`, "dr" or "ipw".
+
+    `delta` shifts the imputed values. The other options are those of `fit_dr`.
+    """
+    if estimator not in ("dr", "ipw"):
+        raise ValueError(f"estimator must be 'dr' or 'ipw', not {estimator!r}.")
+    options = {"m": m, "delta": delta, "rng": rng, "n_jobs": n_jobs, "progress": progress}
+    return _fit(model, estimator, estimand, None, cov_type, truncate, True, models, options)
 
 
 def _fit(
@@ -109,12 +131,11 @@ def _fit(
     problem, written = _with_response(model, response)
     source, lacks_outcome = problem.source, np.isnan(problem.outcome.observed).any()
     needed = problem.design.variables + (() if written is None else written.variables)
-    imputes = bool(source.any_missing(needed).any() or options["delta"])
+    always_imputes = "delta" in options
+    imputes = always_imputes or bool(source.any_missing(needed).any())
     response_model = written if lacks_outcome else None
     if lacks_outcome and written is None and not imputes:
         response_model = _default_response(model, problem)
-    if options["delta"] and response_model is not None:
-        raise TypeError("delta shifts imputed values, so it cannot be combined with response=.")
     planned = _plan(model, problem, models) if imputes else None
     completed = CompletedFit.of(problem, planned, "HC0")
     estimator = EffectFit(
@@ -141,7 +162,7 @@ def _fit(
     df = np.inf if problem.groups is None else float(problem.groups.max())
     arguments: dict[str, Any] = {"estimator": estimator, "source": source, "model": model}
     if planned is not None:
-        description = replace(description, notes=planned.notes)
+        description = replace(description, method="mi" if always_imputes else method, notes=planned.notes)
         parts = planned.plan, estimator, names, min(df, problem.nobs - 2), description
         results = partial(PooledEffectResults, **arguments)
         return pool_imputations(*parts, layout=Layout.of(problem, planned), results=results, **options)
@@ -169,7 +190,7 @@ def _with_response(model: ATE, response: str | None) -> tuple[Problem, Design | 
         if name in problem.outcome.variables and name not in problem.design.variables:
             raise FormulaError(
                 f"The response model reads the outcome's column {name!r}. Remove it; to let missingness "
-                "depend on the outcome, use delta=."
+                "depend on the outcome, use method='mi' with delta=."
             )
     auxiliary = tuple(
         name for name in dict.fromkeys(problem.auxiliary + read) if name not in problem.variables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,11 @@ from smmissing.data.outcome import Outcome, compile_formula, require_in_range
 from smmissing.data.problem import Problem, rows_in_use
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError
-from smmissing.models.options import find_method
+from smmissing.models.options import fit_method
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.scaling import whiten
 
-METHODS = {name: f"methods.ate:fit_{name}" for name in ("dr", "ipw")}
+METHODS = {name: f"methods.ate:fit_{name}" for name in ("dr", "ipw", "mi")}
 
 
 class ATE:
@@ -70,6 +71,7 @@ class ATE:
         self.treatment_model, self.outcome_model = assignment.take(rows), self.problem.helper_design(in_arm)
         treated = design.terms_of(treatment.variables)
         self.confounders = self.problem.helper_design(t.factors for t in design.terms if t not in treated)
+        self.source, self.nobs, self.groups = self.problem.source, self.problem.nobs, self.problem.groups
         self.settings = self._settings()
         self.endog_names, self.exog_names = outcome.name, ["ATE", "mean[0]", "mean[1]"]
         for checked in (self.treatment_model, *[self.outcome_model] * (not self.settings[0])):
@@ -105,8 +107,9 @@ class ATE:
 
         Parameters
         ----------
-        method : {"dr", "ipw"}
-            Augmented inverse-probability weighting, or weighting alone.
+        method : {"dr", "ipw", "mi"}
+            Augmented inverse-probability weighting, weighting alone, or either of them after imputing the
+            outcome too.
         **options
             The method's own options, listed in the manual. Any other is a ``TypeError``.
 
@@ -114,7 +117,17 @@ class ATE:
         -------
         EffectResults
         """
-        return find_method(self.methods, method, options)(self, **options)
+        return fit_method(self.methods, method, self, options, resample=_resample)
+
+
+def _resample(model: ATE, rows: np.ndarray, groups: np.ndarray | None) -> ATE:
+    from smmissing.methods.bootstrap import resample_problem
+
+    taken = copy.copy(model)
+    taken.problem = resample_problem(model.problem, rows, groups)
+    for part in ("treatment", "treatment_model", "outcome_model", "confounders"):
+        setattr(taken, part, getattr(model, part).take(rows))
+    return taken
 
 
 def _compile_treatment(

@@ -12,7 +12,7 @@ from smmissing.data.outcome import compile_formula, require_in_range
 from smmissing.data.source import Source
 from smmissing.data.visits import read_visits
 from smmissing.errors import DataError
-from smmissing.models.options import find_method
+from smmissing.models.longitudinal import LongitudinalModel
 from smmissing.numerics.correlation import STRUCTURES
 from smmissing.numerics.families import resolve_family
 
@@ -22,7 +22,7 @@ METHODS = {
 }
 
 
-class GEE:
+class GEE(LongitudinalModel):
     """A marginal model with its long data, ready to be fitted by any method. Made by `gee`."""
 
     methods = METHODS
@@ -41,7 +41,7 @@ class GEE:
         exposure: Any = None,
     ) -> None:
         self.polars_frame = polars_frame(data)
-        source = Source(data)
+        self.source = source = data if isinstance(data, Source) else Source(data)
         self.formula, self.family, self.cov_struct = formula, resolve_family(family), _structure(cov_struct)
         outcome, self.design = compile_formula(formula, source)
         require_in_range(outcome, self.family, source)
@@ -53,6 +53,9 @@ class GEE:
         extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in used)
         arguments = {"offset": offset, "exposure": exposure}
         self.data = Longitudinal(formula, source, groups, time, self.family, extra, arguments, self)
+
+    def _like(self, source: Source, **arguments: Any) -> GEE:
+        return GEE(self.formula, source, family=self.family, cov_struct=self.cov_struct, **arguments)
 
     def __repr__(self) -> str:
         return (
@@ -74,7 +77,7 @@ class GEE:
         -------
         GEEResults
         """
-        return find_method(self.methods, method, options)(self, **options)
+        return self._fit(method, options)
 
 
 def _structure(cov_struct: Any) -> str:

@@ -16,7 +16,7 @@ from smmissing.data.source import Source
 from smmissing.data.subset import LinearPredictor, columns_of, restrict
 from smmissing.data.visits import read_visits
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.models.options import find_method
+from smmissing.models.longitudinal import LongitudinalModel
 from smmissing.numerics.em import FlatLikelihoodError, NoMaximumError
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.repeated import RepeatedDesign, RepeatedFit
@@ -29,7 +29,7 @@ MOST_VISITS = 40
 MOST_VISIT_COLUMNS = 6000
 
 
-class MMRM:
+class MMRM(LongitudinalModel):
     """Long data with a formula, ready to be fitted. Made by `mmrm`.
 
     Attributes
@@ -46,7 +46,7 @@ class MMRM:
     def __init__(
         self, formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
     ) -> None:
-        self.formula, self.source, self.groups, self.time = formula, Source(data), groups, time
+        self.formula, self.source = formula, data if isinstance(data, Source) else Source(data)
         self.polars_frame = polars_frame(data)
         source = self.source
         outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
@@ -68,6 +68,9 @@ class MMRM:
         own = outcome_columns + covariates
         extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in own)
         self.data = Longitudinal(formula, source, groups, time, resolve_family("gaussian"), extra, model=self)
+
+    def _like(self, source: Source, **arguments: Any) -> MMRM:
+        return MMRM(self.formula, source, **arguments)
 
     def _require_within_limits(self) -> None:
         n_visits, n_columns = len(self.visits.labels), len(self.exog_names)
@@ -119,7 +122,7 @@ class MMRM:
         -------
         MMRMLikelihoodResults or PooledMMRMResults
         """
-        return find_method(METHODS, method, options)(self, **options)
+        return self._fit(method, options)
 
 
 def _fit(model: MMRM, reml: bool) -> MMRMLikelihoodResults:
