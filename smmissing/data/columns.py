@@ -154,7 +154,8 @@ def _from_objects(name: str, column: pd.Series, codes: np.ndarray, uniques: list
     if kind != "string" and (parsed == filled).all():
         exact = [float(value) if ok else np.nan for value, ok in zip(uniques, filled, strict=True)]
         return _numeric(name, _spread(codes, exact), column.index)
-    if (parsed == filled).all() and (numbers[parsed] % 1 != 0).any():
+    # Whole numbers kept as text may be codes; with a decimal point they are amounts.
+    if (parsed == filled).all() and ((numbers[parsed] % 1 != 0).any() or text.str.contains(r"\.").any()):
         return _numeric(name, _spread(codes, numbers), column.index)
 
     order = sorted(range(len(uniques)), key=text.tolist().__getitem__)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.data.checks import require_pairs_observed
 from smmissing.data.expression import Expression
 from smmissing.data.problem import Predictor, Problem
 from smmissing.data.source import Source
@@ -83,6 +84,7 @@ def require_complete_rows(
     complete = ~source.any_missing(name for name, count in counts.items() if count)
     gaps = ", ".join(f"{name!r} in {count}" for name, count in counts.items() if count)
     if gaps and complete.sum() <= n_params:
+        require_pairs_observed(source, list(counts))
         raise IdentificationError(
             f"Only {complete.sum()} of {len(source)} rows are complete, too few for {n_params} coefficients "
             f"(missing: {gaps}). Use method='mi', which uses partly observed rows, or fewer variables."
