@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 from smmissing.joint.flexible import best_scale, spline_errors
-from smmissing.joint.laws.catalogue import Target, is_lumpy, multinomial, tilted
+from smmissing.joint.laws.catalogue import Target, is_lumpy, multinomial, tilted, two_part
+from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
@@ -43,10 +44,18 @@ FINITE = {
     "tilted": (tilted(Target("k", COUNTS), 3), COUNTS),
     "tilted cells": (tilted(Target("h", HEAPED), 2), HEAPED),
 }
+TWO_PART = {
+    "floor": (two_part(Target("h", HEAPED)), HEAPED),
+    "ceiling, varying": (two_part(Target("h", -HEAPED)).varied(varying_spread=True), -HEAPED),
+}
 FAMILIES = {
     name: (FamilyLaw(resolve_family(name), y), y)
     for name, y in [("gamma", POSITIVE), ("poisson", COUNTS), ("negative_binomial", COUNTS)]
-} | {"quasi": (QuasiLaw(resolve_family("poisson"), POSITIVE), POSITIVE)}
+} | {
+    "quasi": (QuasiLaw(resolve_family("poisson"), POSITIVE), POSITIVE),
+    "shifted": (NegativeBinomial(COUNTS + 1), COUNTS + 1),
+    "lognormal count": (LognormalCount(COUNTS + 1), COUNTS + 1),
+}
 
 
 def fitted(law, y):
@@ -62,9 +71,9 @@ def one_row(law, y, size):
     return np.repeat(eta[:, :1], size, axis=1), shape
 
 
-@pytest.mark.parametrize("name", CONTINUOUS | FINITE | FAMILIES)
+@pytest.mark.parametrize("name", CONTINUOUS | FINITE | TWO_PART | FAMILIES)
 def test_derivatives_equal_numerical_ones(name):
-    regression, cases, params = fitted(*(CONTINUOUS | FINITE | FAMILIES)[name])
+    regression, cases, params = fitted(*(CONTINUOUS | FINITE | TWO_PART | FAMILIES)[name])
     pairs = [
         (regression.evaluate(params + step, cases), regression.evaluate(params - step, cases))
         for step in 1e-6 * np.eye(len(params))
@@ -97,9 +106,35 @@ def test_draws_follow_the_probabilities(name):
     assert drawn.mean() == pytest.approx(probabilities @ law.support, abs=4 * drawn.std() / 20_000**0.5)
 
 
-@pytest.mark.parametrize("name", ["normal", "lognormal", "flexible, log, varying", "tilted cells"])
+def test_lognormal_count_is_a_lognormal_rounded_down():
+    law, y = FAMILIES["lognormal count"]
+    counts = np.arange(400.0)
+    eta, shape = one_row(law, y, len(counts))
+    latent = stats.lognorm(np.exp(shape[0]), loc=1, scale=np.exp(eta[0, 0]))
+    expected = latent.sf(counts) - latent.sf(counts + 1)
+    np.testing.assert_allclose(np.exp(law.log_density(counts, eta, shape)), expected, rtol=1e-9)
+    normal = np.linspace(-3, 3, len(counts))
+    assert (law.quantile(normal, eta, shape) == np.floor(latent.ppf(stats.norm.cdf(normal)))).all()
+
+
+@pytest.mark.parametrize("name", TWO_PART)
+def test_two_part_quantiles_follow_its_heap_and_density(name):
+    law, y = TWO_PART[name]
+    uniform = (np.arange(20_000) + 0.5) / 20_000
+    eta, shape = one_row(law, y, len(uniform))
+    points = law.quantile(stats.norm.ppf(uniform), eta, shape)
+    density, is_rest = np.exp(law.log_density(points, eta, shape)), points != 0
+    assert (np.diff(points) >= 0).all()
+    assert density[~is_rest][0] == pytest.approx(1 - is_rest.mean(), abs=1e-4)
+    assert np.median(np.gradient(uniform[is_rest], points[is_rest]) / density[is_rest]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["normal", "lognormal", "flexible, log, varying", "tilted cells", "floor", "shifted", "lognormal count"],
+)
 def test_walk_leaves_the_law_unchanged(name):
-    law, y = (CONTINUOUS | FINITE)[name]
+    law, y = (CONTINUOUS | FINITE | TWO_PART | FAMILIES)[name]
     rng, (eta, shape) = np.random.default_rng(3), one_row(law, y, 10_000)
     values = law.draw(eta, shape, rng)
     for _ in range(15):

@@ -44,7 +44,9 @@ def test_product_term_is_covered():
     [
         ("normal, product", "normal, given z"),
         ("lognormal, log", "normal on the log scale"),
-        ("lognormal, linear", "log of the distance"),
+        ("lognormal, linear", "normal on the log scale"),
+        ("costs with zeros, linear", "logistic for 0, and otherwise normal on the log scale"),
+        ("overdispersed count, linear", "negative binomial"),
         ("skewed error, product", "flexible errors"),
         ("count, product", "tilted"),
         ("bounded, square", "logit scale"),
@@ -59,6 +61,27 @@ def test_default_follows_the_covariates_shape(name, law):
     assert law in result.description.helpers["Model for x"]
     assert gap(result, full, shape.formula) < 2.2
     assert gap(smm.glm(shape.formula, data).fit(method="cc"), full, shape.formula) > 5
+
+
+def test_modes_whose_shares_shift_need_more_than_flexible_errors():
+    shape = SHAPES["shifting modes, square"]
+    full, data = shape.sample(4000, seed=0)
+    model = smm.glm(shape.formula, data)
+    result, named = (model.fit(m=20, rng=0, models=m) for m in (None, {"x": smm.covariate(law="flexible")}))
+    assert "tilted" in result.description.helpers["Model for x"]
+    assert gap(result, full, shape.formula) < 2.2 < gap(named, full, shape.formula)
+
+
+@pytest.mark.parametrize(
+    "name", ["costs with zeros, linear", "overdispersed count, linear", "length of stay, linear"]
+)
+def test_likelihood_integrates_the_laws_for_long_tails(name):
+    shape = SHAPES[name]
+    model = smm.glm(shape.formula, shape.sample(2000, seed=1)[1])
+    imputed, fitted = model.fit(m=40, rng=0), model.fit("ml")
+    assert fitted.description.helpers["Model for x"] == imputed.description.helpers["Model for x"]
+    assert ((fitted.params - imputed.params).abs() < 0.4 * fitted.bse).all()
+    np.testing.assert_allclose(fitted.bse, imputed.bse, rtol=0.25)
 
 
 def test_named_normal_model_is_used_and_is_biased_on_a_bounded_covariate():

@@ -12,13 +12,13 @@ from smmissing.data.expression import Values
 from smmissing.joint import misfit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Factor
-from smmissing.joint.flexible import best_scale, effective, spline_errors
+from smmissing.joint.flexible import ZERO_REBATE, effective, spline_errors
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import tilted
+from smmissing.joint.laws.catalogue import is_crowded, tilted
 from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
-from smmissing.joint.laws.scales import Scale
+from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.plan import Node
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.numerics.families import resolve_family
@@ -39,7 +39,11 @@ class Fitted:
     def merit(self) -> float:
         fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
         law = self.factor.law
-        bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() if isinstance(law, Location) else 0
+        bounds = 0.0
+        if isinstance(law, Location):
+            bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() - ZERO_REBATE * (
+                law.scale.lower == 0
+            )
         coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
         # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
         cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + 1.5 * bounds)
@@ -49,6 +53,20 @@ class Fitted:
 
     def predictors(self) -> tuple[np.ndarray, np.ndarray]:
         return self.factor.regression.predictors(self.params, self.cases)
+
+    @property
+    def off_heap(self) -> Fitted:
+        """The same fit, on the rows that a two-part law does not put on its heap."""
+        law = self.factor.law
+        if not isinstance(law, TwoPart):
+            return self
+        return replace(self, cases=self.cases.take(np.flatnonzero(self.cases.y != law.heap)))
+
+    def merit_beside(self, smooth: Fitted) -> float:
+        """Return a discrete law's merit as a density, each cell's probability spread over its width."""
+        law, cases = self.factor.law, smooth.off_heap.cases
+        assert isinstance(law, Discrete)
+        return self.merit - law.cells.log_widths()[law.cells.locate(cases.y)] @ cases.weights
 
 
 def _better(old: Fitted, new: Fitted) -> Fitted:
@@ -102,7 +120,8 @@ class Chooser:
         regression, before = factor.regression, old.factor.regression
         template, free = regression.template.copy(), regression.free.copy()
         coefficients, shape = before.unpack(old.params)
-        template[: coefficients.size] = coefficients.ravel()
+        for name, row in zip(old.factor.law.predictors, coefficients, strict=True):
+            template[law.predictors.index(name) * len(row) :][: len(row)] = row
         if law.shape_names[: len(shape)] == old.factor.law.shape_names:
             template[regression.n_coefficients :][: len(shape)] = shape
         width = regression.width
@@ -127,24 +146,22 @@ class Chooser:
             return old
         eta, shape = old.predictors()
         scores = law.scores(cases.y, eta, shape).eta
-        curvature = np.ones((len(scores), len(scores), len(cases.y)))
-        if isinstance(law, Location):
-            curvature = curvature * np.exp(-2 * law.log_sd(eta, shape))
+        ones = np.ones(len(cases.y))
+        if type(law) is Location:
+            curvatures = [ones * np.exp(-2 * law.log_sd(eta, shape)), ones]
         else:
-            curvature = np.abs(law.information(cases.y, eta, shape, curvature[0, 0]).eta) + 1e-12
+            curvatures = list(np.abs(np.diagonal(law.information(cases.y, eta, shape, ones).eta).T) + 1e-12)
         candidates = misfit.candidate_terms(
             self._pieces(old.factor), (eta[0] - eta[0].mean()) * cases.weights
         )
         needed = []
-        for k in range(min(len(scores), 3)):
-            # A spread is tested only through its own terms, at a level as strict.
-            bend = np.ones(len(cases.y)) if isinstance(law, Location) and k else curvature[k, k]
-            needed += misfit.needed_terms(candidates, cases.columns, scores[k], bend, cases.weights)
+        for own, curvature in zip(scores[:3], curvatures, strict=False):
+            needed += misfit.needed_terms(candidates, cases.columns, own, curvature, cases.weights)
         terms = tuple(term.factors for term in old.factor.terms)
         revised = tuple(dict.fromkeys((*terms, *(candidate.term for candidate in needed))))
         if revised == terms:
             return old
-        plain = Location(law.scale) if isinstance(law, Location) else law
+        plain = law.varied() if isinstance(law, Location) else law
         fitted = self.fit(self._builder.factor(self._node, self._builder.columns(revised), plain))
         return _better(old, self.enriched(fitted))
 
@@ -181,16 +198,18 @@ class Chooser:
 
     def misfits(self, fitted: Fitted) -> bool:
         """Whether a continuous variable's errors depart from normal ones of constant spread."""
-        errors = self._errors(fitted)
-        return misfit.is_not_normal(errors, fitted.cases.weights) or bool(self._spread_columns(fitted).any())
+        return misfit.is_not_normal(*self._errors(fitted)) or bool(self._spread_columns(fitted).any())
 
     @staticmethod
-    def _errors(fitted: Fitted) -> np.ndarray:
-        assert isinstance(fitted.factor.law, Location)
-        return fitted.factor.law.standardise(fitted.cases.y, *fitted.predictors())[0]
+    def _errors(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
+        """Return the standardised errors, and their weights."""
+        fitted, law = fitted.off_heap, fitted.factor.law
+        assert isinstance(law, Location)
+        return law.standardise(fitted.cases.y, *fitted.predictors())[0], fitted.cases.weights
 
     @staticmethod
     def _spread_columns(fitted: Fitted) -> np.ndarray:
+        fitted = fitted.off_heap
         cases, (eta, shape) = fitted.cases, fitted.predictors()
         in_log_sd = fitted.factor.law.scores(cases.y, eta, shape).shape[0]
         return misfit.spread_predictors(cases.columns, eta[0], in_log_sd, cases.weights)
@@ -200,18 +219,17 @@ class Chooser:
         assert isinstance(law, Location)
         if law.varying_spread or not (columns := self._spread_columns(fitted)).any():
             return fitted
-        return _better(
-            fitted, self.with_law(fitted, Location(law.scale, law.errors, varying_spread=True), columns)
-        )
+        return _better(fitted, self.with_law(fitted, law.varied(law.errors, varying_spread=True), columns))
 
     def _with_errors(self, fitted: Fitted) -> Fitted:
-        law, weights = fitted.factor.law, fitted.cases.weights
+        law = fitted.factor.law
         assert isinstance(law, Location)
-        errors, is_named = self._errors(fitted), self._node.law == "flexible"
-        if not law.has_normal_errors or not (is_named or misfit.is_not_normal(errors, weights)):
+        (errors, weights), is_named = self._errors(fitted), self._node.law == "flexible"
+        is_needed = misfit.is_not_normal(errors, weights) and not is_crowded(fitted.off_heap.cases.y)
+        if not law.has_normal_errors or not (is_named or is_needed):
             return fitted
         flexible = self.with_law(
-            fitted, Location(law.scale, spline_errors(errors, weights, law.scale), law.varying_spread)
+            fitted, law.varied(spline_errors(errors, weights, law.scale), law.varying_spread)
         )
         return flexible if is_named else _better(fitted, flexible)
 
@@ -249,29 +267,11 @@ class Chooser:
         fitted = self.with_law(fitted, wider)
         if not self._node.may_leave_family or self._node.offset is not None:
             return fitted
-        counts = tilted(target)
-        free_form = self.enriched(self.fit(self._builder.factor(self._node, fitted.factor.columns, counts)))
-        # A cell's probability is shared among the counts in it.
-        widths = np.diff(counts.cells.edges, append=target.observed.max() + 1)
-        sharing = np.log(widths[counts.cells.locate(cases.y)]) @ cases.weights
-        return free_form if excess < 0 or free_form.merit - sharing > fitted.merit else fitted
+        columns = fitted.factor.columns
+        free_form = self.enriched(self.fit(self._builder.factor(self._node, columns, tilted(target))))
+        return free_form if excess < 0 or free_form.merit_beside(fitted) > fitted.merit else fitted
 
-    def contest(self, first: Factor) -> Fitted:
-        """Return the best law for a continuous covariate, over its scales, terms, errors and spread."""
-        assert isinstance(first.law, Location)
-        observed = self._builder.targets[self._node.name].observed
-        start = self.fit(first)
-        if np.ptp(start.cases.y) == 0:
-            return start
-        scales = [
-            first.law.scale,
-            Scale().standardised(observed),
-            best_scale(start.cases, np.unique(observed)),
-        ]
-        rivals = []
-        for scale in {(scale.lower, scale.upper): scale for scale in scales}.values():
-            plain = self.fit(
-                self._builder.factor(self._node, first.columns, Location(scale), len(first.terms))
-            )
-            rivals += [self.enriched(plain), self.with_terms(plain)]
-        return max(rivals, key=lambda rival: rival.merit)
+    def best_with(self, first: Factor, law: Law) -> Fitted:
+        """Return the best version of `law`, starting from the terms of `first`."""
+        plain = self.fit(self._builder.factor(self._node, first.columns, law, len(first.terms)))
+        return _better(self.enriched(plain), self.with_terms(plain))

@@ -11,6 +11,8 @@ from smmissing.joint.misfit import penalty
 from smmissing.joint.regression import Cases
 
 _GAPS = 24
+#: The share of a bound's cost that a bound at zero is spared, since it was not fitted.
+ZERO_REBATE = 0.7
 
 
 def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
@@ -25,6 +27,8 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
     closest = np.array([extremes[reach] - extremes[0], extremes[-1] - extremes[-1 - reach]]) / 2
     gaps = np.geomspace(np.clip(closest, 1e-9 * spread, 5 * spread), 10 * spread, _GAPS)
     lowers, uppers = np.r_[-np.inf, extremes[0] - gaps[:, 0]], np.r_[np.inf, extremes[-1] + gaps[:, 1]]
+    if extremes[0] > 0:
+        lowers[np.abs(lowers).argmin()] = 0.0
     logs = np.zeros((2, _GAPS + 1, len(y)))
     logs[0, 1:], logs[1, 1:] = (
         np.log((y - lowers[1:, None]) / spread),
@@ -40,7 +44,11 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
     widths = (uppers - lowers[:, None]) / spread
     is_finite = np.isfinite(lowers)[:, None] * 1 + np.isfinite(uppers)
     fit = count * (np.log(np.where(is_finite == 2, widths, 1)) - np.log(np.maximum(squares, 1e-12)) / 2)
-    fit -= (logs[0] @ weights)[:, None] + logs[1] @ weights + penalty(count) * is_finite
+    fit -= (
+        (logs[0] @ weights)[:, None]
+        + logs[1] @ weights
+        + penalty(count) * (is_finite - ZERO_REBATE * (lowers == 0)[:, None])
+    )
     low, high = np.unravel_index(fit.argmax(), fit.shape)
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 

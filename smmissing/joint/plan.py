@@ -35,8 +35,8 @@ def covariate(
     terms : str, optional
         The right-hand side: other covariates, never the outcome.
     law : str
-        ``"auto"``, ``"plain"``, ``"normal"``, ``"lognormal"``, ``"flexible"``, ``"ordinal"``, ``"tilted"``
-        or ``"multinomial"``.
+        ``"auto"``, ``"plain"``, ``"normal"``, ``"lognormal"``, ``"flexible"``, ``"two_part"``,
+        ``"negative_binomial"``, ``"lognormal_count"``, ``"ordinal"``, ``"tilted"`` or ``"multinomial"``.
     bounds : tuple
         The least and the greatest possible value; ``None`` for no bound.
 
@@ -151,8 +151,9 @@ def add_variables(
         for needed in plan.reads(terms):
             if needed == name or needed in forbidden or (needed in written and needed not in order):
                 raise FormulaError(
-                    f"The model for {name!r} reads {needed!r}. Each model may read only complete covariates and "
-                    "variables listed before it. Leave out the outcome: the analysis formula links to it already."
+                    f"The model for {name!r} reads {needed!r}. Each model may read only complete covariates "
+                    "and variables listed before it. Leave out the outcome: the analysis formula links to it "
+                    "already."
                 )
             if (
                 needed not in done

@@ -15,8 +15,12 @@ from scipy.special import expit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.choose import Chooser, Fitted
+from smmissing.joint.flexible import best_scale
+from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.catalogue import Target, is_crowded, lognormal, smooth_rivals, tilted
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.scales import Scale
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.joint.sampler import Sampler
 
@@ -50,13 +54,19 @@ def revise(
         chooser = Chooser(builder, node, rows, sampler.values, block.cases.weights, effects)
         current = chooser.fit(factor, block.params)
         fitted = chooser.with_terms(current)
-        is_open = factor.family is None and node.may_change_law and position not in contested
         seen = np.count_nonzero(block.cases.weights[~np.isnan(block.factor.observed)])
-        if is_open and isinstance(factor.law, Location) and seen:
-            is_rejected = fitted is not current or node.law == "flexible" or chooser.misfits(current)
+        is_open = bool(factor.family is None and node.may_change_law and position not in contested and seen)
+        is_continuous, target = isinstance(factor.law, Location), builder.targets[node.name]
+        # Random intercepts do not carry over from one kind of law to another.
+        may_change_kind = is_open and node.law == "auto" and effects is None
+        rivals = smooth_rivals(target) if may_change_kind else []
+        if is_open and (is_continuous or rivals):
+            is_doubted = bool(rivals) or fitted is not current or node.law == "flexible"
+            is_rejected = is_doubted or chooser.misfits(current)
             if is_rejected or seen < _ENOUGH_FOR_SCORE_TESTS:
-                weights = _standing_in(sampler, position)
-                winner = Chooser(builder, node, rows, sampler.values, weights, effects).contest(factor)
+                judge = Chooser(builder, node, rows, sampler.values, _standing_in(sampler, position), effects)
+                rivals += _scaled_rivals(judge, factor, target) if is_continuous else []
+                winner = _contest(judge, factor, rivals, target, may_change_kind and is_rejected)
                 if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):
                     contested.add(position)
                     fitted = winner
@@ -65,6 +75,32 @@ def revise(
         if fitted is not current:
             revised[position] = fitted
     return revised
+
+
+def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
+    """Return normal laws on the formula's scale, the variable's own, and the best of the others."""
+    assert isinstance(factor.law, Location)
+    scales, cases = [factor.law.scale], judge.fit(factor).cases
+    if np.ptp(cases.y) > 0:
+        scales += [Scale().standardised(target.observed), best_scale(cases, np.unique(target.observed))]
+    # Errors that are not normal may still be additive in the logarithm, as under a power law.
+    if target.observed.min() > 0 and scales[-1].lower > 0:
+        scales.append(lognormal(target).scale)
+    return [Location(scale) for scale in {(scale.lower, scale.upper): scale for scale in scales}.values()]
+
+
+def _contest(judge: Chooser, factor: Factor, rivals: list[Law], target: Target, may_tilt: bool) -> Fitted:
+    """Return the best of the smooth `rivals`, or a tilt of the observed values if that beats it."""
+    smooth = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
+    law = smooth.factor.law
+    if not may_tilt or (type(law) is Location and law.has_normal_errors and not is_crowded(target.observed)):
+        return smooth
+    tilt = judge.best_with(factor, tilted(target))
+    # A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it must win
+    # clearly, and only with short tails is a cell's frequency charged as little as Akaike would.
+    is_short = np.abs(target.observed - target.observed.mean()).max() < 4 * target.observed.std()
+    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - 0.005 * tilt.cases.weights.sum()
+    return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 
 
 def _is_likelier(

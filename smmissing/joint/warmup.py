@@ -106,18 +106,17 @@ def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
 def _resume(chain: Chain, state: State, revised: dict[int, Fitted], rng: np.random.Generator) -> Sampler:
     """Redraw the variables whose law changed, since their old values may be impossible under it."""
     for position in revised:
-        if chain.factors[position].target in state.cells and isinstance(
-            chain.factors[position].law, Location
-        ):
-            factor, law = chain.factors[position], chain.factors[position].law
-            assert isinstance(law, Location)
+        factor, law = chain.factors[position], chain.factors[position].law
+        if factor.target in state.cells and isinstance(law, Location):
             cells = state.cells[factor.target]
             state.cells[factor.target] = np.where(
                 (cells > law.scale.lower) & (cells < law.scale.upper),
                 cells,
                 np.clip(cells, np.nanmin(factor.observed), np.nanmax(factor.observed)),
             )
-        if position in state.effects and not isinstance(chain.factors[position].law, Location):
+        if factor.target in state.cells and law.is_count:
+            state.cells[factor.target] = np.maximum(state.cells[factor.target], np.nanmin(factor.observed))
+        if position in state.effects and not isinstance(law, Location):
             del state.effects[position]
     return settled(Sampler(chain, state), rng)
 

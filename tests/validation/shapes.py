@@ -83,10 +83,6 @@ SEEN = {
     "detection limit, square": Shape(
         SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: np.maximum(0.5 * z + noise(r, z), -0.5)
     ),
-}
-
-#: Shapes that were first run after the defaults were set.
-HELD_OUT = {
     "weibull, product": Shape(
         PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.exp(0.3 * z) * r.weibull(1.4, len(z))
     ),
@@ -109,6 +105,62 @@ HELD_OUT = {
     "lognormal, threshold": Shape("y ~ I(x > 1) * z", (0, 1.2, 0.5, 0.5), lognormal),
     "ceiling, product": Shape(
         PRODUCT, (0, 0.6, 0.5, 0.4), lambda r, z: np.minimum(np.round(0.6 * z + noise(r, z), 1), 0.8)
+    ),
+    "overdispersed count, linear": Shape(
+        LINEAR, (0, 0.15, 0.5), lambda r, z: r.poisson(r.gamma(0.8, 5 * np.exp(0.4 * z)))
+    ),
+    "zero-inflated count, product": Shape(
+        PRODUCT,
+        (0, 0.2, 0.5, 0.1),
+        lambda r, z: coin(r, expit(0.5 + z), z) * r.poisson(r.gamma(2, 3 * np.exp(0.2 * z))),
+    ),
+    "heaped, square": Shape(
+        SQUARE,
+        (0, 0.06, -0.0006, 0.5),
+        lambda r, z: np.where(
+            coin(r, 0.6, z), 10 * np.ceil((x := r.gamma(3, 6 * np.exp(0.2 * z))) / 10), np.ceil(x)
+        ),
+    ),
+    "changing skew, product": Shape(
+        PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: np.tanh(z) * r.exponential(size=len(z)) + 0.6 * noise(r, z)
+    ),
+    "outliers, linear": Shape(
+        LINEAR, (0, 0.5, 0.5), lambda r, z: 0.5 * z + noise(r, z) * np.where(coin(r, 0.05, z), 5, 0.8)
+    ),
+    "count from one, product": Shape(
+        PRODUCT, (0, 0.2, 0.5, 0.1), lambda r, z: 1 + r.poisson(r.gamma(1.3, 5 * np.exp(0.2 * z)))
+    ),
+    "length of stay, linear": Shape(
+        LINEAR, (0, 0.15, 0.5), lambda r, z: np.ceil(np.exp(1.3 + 0.3 * z + noise(r, z)))
+    ),
+}
+
+#: Shapes that were first run after the defaults were set.
+HELD_OUT = {
+    "uniform, product": Shape(PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.4 * z + r.uniform(-2, 2, len(z))),
+    "left skew, square": Shape(
+        SQUARE, (0, 0.6, 0.3, 0.5), lambda r, z: 2 + 0.3 * z - r.gamma(2, 0.7, len(z))
+    ),
+    "pareto, linear": Shape(
+        LINEAR, (0, 0.8, 0.5), lambda r, z: np.exp(0.2 * z) * (1 + r.pareto(3.5, len(z)))
+    ),
+    "gamma with zeros, product": Shape(
+        PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: coin(r, expit(0.8 * z), z) * r.gamma(1.5, np.exp(0.3 * z))
+    ),
+    "five grades, product": Shape(
+        PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: np.digitize(0.7 * z + noise(r, z), [-0.3, 0.4, 0.9, 1.8])
+    ),
+    "share with both ends, square": Shape(
+        SQUARE, (0, -1, 3, 0.5), lambda r, z: np.clip(0.5 + 0.2 * z + 0.35 * noise(r, z), 0, 1)
+    ),
+    "chi-square, root": Shape(
+        "y ~ np.sqrt(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z) * r.chisquare(1, len(z))
+    ),
+    "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
+    "two subgroups, product": Shape(
+        PRODUCT,
+        (0, 0.6, 0.5, 0.4),
+        lambda r, z: np.where(coin(r, 0.4, z), 1 + 0.9 * z, -0.7 - 0.2 * z) + 0.6 * noise(r, z),
     ),
 }
 

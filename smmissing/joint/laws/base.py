@@ -103,3 +103,13 @@ def whole_jumps(count: int, size: float, rng: np.random.Generator) -> np.ndarray
     """Return symmetric steps that are whole numbers other than zero."""
     steps = jumps(count, size, rng)
     return (np.sign(steps) * np.ceil(np.abs(steps))).astype(np.intp)
+
+
+def count_walk(
+    y: np.ndarray, least: float, spread: float, size: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add to a point drawn evenly within each count's unit, or multiply it, which travels along a tail."""
+    steps, point = jumps(len(y), size, rng), y - least + rng.random(len(y))
+    is_additive = rng.random(len(y)) < 0.6
+    moved = np.where(is_additive, point + spread * steps, point * np.exp(steps))
+    return least + np.floor(moved), np.where(is_additive, 0, steps)

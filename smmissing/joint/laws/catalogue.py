@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from smmissing.errors import DataError
 from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
 from smmissing.joint.laws.discrete import Cells, Discrete
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
+from smmissing.joint.laws.two_part import TwoPart
+from smmissing.joint.possible import Possible
 from smmissing.numerics.families import Family
 
-_MOST_CELLS = 30
+_MOST_CELLS, _FEWEST_FOR_TAIL = 30, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +73,10 @@ def tilted(target: Target, richness: int = 1) -> Discrete:
     cells = Cells(target.observed, None if target.labels else _edges(target.observed))
     share = cells.counts / cells.counts.sum()
     scores = ndtri(np.cumsum(share) - share / 2)
-    commonest = np.arange(len(cells)) == share.argmax()
-    offered = {"value": cells.means, "rank": scores, "squared rank": scores**2}
-    if share.max() > 0.25 or cells.is_binned:
-        offered = {
-            "value": cells.means,
-            "commonest value": commonest,
-            "rank": scores,
-            "squared rank": scores**2,
-        }
+    offered = {"value": cells.means}
+    if share.max() > 0.25 or (cells.is_binned and is_lumpy(target.observed)):
+        offered["commonest value"] = np.arange(len(cells)) == cells.locate(_commonest(target.observed))
+    offered |= {"rank": scores, "squared rank": scores**2}
     names = tuple(offered)[: min(richness, len(cells) - 1)]
     # Orthonormal statistics nest each model in the next, and suit one prior.
     weighted = np.sqrt(share)[:, None] * np.column_stack(
@@ -88,6 +87,58 @@ def tilted(target: Target, richness: int = 1) -> Discrete:
     statistics = (basis * np.where(np.diag(triangle) < 0, -1, 1))[:, 1:] / np.sqrt(share)[:, None]
     kind = "ordinal" if target.labels else "observed values"
     return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
+
+
+def _commonest(observed: np.ndarray) -> Any:
+    distinct, counts = np.unique(observed, return_counts=True)
+    return distinct[counts.argmax()]
+
+
+def two_part(target: Target) -> TwoPart:
+    """A heap at the least or the greatest value, and a lognormal distance from it."""
+    observed, heap = target.observed, float(_commonest(target.observed))
+    rest = observed[observed != heap]
+    if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
+        raise DataError(
+            f"A two-part law needs a commonest value at one end and several others, but that of "
+            f"{target.name!r} is {heap:g}, in a range of {observed.min():g} to {observed.max():g}. "
+            "Use law='auto'."
+        )
+    # A draw must not be rounded on to the heap.
+    margin = Possible.learn(observed).step / 2
+    scale = Scale(lower=heap + margin) if heap < rest.min() else Scale(upper=heap - margin)
+    return TwoPart(heap, scale.standardised(rest))
+
+
+def negative_binomial(target: Target) -> Law:
+    return NegativeBinomial(_counts(target))
+
+
+def lognormal_count(target: Target) -> Law:
+    return LognormalCount(_counts(target))
+
+
+def _counts(target: Target) -> np.ndarray:
+    if not _is_count(target.observed):
+        raise DataError(f"{target.name!r} has negative or fractional values, so no law for counts suits it.")
+    return target.observed
+
+
+def _is_count(observed: np.ndarray) -> bool:
+    return bool(observed.min() >= 0 and not (observed % 1).any())
+
+
+def smooth_rivals(target: Target) -> list[Law]:
+    """Laws for counts and heaps that, unlike a tilt of the observed values, reach into a long tail."""
+    observed, heap = target.observed, _commonest(target.observed)
+    if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
+        return []
+    is_long_count = _is_count(observed) and bool(observed.var() > 2 * observed.mean())
+    is_at_end = heap in (observed.min(), observed.max())
+    has_heap = is_at_end and is_lumpy(observed) and not is_lumpy(observed[observed != heap])
+    return [
+        law(target) for law in [negative_binomial, lognormal_count] * is_long_count + [two_part] * has_heap
+    ]
 
 
 def _edges(observed: np.ndarray) -> np.ndarray | None:
@@ -106,12 +157,18 @@ def _edges(observed: np.ndarray) -> np.ndarray | None:
 
 
 def is_lumpy(observed: np.ndarray) -> bool:
-    """Whether a numeric variable has few values, or a heap of ties that no density could give."""
+    """Whether a numeric variable has few values, or ties that no density could give."""
     counts = np.sort(np.unique(observed, return_counts=True)[1])
     if len(counts) <= min(_MOST_CELLS, len(observed) / 4):
         return True
     typical = counts[int(0.85 * (len(counts) - 1))]
     return bool(counts[-1] >= max(6, 0.03 * len(observed), min(4 * typical, 0.15 * len(observed))))
+
+
+def is_crowded(values: np.ndarray) -> bool:
+    """Whether many rows share the few values at one end, on each of which a spline density could spike."""
+    counts = np.unique(values, return_counts=True)[1]
+    return bool(max(counts[:3].sum(), counts[-3:].sum()) >= max(12, 0.075 * len(values)))
 
 
 def plain(target: Target) -> Law:
@@ -151,6 +208,9 @@ LAWS: dict[str, Callable[[Target], Law]] = {
     "ordinal": tilted,
     "tilted": lambda target: tilted(target, richness=2),
     "multinomial": multinomial,
+    "two_part": two_part,
+    "negative_binomial": negative_binomial,
+    "lognormal_count": lognormal_count,
 }
 #: The laws that make sense for categories.
 FOR_CATEGORIES = ("auto", "plain", "ordinal", "tilted", "multinomial")

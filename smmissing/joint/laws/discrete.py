@@ -37,6 +37,11 @@ class Cells:
     def locate(self, y: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._cuts, y, side="right")
 
+    def log_widths(self) -> np.ndarray:
+        """Return the log of the stretch that each cell covers, from its lowest value to the next cell's."""
+        distinct = np.unique(self._donors)
+        return np.log(np.diff(self.edges, append=distinct[-1] + np.diff(distinct).min()))
+
     def donate(self, cell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return one of the observed values in each of the cells `cell`."""
         if not self.is_binned:

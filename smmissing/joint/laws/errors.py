@@ -117,7 +117,7 @@ class SplineErrors:
         return self._polynomial(self._normalised(weights)[0], error, 1)
 
     def scores(self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None) -> np.ndarray:
-        """Return the log density's derivatives in `weights`: by row, or in total under the row weights `summed`."""
+        """Return the log density's derivatives in `weights`: by row, or in total weighted by `summed`."""
         expected = self._grid_basis @ self._normalised(weights)[1]
         if summed is None:
             return self._basis(error) - expected[:, None]

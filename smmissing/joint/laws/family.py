@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtr, xlogy
 
-from smmissing.joint.laws.base import Information, Law, Scores, jumps, whole_jumps
+from smmissing.joint.laws.base import Information, Law, Scores, count_walk, jumps
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
 from smmissing.numerics.families import Family, resolve_family
@@ -87,7 +87,9 @@ class FamilyLaw(Law):
     ) -> tuple[np.ndarray, np.ndarray | float]:
         if self.support is not None:
             return self.support.sum() - y, 0.0
-        return y + (whole_jumps if self.is_count else jumps)(len(y), size * self._spread, rng), 0.0
+        if self.is_count:
+            return count_walk(y, 0.0, self._spread, size, rng)
+        return y + jumps(len(y), size * self._spread, rng), 0.0
 
 
 class Logistic(FamilyLaw):

@@ -36,6 +36,12 @@ class Location(Law):
         self.name = "normal" if self.has_normal_errors else "flexible errors"
         self.name += " of varying spread" * varying_spread + f" on {scale.name}" * (not scale.is_linear)
 
+    def varied(
+        self, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
+    ) -> Location:
+        """Return the law on the same scale, with other errors and spread."""
+        return Location(self.scale, errors, varying_spread)
+
     def fixed(self) -> tuple[list[int], list[int]]:
         # A spline density has its own location and spread.
         flexible = [] if self.has_normal_errors else [0]
@@ -115,4 +121,10 @@ class Location(Law):
         moved = self.scale.backward(
             np.where(log_stretch, -transformed * np.exp(log_stretch), transformed + steps)
         )
-        return moved, log_stretch + log_jacobian - self.scale.forward(moved)[1]
+        hastings = log_stretch + log_jacobian - self.scale.forward(moved)[1]
+        if self.scale.is_linear:
+            return moved, hastings
+        # A child that is linear in y pins a large value far more tightly than a step in its logarithm.
+        is_additive = rng.random(len(y)) < 0.4
+        unit = np.ptp(self.scale.backward(np.array([0.0, 1.0])))
+        return np.where(is_additive, y + unit * steps, moved), np.where(is_additive, 0, hastings)
