@@ -251,3 +251,15 @@ def test_what_has_no_likelihood_is_refused():
         smm.glm("y ~ x + z", DATA.assign(y=FULL.x + FULL.z)).fit("ml", models=PLAIN)
     with pytest.raises(DataError, match="not a whole number"):
         smm.glm("y ~ x", DATA.assign(y=special.expit(DATA.y)), "binomial").fit("ml")
+
+
+def test_categories_with_too_many_combinations_are_integrated():
+    rng = np.random.default_rng(11)
+    full = pd.DataFrame({name: rng.choice(list("abcdefg"), 500) for name in ("f", "g", "h")})
+    full["x"] = rng.normal(size=500)
+    full["y"] = rng.normal(full.x + (full.f < "d"))
+    data = full.copy()
+    data.loc[:9, ["f", "g", "h", "x"]] = np.nan
+    model = smm.glm("y ~ x + f + g + h", data)
+    fitted, complete = model.fit("ml"), model.fit("cc")
+    assert ((fitted.params - complete.params).abs() < 0.3 * complete.bse).all()

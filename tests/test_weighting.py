@@ -117,8 +117,10 @@ def test_data_that_the_complete_rows_cannot_speak_for(method):
     level = np.where(data.x.isna() & (data.z > 1), "a", np.where(data.z > 0, "b", "c"))
     with pytest.raises(IdentificationError, match="Level 'a' of 'g'"):
         smm.glm("y ~ x + g", data.assign(g=level)).fit(method)
+    lacks_z = data.x.notna() & (data.index % 2 == 0)
+    ragged = data.assign(z=data.z.mask(lacks_z), y=data.y.mask(data.x.notna() & ~lacks_z))
     with pytest.raises(IdentificationError, match="Only 0 of 400 rows"):
-        smm.glm("y ~ x + z", data.assign(z=data.z.where(data.x.isna()))).fit(method)
+        smm.glm("y ~ x + z", ragged).fit(method)
     with pytest.raises(IdentificationError, match=r"Separation.*'I\(z > 0\)"):
         smm.glm("b ~ x + I(z > 0)", data.assign(b=(data.z > 0) & (data.y > 1)), "binomial").fit(method)
 

@@ -86,7 +86,8 @@ def read_names(source: Source, names: str | Iterable[str] | None, role: str) -> 
         variable.require_well_read()
         if variable.missing.all():
             raise DataError(
-                f"Column {variable.name!r} has no observed value in its {len(source)} rows. Remove it from {role}."
+                f"Column {variable.name!r} has no observed value in its {len(source)} rows. Remove it from "
+                f"{role}."
             )
     return tuple(dict.fromkeys(variable.name for variable in variables))
 

@@ -21,9 +21,9 @@ def require_pairs_observed(source: Source, names: Sequence[str]) -> None:
     for first, second in combinations(incomplete, 2):
         if not (observed[first] & observed[second]).any():
             raise IdentificationError(
-                f"{first!r} (observed in {observed[first].sum()} rows) and {second!r} ({observed[second].sum()} "
-                "rows) are never observed together, so the data cannot say how they are related. Remove one of "
-                "them, or add rows that have both."
+                f"{first!r} (observed in {observed[first].sum()} rows) and {second!r} "
+                f"({observed[second].sum()} rows) are never observed together, so the data cannot say how "
+                "they are related. Remove one of them, or add rows that have both."
             )
 
 
@@ -48,9 +48,10 @@ def find_derived_column(source: Source, names: Sequence[str]) -> str | None:
             found = _explain(target, root, seen)
             if found:
                 return (
-                    f"Column {name!r} is a function of {found} in the {int((~lacks).sum())} rows that have it, "
-                    f"and is missing wherever {root!r} is. Imputed apart, they would bias the fit. Drop the column "
-                    f"and write it in the formula, as in I({root} ** 2), np.log({root}) or {root}:z."
+                    f"Column {name!r} is a function of {found} in the {int((~lacks).sum())} rows that have "
+                    f"it, and is missing wherever {root!r} is. Imputed apart, they would bias the fit. Drop "
+                    f"the column and write it in the formula, as in I({root} ** 2), np.log({root}) or "
+                    f"{root}:z."
                 )
     return None
 

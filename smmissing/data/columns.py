@@ -111,7 +111,7 @@ def _warn_of_sentinels(name: str, values: np.ndarray) -> None:
         if extreme not in _SENTINELS:
             continue
         count = int((values == extreme).sum())
-        codes = _SENTINELS[(np.abs(_SENTINELS) > 10) | (_SENTINELS == extreme)]
+        codes = _SENTINELS[(np.abs(_SENTINELS) > 10) | (extreme == _SENTINELS)]
         others = values[~np.isnan(values) & ~np.isin(values, codes)]
         if count < 2 or len(others) < 2 or others.min() == others.max():
             continue

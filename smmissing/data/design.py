@@ -46,7 +46,8 @@ def parse_formula(formula: str) -> tuple[list[TermCode], list[TermCode]]:
         description = patsy.ModelDesc.from_formula(formula)
     except Exception as error:  # patsy lets tokenizer errors through
         raise FormulaError(
-            f"The formula {formula!r} cannot be read: {error}\nWrite a name with spaces or symbols as Q('a b')."
+            f"The formula {formula!r} cannot be read: {error}\nWrite a name with spaces or symbols as Q('a "
+            "b')."
         ) from error
     left, right = (
         [tuple(factor.code for factor in term.factors) for term in side]
@@ -131,8 +132,8 @@ class Design:
         if columns > MOST_COLUMNS or columns * self.nobs > MOST_CELLS:
             raise SizeLimitError(
                 f"The design would have {columns:,} columns and {self.nobs:,} rows, most of them from "
-                f"{':'.join(max(sizes, key=sizes.__getitem__))!r}; the limits are {MOST_COLUMNS:,} columns and "
-                f"{MOST_CELLS:,} cells. Merge levels, or pass an identifier as groups=."
+                f"{':'.join(max(sizes, key=sizes.__getitem__))!r}; the limits are {MOST_COLUMNS:,} columns "
+                f"and {MOST_CELLS:,} cells. Merge levels, or pass an identifier as groups=."
             )
 
     def _code_terms(self, terms: Sequence[TermCode]) -> None:

@@ -110,7 +110,8 @@ class Expression:
         except NameError as error:
             name = finder.unknown[0] if finder.unknown else str(error)
             raise FormulaError(
-                f"The formula names {name!r}, which is neither a column nor a name of yours. {source.suggest(name)}"
+                f"The formula names {name!r}, which is neither a column nor a name of yours. "
+                f"{source.suggest(name)}"
             ) from error
         except Exception as error:  # The user's own code runs here, and may raise anything.
             for name in finder.aliases:
@@ -170,7 +171,8 @@ class Expression:
             variable = source.variable(name)
             if variable.missing.all():
                 raise DataError(
-                    f"Column {name!r} has no observed value in its {len(source)} rows. Remove it from the model."
+                    f"Column {name!r} has no observed value in its {len(source)} rows. Remove it from the "
+                    "model."
                 )
             if check_text:
                 variable.require_well_read()
@@ -345,8 +347,8 @@ def _require_known_levels(source: Source, name: str, unknown: np.ndarray, levels
     if unknown.any():
         unseen = source.column(name).iloc[source.rows[unknown]].drop_duplicates().tolist()
         raise DataError(
-            f"Column {name!r} has the level {unseen[0]!r} in {source.name_rows(unknown)}, which the fit never "
-            f"saw. Use one of {list(levels[:20])}, or NaN."
+            f"Column {name!r} has the level {unseen[0]!r} in {source.name_rows(unknown)}, which the fit "
+            f"never saw. Use one of {list(levels[:20])}, or NaN."
         )
 
 

@@ -35,8 +35,9 @@ class Outcome:
         levels = self.expression.levels
         if levels is not None and len(levels) != 2:
             raise DataError(
-                f"The outcome {code!r} has {len(levels)} levels, {list(levels[:6])}, in {len(source)} rows. It "
-                f"must be numeric or have two levels: write I({code} == {levels[-1]!r}) for one against the rest."
+                f"The outcome {code!r} has {len(levels)} levels, {list(levels[:6])}, in {len(source)} rows. "
+                f"It must be numeric or have two levels: write I({code} == {levels[-1]!r}) for one against "
+                "the rest."
             )
         if levels is None and len(self.expression.observed) != 1:
             raise FormulaError(f"The outcome {code!r} has several columns. Give one.")
@@ -75,8 +76,8 @@ def require_in_range(outcome: Outcome, family: Family, source: Source) -> None:
     present = ~np.isnan(outcome.observed)
     if np.ptp(outcome.observed[present]) == 0:
         raise IdentificationError(
-            f"The outcome {outcome.name!r} has one value in all {present.sum()} rows where it is observed, so "
-            "there is nothing to explain. Check its coding, or use more rows."
+            f"The outcome {outcome.name!r} has one value in all {present.sum()} rows where it is observed, "
+            "so there is nothing to explain. Check its coding, or use more rows."
         )
 
 
@@ -87,8 +88,8 @@ def compile_formula(formula: str, source: Source) -> tuple[Outcome, Design]:
         raise FormulaError(f"The formula {formula!r} has no outcome. Write it as 'y ~ x + z'.")
     if len(left) > 1 or len(left[0]) != 1:
         raise FormulaError(
-            f"The formula {formula!r} must have one outcome. Write a sum or a difference inside I(). For counts "
-            "of successes and failures, give one row per trial."
+            f"The formula {formula!r} must have one outcome. Write a sum or a difference inside I(). For "
+            "counts of successes and failures, give one row per trial."
         )
     if left[0] in right:
         raise FormulaError(

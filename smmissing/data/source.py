@@ -148,7 +148,7 @@ class Source:
         return pd.Series(spread, index=self.frame.index, name=name)
 
     def argument(self, value: Any, role: str) -> pd.Series:
-        """Read a column name, a Series aligned by label, or an array of full length, on this source's rows."""
+        """Read a column name, a Series aligned by label, or an array of full length, on these rows."""
         if isinstance(value, str):
             column = self.column(value)
         elif isinstance(value, pd.Series):

@@ -92,7 +92,7 @@ def _add_covariates(
 
 
 def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
-    """Return the chain for mi: covariates and auxiliaries, then the outcome given the formula and auxiliaries."""
+    """Return the chain for mi: covariates and auxiliaries, then the outcome given all of them."""
     start, wishes, auxiliary = _start(problem, models)
     plan, notes = start.plan, start.notes
     if problem.weights is not None and weights_predict_missingness(problem):
@@ -121,8 +121,8 @@ def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
     own = [wishes[name] for name in problem.outcome.variables if name in wishes and name not in covariates]
     if own and (own[0].terms or own[0].law != "auto"):
         raise FormulaError(
-            f"models describes the outcome {problem.outcome.name!r}, whose model is the formula and the family. "
-            "Give it only bounds, and name further predictors in auxiliary=."
+            f"models describes the outcome {problem.outcome.name!r}, whose model is the formula and the "
+            "family. Give it only bounds, and name further predictors in auxiliary=."
         )
     # When the user has written out every model, the joint law is theirs, family included.
     is_open = np.isnan(problem.outcome.observed).any() or any(node.may_change_law for node in plan.nodes)
@@ -137,12 +137,12 @@ def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
 
 
 def plan_likelihood(problem: Problem, models: Models) -> AnalysisPlan:
-    """Return the chain for ml and bayes: covariates, the analysis model exactly as written, then auxiliaries."""
+    """Return the chain for ml and bayes: covariates, the analysis model as written, then auxiliaries."""
     start, wishes, auxiliary = _start(problem, models)
     if start.outcome is None:
         raise DataError(
-            f"The columns of the outcome {problem.outcome.name!r} are missing in different rows, which this method "
-            "cannot use. Use method='mi', or smmissing.mvn for a difference of means."
+            f"The columns of the outcome {problem.outcome.name!r} are missing in different rows, which this "
+            "method cannot use. Use method='mi', or smmissing.mvn for a difference of means."
         )
     plan = _add_covariates(start.plan, problem, problem.design.variables, wishes)
     terms = tuple(term.factors for term in problem.design.terms)

@@ -60,8 +60,9 @@ class Builder:
         observed = variable.values[~variable.missing]
         if len(observed) == 0 or np.ptp(observed) == 0:
             raise IdentificationError(
-                f"{node.name!r} has at most one distinct value in the {len(observed)} rows where it is observed, "
-                "so nothing can be learned about its missing values. Remove it from the model, or fill it in."
+                f"{node.name!r} has at most one distinct value in the {len(observed)} rows where it is "
+                "observed, so nothing can be learned about its missing values. Remove it from the model, or "
+                "fill it in."
             )
         boxed = any(e.is_raw and e.levels is not None and e.variables == (node.name,) for e in self._users)
         if variable.levels is None and not boxed:
@@ -69,8 +70,8 @@ class Builder:
         distinct = np.unique(observed)
         if len(distinct) > MOST_INCOMPLETE_LEVELS:
             raise SizeLimitError(
-                f"{node.name!r} has {len(distinct):,} levels and needs a model of its own; the limit for that is "
-                f"{MOST_INCOMPLETE_LEVELS}. Merge levels, or leave it out."
+                f"{node.name!r} has {len(distinct):,} levels and needs a model of its own; the limit for "
+                f"that is {MOST_INCOMPLETE_LEVELS}. Merge levels, or leave it out."
             )
         labels = tuple(
             f"{v:g}" if variable.levels is None else str(variable.levels[int(v)]) for v in distinct
@@ -94,7 +95,7 @@ class Builder:
         return values
 
     def _mend_placeholders(self) -> None:
-        """Redraw placeholders that leave a term of several variables, such as ``np.log(x - z)``, undefined."""
+        """Redraw placeholders that leave a term of several variables undefined, as ``np.log(x - z)``."""
         rng, source = np.random.default_rng(0), self.plan.source
         shared = [
             e for e in self._users if len(e.variables) > 1 and not self._filled.keys().isdisjoint(e.variables)
@@ -157,8 +158,8 @@ class Builder:
         size = len(law.predictors) * width + len(law.shape_names)
         if size > MOST_PARAMETERS:
             raise SizeLimitError(
-                f"The model for {node.name!r} would have {size:,} parameters; the limit is {MOST_PARAMETERS:,}. "
-                "Merge levels, or give it fewer terms through models=."
+                f"The model for {node.name!r} would have {size:,} parameters; the limit is "
+                f"{MOST_PARAMETERS:,}. Merge levels, or give it fewer terms through models=."
             )
         observed = self.plan.source.variable(node.name).values
         offset = None if node.offset is None else node.offset / law.unit
@@ -167,7 +168,7 @@ class Builder:
             if len(observed) <= _ROWS_FOR_PRIOR
             else slice(None, None, len(observed) // _ROWS_FOR_PRIOR)
         )
-        matrix = columns.build(rows, {name: values[rows] for name, values in self._filled.items()})[:width]
+        matrix = columns.build(rows, {name: values[rows] for name, values in self._filled.items()}, n_terms)
         y = self._filled.get(node.name, observed)[rows]
         cases = Cases(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
         regression = Regression.start(law, cases, columns.has_intercept)
@@ -197,8 +198,8 @@ class Builder:
         outside = (values < given[0]) | (values > given[1])
         if outside.any():
             raise DataError(
-                f"{node.name!r} lies outside its bounds {node.bounds} in {self.plan.source.name_rows(outside)}. "
-                "Widen the bounds, or correct these values."
+                f"{node.name!r} lies outside its bounds {node.bounds} in "
+                f"{self.plan.source.name_rows(outside)}. Widen the bounds, or correct these values."
             )
         if law.support is not None and isinstance(node.law, str):
             return Possible()
@@ -216,7 +217,7 @@ class Builder:
 
 
 def _unseen_levels(columns: Columns, width: int, is_observed: np.ndarray) -> dict[str, np.ndarray]:
-    """Return, for each level never seen with the target, its columns less their mean over the other levels."""
+    """Return, for each level never seen with the target, its columns less their mean over the rest."""
     contrasts = {}
     for k, term in enumerate(columns.terms[: columns.term_of[width - 1] + 1]):
         expression = columns.design.expressions[term.factors[0]] if len(term.factors) == 1 else None
@@ -261,7 +262,7 @@ def _weak_prior(
     precision = np.eye(len(regression.template)) / _SHAPE_SD**2
     precision[:split, :split] = np.kron(np.eye(len(regression.law.predictors)), joint)
     if "log sd" in regression.law.predictors:
-        spread = np.arange(regression.width, split)
+        spread = np.arange(regression.width, 2 * regression.width)
         precision[spread, spread] += 1.0
     free = regression.free
     return Prior(regression.initial, precision[np.ix_(free, free)], 1e-8 if is_outcome else 1e-2)

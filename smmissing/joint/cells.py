@@ -101,7 +101,7 @@ class CellUpdater:
     def _try(
         self, proposal: np.ndarray, hastings: np.ndarray | float | None, rng: np.random.Generator
     ) -> np.ndarray:
-        """Accept or reject each unit's `proposal`. Without `hastings`, it came from the variable's own model."""
+        """Accept or reject each unit's `proposal`. Without `hastings`, it is a fresh draw."""
         own, unit, possible = self._own, self._unit, self._own.factor.possible
         proposal = possible.snap(proposal)
         own_density = own.law.log_density(proposal, self._own_eta, own.shape)
@@ -137,7 +137,7 @@ class CellUpdater:
         return accept
 
     def _absorb(self, changes: list[np.ndarray], gain: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Let random intercepts take up a cluster-level change, which a large cluster would otherwise veto."""
+        """Let random intercepts take up a cluster-level change, which a large cluster would else veto."""
         assert isinstance(self._unit, np.ndarray)
         absorbed, sizes = [], np.bincount(self._unit)
         for position, change in zip(self._child_positions, changes, strict=True):

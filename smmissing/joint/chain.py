@@ -71,7 +71,7 @@ class Factor:
         """Return the target and its predictors on `rows`, with `values` in place of variables."""
         y = values[self.target] if self.target in values else self.observed[rows]
         offset = None if self.offset is None else self.offset[rows]
-        return Cases(y, self.columns.build(rows, values)[: self.width], weights, offset)
+        return Cases(y, self.columns.build(rows, values, len(self.terms)), weights, offset)
 
     def describe(self) -> str:
         """Return the law and the right-hand side, for a summary."""

@@ -31,8 +31,8 @@ def cluster_context(
     """Find the cluster-level variables among `names`.
 
     Returns a source in which their values are carried to every row of a cluster, their names, and the names
-    of new variables (cluster-level too) that hold the cluster means of complete row-level numbers. A cluster's
-    own variables can be related to its rows only through such means.
+    of new variables (cluster-level too) that hold the cluster means of complete row-level numbers. A
+    cluster's own variables can be related to its rows only through such means.
     """
     cluster_level, means = [], []
     for name in names:

@@ -44,7 +44,7 @@ class Columns:
         )
         self.has_intercept = design.has_intercept
         self._parts: dict[str, Part] = {}
-        self._learn_scales(self._raw(ALL_ROWS, filled))
+        self._learn_scales(design.block(self.terms, ALL_ROWS, filled))
 
     def _learn_scales(self, raw: np.ndarray) -> None:
         self.centre, self.scale = np.zeros(len(raw)), np.ones(len(raw))
@@ -60,14 +60,11 @@ class Columns:
     def __len__(self) -> int:
         return len(self.names)
 
-    def _raw(self, rows: Rows, values: Values) -> np.ndarray:
-        return self.design.block(self.terms, rows, values)
-
-    def build(self, rows: Rows, values: Values) -> np.ndarray:
-        """Return all the columns on `rows`, with `values` in place of variables, with shape (columns, rows)."""
-        columns = self._raw(rows, values)
-        columns -= self.centre[:, None]
-        columns /= self.scale[:, None]
+    def build(self, rows: Rows, values: Values, n_terms: int | None = None) -> np.ndarray:
+        """Return the columns of the first terms, with `values` in place of variables, as (columns, rows)."""
+        columns = self.design.block(self.terms[:n_terms], rows, values)
+        columns -= self.centre[: len(columns), None]
+        columns /= self.scale[: len(columns), None]
         return columns
 
     def part(self, name: str) -> Part:

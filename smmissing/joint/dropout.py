@@ -74,9 +74,8 @@ class AfterDropout:
                     key: np.where(has_left & ~counted, copied[key], column) for key, column in values.items()
                 }
                 inputs[reference.arm] = np.where(has_left & ~counted, reference.level, reference.arms)
-            block = Block(
-                factor, factor.cases(ALL_ROWS, inputs, counted * 1.0), state.params[position], Tuning()
-            )
+            cases = factor.cases(ALL_ROWS, inputs, counted * 1.0)
+            block = Block(factor, cases, state.params[position], Tuning(), inputs)
             drawn, mean = draw_outcome(block, rng) if factor.family else (draw_covariate(block, rng), None)
             redrawn = rows[~counted[rows]]
             copied[name][redrawn] = drawn[~counted[rows]]

@@ -65,7 +65,7 @@ class RandomIntercepts:
         return np.bincount(self._groups, values * self._counted, len(self._first))
 
     def _newton(self, k: int, intercepts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each cluster's log posterior at `intercepts`, and the mean and precision of a Newton step."""
+        """Return each cluster's log posterior at `intercepts`, and a Newton step's mean and precision."""
         block, prior = self.block, self.effects.sd[k] ** -2
         eta = self._moved(k, intercepts)
         scores = block.law.scores(block.cases.y, eta, block.shape)
@@ -98,7 +98,7 @@ class RandomIntercepts:
         self._adopt(k, np.where(gain > -rng.standard_exponential(len(current)), proposal, current))
 
     def _draw_sd(self, k: int, rng: np.random.Generator) -> None:
-        """Draw the sd under a flat prior, first given the intercepts and then given their standardised values."""
+        """Draw the sd under a flat prior, given the intercepts and then given their standard scores."""
         block, effects, intercepts = self.block, self.effects, self.effects.values[k]
         sd = np.sqrt((intercepts @ intercepts + 1e-8) / rng.chisquare(max(len(intercepts) - 1, 1)))
         if sd < _LARGEST_SD:

@@ -16,11 +16,12 @@ import numpy as np
 from smmissing.numerics.quadrature import gauss_hermite, sobol_normal
 
 _ORDERS = (3, 4, 6, 9, 14, 24, 40)
-# Errors in a row's expectation, in standard deviations of the integrand: negligible, and bearable.
-_EXACT, _BEARABLE = 2e-4, 5e-3
+# Errors in a row's expectation, in standard deviations of the integrand: negligible, not worth a dear
+# rule, and bearable.
+_EXACT, _CLOSE, _BEARABLE = 2e-4, 2e-3, 5e-3
 _FEWEST_NODES, _MOST_NODES = 128, 2048
-# Cells in all: so few that a coarser rule would save nothing, and the budget that sets the most nodes.
-_CHEAP_CELLS, _TOTAL_CELLS = 10_000, 10_000_000
+# Cells in all: so few that a coarser rule would save nothing, dear, and the budget that sets the most nodes.
+_CHEAP_CELLS, _DEAR_CELLS, _TOTAL_CELLS = 10_000, 1_000_000, 10_000_000
 
 
 class Branches(NamedTuple):
@@ -153,7 +154,8 @@ class Expectation:
             for finer in ladder[1:] if dimensions else ():
                 fine = integrate(finer)
                 error = np.sqrt(np.mean((fine - coarse) ** 2, axis=0)).max()
-                if error < _EXACT or finer.size(self.models) > budget:
+                is_dear = finer.size(self.models) * n_rows > _DEAR_CELLS
+                if error < (_CLOSE if is_dear else _EXACT) or finer.size(self.models) > budget:
                     break
                 rule, coarse = finer, fine
             if error < _BEARABLE:

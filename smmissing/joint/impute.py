@@ -109,7 +109,8 @@ def draw_imputations(
             target = min(needed([draw.analysis for draw in draws]), MOST_AUTOMATIC)
     if spacing > first_spacing:
         notes.append(
-            f"The sampler mixed slowly, so imputations were spaced {spacing} sweeps apart, not {first_spacing}."
+            f"The sampler mixed slowly, so imputations were spaced {spacing} sweeps apart, not "
+            f"{first_spacing}."
         )
     if wanted > spacing:
         notes.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.linalg import lapack
 from smmissing.joint.chain import Factor
 from smmissing.joint.laws.location import Location
 from smmissing.joint.regression import Cases, Prior
+from smmissing.numerics.scaling import gram
 
 _MOST_LEAPS = 24
 
@@ -52,12 +54,21 @@ def inverse_root(precision: np.ndarray) -> np.ndarray:
 class Block:
     """A factor's current parameters, with its linear predictors and log densities on every row."""
 
-    def __init__(self, factor: Factor, cases: Cases, params: np.ndarray, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        factor: Factor,
+        cases: Cases,
+        params: np.ndarray,
+        tuning: Tuning,
+        incomplete: Collection[str],
+    ) -> None:
         self.factor, self.law, self.regression = factor, factor.law, factor.regression
         self.cases, self.tuning = cases, tuning
         is_normal = isinstance(self.law, Location) and self.law.is_plain and bool(self.regression.free.all())
         self.is_conjugate = is_normal and type(self.regression.prior) is Prior
-        self._is_unweighted = bool((cases.weights == 1).all())
+        reads = [not term.variables.isdisjoint(incomplete) for term in factor.terms]
+        self._changing = np.flatnonzero(np.take(reads, factor.columns.term_of[: factor.width]))
+        self._gram: np.ndarray | None = None
         self.set(params)
 
     def set(self, params: np.ndarray) -> None:
@@ -96,16 +107,27 @@ class Block:
         prior = self.regression.prior
         target = self.law.scale.forward(y)[0]
         shift = 0.0 if offset is None else np.atleast_2d(offset)[0]
-        weighted = columns if self._is_unweighted else columns * weights
         precision = np.exp(-2 * self.params[-1])
-        root = inverse_root(precision * (weighted @ columns.T) + prior.precision[:-1, :-1])
-        pull = precision * (weighted @ (target - shift)) + prior.precision[:-1, :-1] @ prior.mean[:-1]
+        root = inverse_root(precision * self._products() + prior.precision[:-1, :-1])
+        pull = (
+            precision * (columns @ (weights * (target - shift))) + prior.precision[:-1, :-1] @ prior.mean[:-1]
+        )
         coefficients = root @ (pull @ root + rng.standard_normal(len(pull)))
         mean = coefficients @ columns + shift
         squares = np.square(target - mean) @ weights + prior.squares
         self.params = np.append(coefficients, 0.5 * np.log(squares / rng.chisquare(weights.sum())))
         self.eta, self.shape = mean[None], self.params[-1:]
         self.log_density = self.law.log_density(y, self.eta, self.shape)
+
+    def _products(self) -> np.ndarray:
+        """Return the columns' weighted cross-products, redoing only those of the columns that can change."""
+        _, columns, weights, _ = self.cases
+        if self._gram is None:
+            self._gram = gram(columns.T, weights)
+        elif len(self._changing):
+            fresh = (columns[self._changing] * weights) @ columns.T
+            self._gram[self._changing], self._gram[:, self._changing] = fresh, fresh.T
+        return self._gram
 
     def _hamiltonian(self, leaps: int, rng: np.random.Generator) -> float:
         """Make one Metropolis-corrected quarter turn, and return its acceptance probability.

@@ -10,6 +10,7 @@ import numpy as np
 
 from smmissing.joint.laws.base import Law, Scores
 from smmissing.numerics.newton import maximize
+from smmissing.numerics.scaling import gram
 
 _CELLS_PER_CHUNK = 2**21
 
@@ -117,7 +118,7 @@ class Regression:
         return stacked if self.free.all() else stacked[self.free]
 
     def total(self, params: np.ndarray, scores: Scores, cases: Cases) -> tuple[float, np.ndarray]:
-        """Turn a law's `summed_scores` into the weighted log-likelihood and its gradient, adding the prior if there is one."""
+        """Return what `evaluate` does, from a law's `summed_scores`."""
         by_coefficient = (scores.eta * cases.weights) @ cases.columns.T
         gradient = np.concatenate([by_coefficient.ravel(), scores.shape])[self.free]
         value = float(scores.log_density @ cases.weights)
@@ -142,14 +143,15 @@ class Regression:
             for a in range(count):
                 rows = slice(a * width, (a + 1) * width)
                 total[rows, split:] += chunk.columns @ second.cross[a].T
-                weighted = (second.eta[a, a:, None] * chunk.columns).reshape(-1, len(chunk.y))
-                total[rows, a * width : split] += chunk.columns @ weighted.T
+                total[rows, rows] += gram(chunk.columns.T, second.eta[a, a])
+                weighted = (second.eta[a, a + 1 :, None] * chunk.columns).reshape(-1, len(chunk.y))
+                total[rows, rows.stop : split] += chunk.columns @ weighted.T
             total[split:, split:] += second.shape
         total = (np.triu(total) + np.triu(total, 1).T)[np.ix_(self.free, self.free)]
         return total if self.prior is None else total + self.prior.precision
 
     def fit(self, cases: Cases, start: np.ndarray | None = None, tol: float = 1e-2) -> np.ndarray:
-        """Return the maximum of `evaluate`, to a squared distance of `tol` standard errors before a last step."""
+        """Return the maximum of `evaluate`, to `tol` squared standard errors before a last step."""
 
         def objective(params: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
             return *self.evaluate(params, cases), lambda: self.information(params, cases)

@@ -40,7 +40,7 @@ class State:
 
 
 class Sampler:
-    """One Markov chain on a chain's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
+    """A Markov chain on a chain's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
 
     A target that no factor reads is integrated out: its missing cells hold placeholders until `draw_leaf`.
     """
@@ -56,7 +56,9 @@ class Sampler:
             columns = self.matrices[id(factor.columns)][: factor.width]
             y = self.values.get(factor.target, factor.observed)
             cases = Cases(y, columns, chain.fitting_weights(position), factor.offset)
-            self.blocks.append(Block(factor, cases, state.params[position], state.tunings[position]))
+            self.blocks.append(
+                Block(factor, cases, state.params[position], state.tunings[position], self.values)
+            )
         self.intercepts = self._random_intercepts(state.effects)
         self.updaters = {
             position: CellUpdater(self, position)
@@ -113,8 +115,11 @@ class Sampler:
     def settle(self, rng: np.random.Generator) -> None:
         """Move every factor to its posterior for the current completed data, and tune its proposals."""
         for block in self.blocks:
+            if block.is_conjugate:
+                block.draw(rng, adapt=True)
+                continue
             block.settle()
-            for _ in range(0 if block.is_conjugate or self.chain.nobs > 100 * len(block.params) else 4):
+            for _ in range(0 if self.chain.nobs > 100 * len(block.params) else 4):
                 block.draw(rng, adapt=True)
 
     def draw_leaf(self, position: int, rng: np.random.Generator) -> np.ndarray:

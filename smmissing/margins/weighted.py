@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +32,10 @@ def stack_margins(result: Any, request: Request) -> tuple[np.ndarray, np.ndarray
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SmmissingWarning)
         model, regression = weigh_problem(problem, options)
-        target = _Target.solve(regression, request)
+        solved = regression.whitening.inverse @ result.estimates.params
+        target = _Target.solve(
+            replace(regression, theta=solved) if result.method == "dr" else regression, request
+        )
         if result.method == "ipw":
             found = weighted_estimate(model, target, cov_type)
         else:
@@ -101,6 +104,8 @@ class _Terms:
     regression: GLMTerms
     gamma: np.ndarray
     means: np.ndarray
+    #: Each part's quantities, where `jacobian` has found them already.
+    _values: dict[int, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def _parts(self) -> list[Cases]:
@@ -119,8 +124,9 @@ class _Terms:
     def _own(self) -> np.ndarray:
         target = self.cases.target
         own = np.zeros((len(self.means), len(self.cases.rows)))
-        for part in self._parts:
-            own[:, part.weights - 1] = self._evaluate(part)[0] / target.unit[:, None] - self.means[:, None]
+        for number, part in enumerate(self._parts):
+            values = self._values.pop(number) if number in self._values else self._evaluate(part)[0]
+            own[:, part.weights - 1] = values / target.unit[:, None] - self.means[:, None]
         target.request.require_finite(own)
         return own
 
@@ -134,9 +140,9 @@ class _Terms:
     def jacobian(self, weights: np.ndarray) -> np.ndarray:
         target, p = self.cases.target, len(self.gamma)
         jacobian = block_diag(self.regression.jacobian(weights), np.zeros((len(self.means),) * 2))
-        for part in self._parts:
+        for number, part in enumerate(self._parts):
             own = weights[part.weights - 1]
-            gradient = self._evaluate(part, summing(own))[1]
+            self._values[number], gradient = self._evaluate(part, summing(own))
             jacobian[p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
             jacobian[p:, p:] -= own.sum() * np.eye(len(self.means))
         return jacobian

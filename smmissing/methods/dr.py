@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from smmissing.numerics.sandwich import Block, invert
 from smmissing.results.weighted import WeightedResults, WeightingOptions
 
 _VALUES_PER_CHUNK = 2**18
-_VALUES_TO_KEEP = 2**23
+_VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
 
 
@@ -84,9 +84,9 @@ def augmented_estimate(
         observed = target.complete.at(theta)
         total, jacobian = observed.total(weights), observed.jacobian(weights)
         for term in terms:
-            for cells, cases, probabilities in term.chunks():
+            for cells, cases, probabilities in term.chunks(with_branches=False):
                 expected, multiples = cases.at(theta), (probabilities * term.multiples[cells.rows]).ravel()
-                total, jacobian = total + expected.total(multiples), jacobian + expected.jacobian(multiples)
+                jacobian, total = jacobian + expected.jacobian(multiples), total + expected.total(multiples)
         return total, jacobian
 
     # The last Newton step leaves an error of about tol / sqrt(n) standard errors.
@@ -129,7 +129,7 @@ class _Augmentation:
     multiples: np.ndarray
     target: Target
     rule: Rule | None = None
-    _kept: list[Chunk] | None = None
+    _kept: dict[int, Chunk] = field(default_factory=dict)
 
     def chunk(self, rows: np.ndarray, rule: Rule) -> Chunk:
         cells = self.expectation.cells(rows, rule)
@@ -149,17 +149,24 @@ class _Augmentation:
 
         self.rule = self.expectation.choose_rule(len(rows), integrate)
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Build the cells a few rows at a time. Only a small problem keeps them between passes."""
+    def chunks(self, with_branches: bool) -> Iterator[Chunk]:
+        """Build the cells a few rows at a time. As much as fits is kept between passes."""
         rule, rows = self.rule, np.flatnonzero(self.multiples)
         assert rule is not None
         columns = sum(len(model.inputs.design.names) for model in self.models) if rule.joint else 0
-        width = rule.size(self.models) * (len(self.target.theta) + 4 + columns)
-        size = max(_VALUES_PER_CHUNK // width, 16)
-        fresh = (self.chunk(rows[first : first + size], rule) for first in range(0, len(rows), size))
-        if self._kept is None and len(rows) * width <= _VALUES_TO_KEEP:
-            self._kept = list(fresh)
-        return fresh if self._kept is None else iter(self._kept)
+        light, whole = (
+            rule.size(self.models) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
+        )
+        size = max(_VALUES_PER_CHUNK // light, 16)
+        for first in range(0, len(rows), size):
+            chunk = self._kept.get(first)
+            if chunk is None or (with_branches and not chunk[0].branches):
+                chunk = self.chunk(rows[first : first + size], rule)
+                if len(rows) * whole <= _VALUES_TO_KEEP:
+                    self._kept[first] = chunk
+                elif first * light <= _VALUES_TO_KEEP:
+                    self._kept[first] = replace(chunk[0], branches=[]), *chunk[1:]
+            yield chunk
 
 
 def _augmentations(
@@ -203,7 +210,7 @@ def _target_block(
     scores *= steps.after[-1]
     for term in terms:
         means = np.zeros_like(scores)
-        for cells, cases, probabilities in term.chunks():
+        for cells, cases, probabilities in term.chunks(with_branches=True):
             expected, multiples = cases.at(theta), probabilities * term.multiples[cells.rows]
             values = expected.scores.T.reshape(len(theta), *multiples.shape)
             means[:, cells.rows] = mean = np.einsum("enr,nr->er", values, probabilities)

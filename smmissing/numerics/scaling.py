@@ -49,14 +49,16 @@ class Whitening:
 
 def gram(X: np.ndarray, weights: Any = None, Y: np.ndarray | None = None) -> np.ndarray:
     """``X.T @ diag(weights) @ Y`` without a weighted copy of ``X``; ``Y`` defaults to ``X``."""
-    Y = X if Y is None else Y
+    other = X if Y is None else Y
     if weights is None:
-        return X.T @ Y
-    size = max(_BLOCK // max(X.shape[1], 1), 1024)
-    total = (X[:size].T * weights[:size]) @ Y[:size]
-    for start in range(size, len(X), size):
+        return X.T @ other
+    # A matrix times its own transpose takes half the work, which a wide one repays.
+    halves = Y is None and X.shape[1] > 48 and weights.min(initial=0) >= 0
+    size, total = max(_BLOCK // max(X.shape[1], 1), 1024), np.zeros((X.shape[1], other.shape[1]))
+    for start in range(0, len(X), size):
         rows = slice(start, start + size)
-        total += (X[rows].T * weights[rows]) @ Y[rows]
+        weighted = X[rows].T * (np.sqrt(weights[rows]) if halves else weights[rows])
+        total += weighted @ (weighted.T if halves else other[rows])
     return total
 
 

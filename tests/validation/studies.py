@@ -126,14 +126,16 @@ DESIGNS = [
     ),
     Design(
         "counts",
-        "Poisson on six covariates; one continuous and two binary ones incomplete in 29% of rows, by y and age",
+        "Poisson on six covariates; one continuous and two binary ones incomplete in 29% of rows, by y and "
+        "age",
         _counts,
         lambda d: smm.glm(_formula(COUNTS), d, "poisson"),
         COUNTS,
     ),
     Design(
         "quality-of-life",
-        "Exchangeable `gee` at four visits; dropout by the last outcome, two binary baseline covariates missing by the first",
+        "Exchangeable `gee` at four visits; dropout by the last outcome, two binary baseline covariates "
+        "missing by the first",
         _trial(QUALITY),
         _gee(QUALITY),
         QUALITY,
