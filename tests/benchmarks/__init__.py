@@ -1,0 +1,1 @@
+"""Timings beside the peers, run on demand: ``python -m tests.benchmarks --help``."""

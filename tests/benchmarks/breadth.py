@@ -1,0 +1,128 @@
+"""Every public entry point, on small real data and on large or awkward simulated data."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from functools import cache, partial
+
+import matplotlib
+import numpy as np
+
+import smmissing as smm
+
+from .inputs import LINEAR, LOGISTIC, cohort, skewed_cohort, trial, wide
+from .peers import timed
+
+matplotlib.use("Agg")
+METHODS = ("cc", "ipw", "dr", "mi", "ml")
+PATIENCE = 90
+LAYOUT = {"groups": "id", "time": "visit"}
+load, large = cache(smm.datasets.load), cache(partial(cohort, 20_000))
+
+
+def _fit(model, method):
+    return model.fit(method, **({"rng": 0} if method in ("mi", "bayes") else {}))
+
+
+def _with_sites(count):
+    return large().assign(site=np.random.default_rng(3).integers(count, size=len(large())))
+
+
+def _wide(rows, covariates, incomplete):
+    formula, data = wide(rows, covariates, incomplete)
+    return partial(smm.glm, formula, data, "binomial")
+
+
+def _logistic(formula, data, **arguments):
+    return partial(smm.glm, formula, data, "binomial", **arguments)
+
+
+#: Each makes the data, and returns a function that sets up the model.
+REGRESSIONS = {
+    "pbc, 418 rows": lambda: _logistic("I(status == 2) ~ age + np.log(chol) * sex + C(stage)", load("pbc")),
+    "card, 3,010 rows": lambda: partial(smm.glm, "lwage ~ educ + exper + black + IQ + KWW", load("card")),
+    "cohort, 20,000 rows": lambda: _logistic(LOGISTIC, large()),
+    "skewed and zero-heavy": lambda: _logistic(LOGISTIC, skewed_cohort(20_000)),
+    "text columns": lambda: _logistic(LOGISTIC, large().astype({"g": object, "s2": str})),
+    "spline of x2": lambda: _logistic(LOGISTIC.replace("x2", "bs(x2, df=4)"), large()),
+    "2,000 clusters": lambda: _logistic(LOGISTIC, _with_sites(2000), groups="site"),
+    "500 levels": lambda: partial(smm.glm, "yc ~ x1 + z1 + C(site)", _with_sites(500)),
+    "30 of 50 incomplete, 5,000 rows": lambda: _wide(5000, 50, 30),
+}
+
+
+def _give_up(*_):
+    raise TimeoutError
+
+
+def _seconds(call):
+    signal.signal(signal.SIGPROF, _give_up)
+    signal.setitimer(signal.ITIMER_PROF, PATIENCE)
+    try:
+        return f"{timed(call)():.2f}"
+    except TimeoutError:
+        return f"over {PATIENCE}"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def regressions(is_chosen):
+    yield "Seconds", *METHODS
+    for method in METHODS:
+        _fit(REGRESSIONS["pbc, 418 rows"]()(), method).summary()
+    for name, prepare in REGRESSIONS.items():
+        if is_chosen(name):
+            make = prepare()
+            yield name, *(_seconds(lambda m=m, make=make: _fit(make(), m).summary()) for m in METHODS)
+
+
+def _entry_points(rows):
+    """Yield each name with a call. The fits that a call starts from are not part of its time."""
+    data, visits = cohort(rows), trial(rows // 6)
+    model, numeric = smm.glm(LOGISTIC, data, "binomial"), data[["x1", "x2", "z1", "z2", "yc"]]
+    fits = {method: cache(partial(_fit, model, method)) for method in METHODS}
+    gee = partial(smm.gee, "y ~ base + arm * visit", visits, cov_struct="exchangeable", **LAYOUT)
+    mmrm = partial(smm.mmrm, "y ~ base + arm * C(visit)", visits, **LAYOUT)
+    hidden = data.assign(yc=data.yc.where(data.x1.notna()))
+    yield "describe", lambda: str(smm.describe(data))
+    yield "plot_patterns", lambda: smm.describe(data).plot_patterns().canvas.draw()
+    yield "little_test", lambda: smm.little_test(data)
+    yield "ampute", lambda: smm.ampute(data[["z1", "z2", "yc"]], "yc", rng=0)
+    yield "impute, matching", lambda: list(smm.impute(data, rng=0))
+    yield "mvn", lambda: smm.mvn(numeric).fit().summary()
+    yield "mvn, bayes", lambda: smm.mvn(numeric).fit("bayes", rng=0).summary()
+    yield "table", lambda: smm.table(data[["b", "g", "y"]]).fit().summary()
+    yield "heckman", lambda: smm.heckman("yc ~ z2 + z3", "z1 + z2 + y", hidden).fit().summary()
+    yield "bounds", lambda: smm.bounds("b ~ s1", data).summary()
+    yield "ate", lambda: smm.ate("yc ~ z1 + z2 + z3", "s1 ~ z1 + z2", hidden).fit().summary()
+    yield "selection model", lambda: smm.glm("yc ~ z1 + z2", hidden).fit("ml", selection={"yc": "yc + z1"})
+    yield "tipping_point", lambda: smm.tipping_point(smm.glm(LINEAR, data), "x1", "x1", rng=0).summary()
+    for method in ("ipw", "dr", "mi"):
+        yield f"gee, {method}", lambda method=method: _fit(gee(), method).summary()
+    yield "mmrm", lambda: mmrm().fit().contrasts("arm")
+    yield "mmrm, mi", lambda: _fit(mmrm(), "mi").contrasts("arm")
+    mean = partial(smm.estimating_equations, lambda d, theta: d.x1 - theta[0], start={"mean": 0})
+    yield "estimating_equations, dr", lambda: mean(data, variables=["x1"], auxiliary=["y", "z1"]).fit("dr")
+    for name, method, use in [
+        *((f"get_margeff, {m}", m, lambda fit: fit.get_margeff().summary()) for m in METHODS),
+        ("get_prediction", "mi", lambda fit: fit.get_prediction().summary_frame()),
+        ("pool", "cc", lambda fit: smm.pool([fit] * 20).summary()),
+        ("pickle", "mi", lambda fit: pickle.loads(pickle.dumps(fit))),
+        ("report", "mi", lambda fit: smm.report(fit).as_html()),
+        ("compare, with its plot", "mi", lambda fit: smm.compare([fit, fits["cc"]()]).plot().canvas.draw()),
+        ("plot_distributions", "mi", lambda fit: fit.imputations.plot_distributions().canvas.draw()),
+        ("plot_weights", "ipw", lambda fit: fit.plot_weights().canvas.draw()),
+    ]:
+        yield name, partial(use, fits[method]())
+
+
+def entry_points(is_chosen):
+    yield "Seconds", "600 rows", "30,000 rows"
+    for code in ("import smmissing", "from smmissing import glm", "import statsmodels.formula.api"):
+        script = f"import time; t = time.process_time(); {code}; print(time.process_time() - t)"
+        yield f"`{code}`", f"{float(subprocess.check_output([sys.executable, '-c', script])):.2f}", ""
+    for (name, small), (_, big) in zip(_entry_points(600), _entry_points(30_000), strict=True):
+        if is_chosen(name):
+            _seconds(small)  # Leave the imports out.
+            yield name, _seconds(small), _seconds(big)
