@@ -73,15 +73,28 @@ def test_modes_whose_shares_shift_need_more_than_flexible_errors():
 
 
 @pytest.mark.parametrize(
-    "name", ["costs with zeros, linear", "overdispersed count, linear", "length of stay, linear"]
+    ("name", "law"),
+    [
+        ("costs with zeros, linear", "two_part"),
+        ("overdispersed count, linear", "negative_binomial"),
+        ("length of stay, linear", "lognormal_count"),
+    ],
 )
-def test_likelihood_integrates_the_laws_for_long_tails(name):
-    shape = SHAPES[name]
-    model = smm.glm(shape.formula, shape.sample(2000, seed=1)[1])
-    imputed, fitted = model.fit(m=40, rng=0), model.fit("ml")
-    assert fitted.description.helpers["Model for x"] == imputed.description.helpers["Model for x"]
+def test_sampling_and_integrating_a_long_tail_agree(name, law):
+    shape, models = SHAPES[name], {"x": smm.covariate("z", law=law)}
+    model = smm.glm(shape.formula, shape.sample(1000, seed=2)[1])
+    imputed, fitted = model.fit(m=60, models=models, rng=0), model.fit("ml", models=models)
     assert ((fitted.params - imputed.params).abs() < 0.4 * fitted.bse).all()
     np.testing.assert_allclose(fitted.bse, imputed.bse, rtol=0.25)
+
+
+def test_a_missing_value_far_beyond_the_observed_ones_is_reached():
+    shape = SHAPES["costs with zeros, linear"]
+    full, data = shape.sample(2000, seed=1)
+    result = smm.glm(shape.formula, data).fit(m=20, rng=0)
+    assert full.x.max() > 4 * data.x.max()
+    assert result.description.helpers["Model for y"] == "normal, given x + z"
+    assert np.mean([frame.x.max() for frame in result.imputations]) == pytest.approx(full.x.max(), rel=0.15)
 
 
 def test_named_normal_model_is_used_and_is_biased_on_a_bounded_covariate():

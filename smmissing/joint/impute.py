@@ -16,7 +16,7 @@ from smmissing.joint.chain import Chain
 from smmissing.joint.outcomes import draw_outcome
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampler import Sampler, State
-from smmissing.joint.warmup import missing_share, settled, warm_up
+from smmissing.joint.warmup import settled, warm_up
 from smmissing.parallel import map_seeded
 
 CHAINS = 4
@@ -84,9 +84,8 @@ def draw_imputations(
         raise SizeLimitError(
             f"m is {m:,}; the limit is {MOST_IMPUTATIONS:,}. A few hundred are always enough."
         )
-    chain, state = warm_up(plan, np.random.default_rng(seeds.spawn(1)[0]))
+    chain, state, share = warm_up(plan, np.random.default_rng(seeds.spawn(1)[0]))
     states, notes = [state] * CHAINS, []
-    share = missing_share(chain)
     spacing = int(min(max(np.ceil(1.4 / (1 - share)), 3 * (plan.groups is not None)), 30))
     target, first_spacing = m or FEWEST_IMPUTATIONS, spacing
     draws: list[Draw] = []

@@ -9,7 +9,7 @@ import numpy as np
 _FINEST_LATTICE = 1e5
 # No imputation lies more than this many ranges beyond the observed values. One that did could start a
 # cascade, each variable on a log scale multiplying the excess of the one before.
-_REACH = 3
+_REACH = 6
 
 
 @dataclass(frozen=True)

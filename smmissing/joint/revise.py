@@ -27,6 +27,7 @@ from smmissing.joint.sampler import Sampler
 # With fewer observed values than this, the score tests can miss a misfit that matters.
 _ENOUGH_FOR_SCORE_TESTS = 1500
 _DRAWS_FOR_RATIO = 16
+_WILD = 5.0  # in log density, which for a normal error is 3.2 sds
 
 
 def revise(
@@ -51,7 +52,9 @@ def revise(
             continue
         intercepts = sampler.intercepts.get(position)
         effects = None if intercepts is None else intercepts.effects.values[:, sampler.chain.groups]
-        chooser = Chooser(builder, node, rows, sampler.values, block.cases.weights, effects)
+        chooser = Chooser(
+            builder, node, rows, sampler.values, _without_stragglers(sampler, position), effects
+        )
         current = chooser.fit(factor, block.params)
         fitted = chooser.with_terms(current)
         seen = np.count_nonzero(block.cases.weights[~np.isnan(block.factor.observed)])
@@ -75,6 +78,19 @@ def revise(
         if fitted is not current:
             revised[position] = fitted
     return revised
+
+
+def _without_stragglers(sampler: Sampler, position: int) -> np.ndarray:
+    """Return a factor's weights, less the wild rows whose imputed predictors may still be on their way.
+
+    A richer law would take in such a row, and the predictor would never reach its far tail.
+    """
+    block = sampler.blocks[position]
+    is_imputed = np.zeros(len(block.log_density), dtype=bool)
+    for factor in sampler.chain.factors:
+        is_imputed[factor.missing_rows] |= factor.target in block.factor.parents
+    typical = np.median(block.log_density[block.cases.weights > 0])
+    return block.cases.weights * ~(is_imputed & (block.log_density < typical - _WILD))
 
 
 def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:

@@ -20,26 +20,30 @@ _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
 _REVISIONS = 4
 
 
-def missing_share(chain: Chain) -> float:
-    """Return the largest missing share of a variable that is sampled, which sets the pace of mixing."""
-    shares = [
-        (len(f.missing_rows) if f.per_cluster else chain.counted(k)[f.missing_rows].sum()) / chain.nobs
-        for k, f in enumerate(chain.factors)
-        if chain.children[k]
-    ]
-    return max(shares, default=0.0)
+def _imputed_share(sampler: Sampler) -> float:
+    """Return the largest share of a sampled variable that is imputed, which sets the pace of mixing.
+
+    A number is judged by its squares too, since a few imputed extremes can hold most of its information.
+    """
+    chain, shares = sampler.chain, [0.0]
+    for position, factor in enumerate(chain.factors):
+        if chain.children[position] and len(rows := factor.missing_rows):
+            counted = np.ones(chain.nobs, dtype=bool) if factor.per_cluster else chain.counted(position)
+            shares.append(counted[rows].sum() / chain.nobs)
+            for child in (sampler.blocks[k] for k in chain.children[position] * (factor.law.support is None)):
+                read = child.factor.columns.part(factor.target).positions
+                squares = (
+                    np.square(child.cases.columns[read[read < child.factor.width]]) * child.cases.weights
+                )
+                shares += list(squares[:, rows].sum(axis=1) / np.maximum(squares.sum(axis=1), 1e-300))
+    return float(min(max(shares), 0.99))
 
 
-def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State]:
-    """Choose what `plan` leaves open. Return the chain, with a state near its posterior."""
+def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State, float]:
+    """Choose what `plan` leaves open. Return the chain, a state near its posterior, and the imputed share."""
     builder = Builder(plan)
     chain = builder.chain()
     rows = _sample_rows(chain, rng)
-    sweeps = (
-        int(min(4 / (1 - missing_share(chain)), 100))
-        if missing_share(chain) or plan.groups is not None
-        else 0
-    )
     contested: set[int] = set()
     with np.errstate(all="ignore"):
         filled = chain.fill(builder.placeholders, rows)
@@ -48,7 +52,7 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State]:
         params = [factor.regression.initial for factor in chain.factors]
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
         for _ in range(_REVISIONS):
-            _adapt(sampler, sweeps, rng)
+            share = _adapt(sampler, rng)
             revised = revise(builder, chain, sampler, rows, contested, rng)
             if not revised:
                 break
@@ -58,11 +62,11 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State]:
                 state.params[position], state.tunings[position] = fitted.params, Tuning()
             sampler = _resume(chain if len(rows) == chain.nobs else chain.take(rows), state, revised, rng)
         else:
-            _adapt(sampler, sweeps, rng)
+            share = _adapt(sampler, rng)
         state = sampler.state()
     if len(rows) < chain.nobs:
         state = replace(state, cells=builder.placeholders, effects={}, is_settled=False)
-    return chain, state
+    return chain, state, share
 
 
 def _sample_rows(chain: Chain, rng: np.random.Generator) -> np.ndarray:
@@ -92,12 +96,14 @@ def _start(chain: Chain, state: State, rng: np.random.Generator) -> Sampler:
 def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
     """Move the missing values to suit the parameters, and then the parameters to suit them."""
     calm, density = 0, sum(block.log_density for block in sampler.blocks)
-    for _ in range(40):
+    imputed = np.concatenate([np.zeros(0, dtype=np.intp), *(u.rows for u in sampler.updaters.values())])
+    for _ in range(120):
         sampler.update_cells(rng, adapt=True)
         before, density = density, np.asarray(sum(block.log_density for block in sampler.blocks))
         # A gain that chance cannot explain shows a row still climbing towards where it belongs.
         calm = 0 if np.nanmax(density - before) > 14 else calm + 1
-        if calm >= (8 if np.nanmin(density) < np.nanmean(density) - 20 - 3 * np.nanstd(density) else 2):
+        is_wild = density[imputed] < np.nanmean(density) - 15 - 3 * np.nanstd(density)
+        if calm >= (25 if is_wild.any() else 2):
             break
     sampler.settle(rng)
     return sampler
@@ -121,6 +127,11 @@ def _resume(chain: Chain, state: State, revised: dict[int, Fitted], rng: np.rand
     return settled(Sampler(chain, state), rng)
 
 
-def _adapt(sampler: Sampler, sweeps: int, rng: np.random.Generator) -> None:
-    for _ in range(sweeps):
-        sampler.sweep(rng, adapt=True)
+def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:
+    """Sweep for as long as the imputed share calls for, and return that share."""
+    share, done = _imputed_share(sampler), 0
+    while (share or sampler.chain.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
+        for _ in range(needed - done):
+            sampler.sweep(rng, adapt=True)
+        share, done = _imputed_share(sampler), needed
+    return share

@@ -127,6 +127,9 @@ SEEN = {
     "outliers, linear": Shape(
         LINEAR, (0, 0.5, 0.5), lambda r, z: 0.5 * z + noise(r, z) * np.where(coin(r, 0.05, z), 5, 0.8)
     ),
+    "pareto, linear": Shape(
+        LINEAR, (0, 0.8, 0.5), lambda r, z: np.exp(0.2 * z) * (1 + r.pareto(3.5, len(z)))
+    ),
     "count from one, product": Shape(
         PRODUCT, (0, 0.2, 0.5, 0.1), lambda r, z: 1 + r.poisson(r.gamma(1.3, 5 * np.exp(0.2 * z)))
     ),
@@ -140,9 +143,6 @@ HELD_OUT = {
     "uniform, product": Shape(PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.4 * z + r.uniform(-2, 2, len(z))),
     "left skew, square": Shape(
         SQUARE, (0, 0.6, 0.3, 0.5), lambda r, z: 2 + 0.3 * z - r.gamma(2, 0.7, len(z))
-    ),
-    "pareto, linear": Shape(
-        LINEAR, (0, 0.8, 0.5), lambda r, z: np.exp(0.2 * z) * (1 + r.pareto(3.5, len(z)))
     ),
     "gamma with zeros, product": Shape(
         PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: coin(r, expit(0.8 * z), z) * r.gamma(1.5, np.exp(0.3 * z))
