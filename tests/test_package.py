@@ -25,3 +25,29 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_importing_loads_nothing_heavy():
     code = "import sys, smmissing; print({'numpy', 'pandas', 'statsmodels'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+LAYERS = [
+    {"errors", "parallel", "plots"},
+    {"numerics", "datasets"},
+    {"data"},
+    {"joint"},
+    {"results"},
+    {"methods"},
+    {"models", "margins"},
+    {"explore", "sensitivity"},
+    {"reporting"},
+]
+
+
+def test_imports_point_one_way():
+    root, rank = Path(smm.__file__).parent, {name: k for k, layer in enumerate(LAYERS) for name in layer}
+    for path in root.glob("*/**/*.py"):
+        imports = [
+            node.module
+            for node in ast.parse(path.read_text("utf-8")).body
+            if isinstance(node, ast.ImportFrom)
+        ]
+        own = path.relative_to(root).parts[0]
+        used = {name.split(".")[1] for name in imports if name.startswith("smmissing.")} - {own}
+        assert all(rank[name] < rank[own] or name == "errors" for name in used), path

@@ -6,14 +6,15 @@ import ast
 import copy
 from collections.abc import Mapping
 from functools import lru_cache
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.data.columns import Variable
+from smmissing.data.names import ColumnFinder
 from smmissing.data.namespace import Portable
+from smmissing.data.recode import recoded, require_known_levels
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, SizeLimitError, SmmissingError
 
@@ -25,59 +26,6 @@ _NO_ROWS = np.empty(0)
 @lru_cache(maxsize=1024)
 def _compiled(code: str) -> CodeType:
     return compile(code, "<formula>", "eval")
-
-
-class _ColumnFinder(ast.NodeTransformer):
-    """Give each column a private name, so that one called ``C`` or ``np`` hides no function."""
-
-    def __init__(self, source: Source, code: str) -> None:
-        self.source, self.code = source, code
-        self.aliases: dict[str, str] = {}
-        self.names: dict[str, Any] = {}
-        self.unknown: list[str] = []
-
-    def _column(self, name: str) -> ast.Name:
-        name = self.source.variable(name).name
-        return ast.Name(self.aliases.setdefault(name, f"_column{len(self.aliases)}"), ast.Load())
-
-    def _outside(self, node: ast.Name) -> ast.Name:
-        found = self.source.namespace.find([node.id])
-        value = found.get(node.id)
-        if isinstance(value, (np.ndarray, pd.Series, pd.DataFrame, list)) and (
-            np.shape(value)[:1] == (len(self.source.frame),)
-        ):
-            raise FormulaError(
-                f"In {self.code!r}, {node.id!r} is not a column of the data but a variable of yours with "
-                f"{len(value)} rows. Put the values in the data, and name the column."
-            )
-        self.names.update(found)
-        if not found:
-            self.unknown.append(node.id)
-        return node
-
-    def visit_Name(self, node: ast.Name) -> ast.Name:
-        return self._column(node.id) if node.id in self.source else self._outside(node)
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        base = node.value
-        if isinstance(base, ast.Name) and isinstance(
-            self.source.namespace.find([base.id]).get(base.id), ModuleType
-        ):
-            self._outside(base)
-            return node
-        return self.generic_visit(node)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if not isinstance(node.func, ast.Name):
-            return self.generic_visit(node)
-        if node.func.id == "Q" and len(node.args) == 1:
-            quoted = node.args[0]
-            scope = self.source.namespace.find(n.id for n in ast.walk(quoted) if isinstance(n, ast.Name))
-            return self._column(eval(ast.unparse(quoted), scope))
-        self._outside(node.func)
-        node.args = [self.visit(argument) for argument in node.args]
-        node.keywords = [self.visit(keyword) for keyword in node.keywords]
-        return node
 
 
 class Expression:
@@ -102,7 +50,7 @@ class Expression:
 
     def __init__(self, code: str, source: Source) -> None:
         self.name = code
-        finder = _ColumnFinder(source, code)
+        finder = ColumnFinder(source, code)
         try:
             self._compile(finder, source)
         except SmmissingError:
@@ -125,7 +73,7 @@ class Expression:
         """The coding asked for in ``C()``, if any."""
         return self._coding["contrast"]
 
-    def _compile(self, finder: _ColumnFinder, source: Source) -> None:
+    def _compile(self, finder: ColumnFinder, source: Source) -> None:
         tree = finder.visit(ast.parse(self.name.strip(), mode="eval").body)
         self.variables = tuple(finder.aliases)
         self._aliases = finder.aliases
@@ -300,13 +248,13 @@ class Expression:
                 f"The term {self.name!r} depends on which rows are present, so it would change its meaning "
                 "on new data. Use center() or standardize(), or compute the column beforehand."
             )
-        values = {name: _recoded(source, self._kinds[name]) for name in self.variables}
+        values = {name: recoded(source, self._kinds[name]) for name in self.variables}
         present = ~source.any_missing(self.variables)
         if not present.any():
             return self._spread(self.observed[..., :0], present)
         encoded = self.evaluate({name: column[present] for name, column in values.items()})
         if self.is_raw and self.levels is not None:
-            _require_known_levels(source, self.variables[0], self._spread(encoded, present) < 0, self.levels)
+            require_known_levels(source, self.variables[0], self._spread(encoded, present) < 0, self.levels)
         self._require_defined(encoded, present, source)
         return self._spread(encoded, present)
 
@@ -320,45 +268,3 @@ class Expression:
         taken = copy.copy(self)
         taken.observed = self.observed[..., rows]
         return taken
-
-
-def _recoded(source: Source, kind: Variable) -> np.ndarray:
-    """Return new data's values of a variable, in the coding that the fitted data had."""
-    variable = source.variable(kind.name)
-    if variable.missing.all() or (kind.levels is None and (variable.levels is None or variable.is_boolean)):
-        return variable.values
-    present = ~variable.missing
-    labels = np.asarray(variable.decode(variable.values[present]))
-    if kind.levels is None:
-        if labels.dtype.kind not in "iuf":
-            raise DataError(f"Column {kind.name!r} was numeric in the fit, but now holds text. Convert it.")
-        codes = labels
-    else:
-        position = {level: code for code, level in enumerate(kind.levels)}
-        codes = pd.Series(labels, dtype=object).map(position.get).to_numpy(dtype=float, na_value=np.nan)
-    values = np.full(len(source), np.nan)
-    values[present] = codes
-    _require_known_levels(source, kind.name, np.isnan(values), kind.levels or ())
-    return values
-
-
-def _require_known_levels(source: Source, name: str, unknown: np.ndarray, levels: tuple[Any, ...]) -> None:
-    unknown = unknown & ~source.variable(name).missing
-    if unknown.any():
-        unseen = source.column(name).iloc[source.rows[unknown]].drop_duplicates().tolist()
-        raise DataError(
-            f"Column {name!r} has the level {unseen[0]!r} in {source.name_rows(unknown)}, which the fit "
-            f"never saw. Use one of {list(levels[:20])}, or NaN."
-        )
-
-
-def columns_read(code: str, source: Source) -> tuple[str, ...]:
-    """Return the raw columns that a factor's code names, without evaluating it."""
-    finder = _ColumnFinder(source, code)
-    try:
-        finder.visit(ast.parse(code.strip(), mode="eval").body)
-    except SyntaxError as error:
-        raise FormulaError(
-            f"The term {code!r} cannot be read. Write a name with spaces as Q('a b')."
-        ) from error
-    return tuple(finder.aliases)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.design import Design, TermCode
-from smmissing.data.expression import columns_read
+from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.errors import DataError
 

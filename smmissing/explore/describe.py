@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.design import parse_formula
-from smmissing.data.expression import columns_read
+from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.errors import DataError
 from smmissing.explore.describe_columns import Column, compare_rows, read, suggest_auxiliaries

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,8 @@ class CellUpdater:
 
     def __init__(self, sampler: Sampler, position: int) -> None:
         chain = sampler.chain
-        self._sampler, self._own = sampler, sampler.blocks[position]
+        # A cycle would keep each finished chain's arrays alive until a garbage collection.
+        self._sampler, self._own = weakref.proxy(sampler), sampler.blocks[position]
         factor = self._own.factor
         self._name, self.rows = factor.target, factor.missing_rows
         self._child_positions = chain.children[position]

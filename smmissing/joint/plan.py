@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from smmissing.data.design import TermCode, parse_formula
-from smmissing.data.expression import Expression, columns_read
+from smmissing.data.expression import Expression
+from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import FormulaError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from smmissing.data.design import Design, TermCode, quote
-from smmissing.data.expression import columns_read
+from smmissing.data.names import columns_read
 from smmissing.data.panel import Panel
 from smmissing.data.previous import design_at, looks_back, readable
 from smmissing.data.problem import Problem

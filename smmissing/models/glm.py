@@ -14,7 +14,7 @@ from smmissing.data.checks import find_derived_column
 from smmissing.data.completion import polars_frame
 from smmissing.data.departure import departs
 from smmissing.data.design import parse_formula
-from smmissing.data.expression import columns_read
+from smmissing.data.names import columns_read
 from smmissing.data.outcome import compile_formula, require_in_range
 from smmissing.data.problem import Problem, rows_in_use
 from smmissing.data.source import Source
