@@ -36,6 +36,7 @@ setup(
         "plot": ["matplotlib>=3.8"],
         "test": [
             "delicatessen",
+            "distributed",
             "hypothesis",
             "linearmodels",
             "maketables",
@@ -46,6 +47,7 @@ setup(
             "pytest-xdist",
             "stargazer",
         ],
+        "benchmarks": ["delicatessen", "matplotlib>=3.8", "scikit-learn", "threadpoolctl"],
         "docs": ["furo", "matplotlib>=3.8", "myst-parser", "numpydoc", "sphinx"],
     },
 )

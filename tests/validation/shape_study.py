@@ -58,11 +58,13 @@ def coverage(name, repeats, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=["bias", "coverage"])
-    parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of the shapes to run")
+    parser.add_argument(
+        "--only", nargs="*", default=[""], help="beginnings of the names of the shapes to run"
+    )
     parser.add_argument("--repeats", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    for name in dict.fromkeys(name for part in arguments.only for name in SHAPES if part in name):
+    for name in dict.fromkeys(name for part in arguments.only for name in SHAPES if name.startswith(part)):
         line = bias(name) if arguments.study == "bias" else coverage(name, arguments.repeats, arguments.jobs)
         print(f"| {name} | {line} |", flush=True)
 
