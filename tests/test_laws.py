@@ -158,6 +158,11 @@ def test_best_scale_finds_a_shifted_logarithm():
     assert scale.upper == np.inf
 
 
+def test_a_thinned_long_tail_is_given_no_bound():
+    y = np.exp(0.7 * np.clip(np.random.default_rng(5).normal(size=N), -9, 2.4))
+    assert best_scale(Cases(y, COLUMNS, np.ones(N)), np.unique(y)).upper == np.inf
+
+
 def test_lumpy_variables_are_told_from_rounded_ones():
     assert is_lumpy(COUNTS)
     assert is_lumpy(np.minimum(POSITIVE, 7))

@@ -10,7 +10,7 @@ from smmissing.joint.laws.scales import Scale
 from smmissing.joint.misfit import penalty
 from smmissing.joint.regression import Cases
 
-_GAPS = 24
+_GAPS, _LONG_TAIL = 24, 3.2  # the second in sds
 #: The share of a bound's cost that a bound at zero is spared, since it was not fitted.
 ZERO_REBATE = 0.7
 
@@ -49,6 +49,9 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
         + logs[1] @ weights
         + penalty(count) * (is_finite - ZERO_REBATE * (lowers == 0)[:, None])
     )
+    # A long tail that selection has thinned looks bounded, and a bound would cut off its missing values.
+    is_long = np.abs(extremes[[0, -1]] - y.mean()) > _LONG_TAIL * spread
+    fit[np.isfinite(lowers) & (lowers != 0) & is_long[0]] = fit[:, np.isfinite(uppers) & is_long[1]] = -np.inf
     low, high = np.unravel_index(fit.argmax(), fit.shape)
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 
