@@ -155,3 +155,10 @@ def test_csv_as_people_save_it(name):
     else:
         with pytest.raises(SmmissingError, match=cause):
             smm.glm(formula, data).fit("ipw")
+
+
+@pytest.mark.parametrize("spelling", ["Late", "late ", "late.", "\uff4cate", "la\u200bte"])
+def test_a_stray_spelling_of_a_level_is_pointed_out(spelling):
+    data = AIR.assign(Season=AIR.Season.mask(AIR.index == 150, spelling))
+    with pytest.warns(smm.DataWarning, match="'Season' has levels that differ only"):
+        smm.glm("Ozone ~ Season", data)

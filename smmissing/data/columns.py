@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -200,12 +201,13 @@ def _from_levels(name: str, codes: np.ndarray, levels: list[Any], ordered: bool)
 def _warn_of_suspect_levels(name: str, levels: list[str]) -> None:
     spellings: dict[str, list[str]] = {}
     for level in levels:
-        spellings.setdefault(level.strip().casefold(), []).append(level)
+        printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", level)))
+        spellings.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", printable.strip()).casefold(), []).append(level)
     if twins := [group for group in spellings.values() if len(group) > 1]:
         warnings.warn(
-            f"Column {name!r} has levels that differ only by case or outer spaces: "
-            f"{'; '.join(map(str, twins[:5]))}. They are kept apart. To merge them, use "
-            f"data[{name!r}].str.strip().str.lower().",
+            f"Column {name!r} has levels that differ only by case, outer spaces, a final stop or encoding: "
+            f"{'; '.join(map(ascii, twins[:5]))}. They are kept apart. To merge them, use "
+            f"data[{name!r}].str.normalize('NFKC').str.strip(' .').str.lower().",
             DataWarning,
             stacklevel=2,
         )

@@ -77,8 +77,9 @@ class Source:
         columns = [str(label) for label in self.frame.columns]
         if any(name in column and set(column) & set(";\t|") for column in columns):
             return "The columns were not split: read the file again with the right sep=."
-        if close := difflib.get_close_matches(str(name), columns, n=1, cutoff=0.5):
-            return f"Did you mean {close[0]!r}?"
+        by_case = {column.casefold(): column for column in columns}
+        if close := difflib.get_close_matches(str(name).casefold(), by_case, n=1, cutoff=0.5):
+            return f"Did you mean {by_case[close[0]]!r}?"
         if any(column.startswith("Unnamed: ") for column in columns[1:]) or len(columns) == 1:
             return f"The columns are {columns[:6]}: if the file has title rows, read it again with skiprows=."
         return f"The columns are {columns[:12]}{' and more' * (len(columns) > 12)}."

@@ -72,7 +72,9 @@ class ClosedLikelihood:
                     entries += [(j, "constant", spans[j].start + c, level), (j, k, spans[j].start + c, slope)]
                     continue
                 is_constant = columns.has_intercept and c == 0
-                key = "constant" if is_constant else (columns.names[c], columns.centre[c], columns.scale[c])
+                key: object = (
+                    "constant" if is_constant else (columns.names[c], columns.centre[c], columns.scale[c])
+                )
                 design.setdefault(key, matrices[id(columns)][c])
                 entries.append((j, key, spans[j].start + c, 1.0))
             if factor.offset is not None:

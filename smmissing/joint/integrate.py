@@ -14,6 +14,7 @@ import numpy as np
 
 from smmissing.joint.batches import Placement
 from smmissing.joint.chain import Chain
+from smmissing.joint.laws.base import Scores
 from smmissing.joint.nodes import Params, Section, first_sections, normalise
 from smmissing.joint.unknowns import Unknowns
 from smmissing.numerics.newton import ascent_step
@@ -89,7 +90,7 @@ class IntegratedLikelihood:
             for (regression, share), own in zip(pairs, scores, strict=True):
                 cases, k = batch.weighted(share, posterior), share.position
                 if not cases.weights.all():
-                    own = own._make(np.where(cases.weights > 0, part, 0) for part in own)
+                    own = Scores(*(np.where(cases.weights > 0, part, 0) for part in own))
                 summed = own._replace(shape=own.shape @ cases.weights)
                 gradient[self.spans[k]] += regression.total(params[k], summed, cases)[1]
             moved = np.square(np.sqrt(posterior) - batch.placed)

@@ -208,7 +208,7 @@ def robust_covariance(
         for rows, scores in likelihood.row_scores(theta):
             if groups is None:
                 # The triangle has the rows' cross-product, in little memory.
-                units = np.linalg.qr(np.vstack([units, scores]), mode="r")
+                units = np.asarray(np.linalg.qr(np.vstack([units, scores]), mode="r"))
             else:
                 units += cluster_sums(scores, groups[rows], len(units))
     blocks = [Block("all", units @ cov, {"all": -np.eye(size)})]

@@ -153,4 +153,4 @@ class Block:
         gain = energy - (0.5 * momentum @ momentum - value)
         if gain > -rng.standard_exponential():
             self.params, self.eta, self.shape, self.log_density = params, eta, shape, scores.log_density
-        return float(np.exp(min(gain, 0))) if np.isfinite(gain) else 0.0
+        return float(np.exp(np.minimum(gain, 0))) if np.isfinite(gain) else 0.0

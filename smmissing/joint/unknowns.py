@@ -57,7 +57,7 @@ class Unknowns:
         self.drawn = unknown & ~self.summed
         self.dimensions = self.drawn.sum(axis=0)
         self.texture = np.full(chain.nobs, SMOOTH, dtype=np.int8)
-        for k in np.flatnonzero(self.drawn.any(axis=1)):
+        for k in np.flatnonzero(self.drawn.any(axis=1)).tolist():
             self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
         # A product of two unknown values can be right on either branch of a hyperbola.
         for k, factor in enumerate(factors):

@@ -160,7 +160,9 @@ class Comparison(Summary):
             outcome, event = outcomes.pop()
             notes += [f"Outcome: {outcome}{f' (event: {event})' if event else ''}."] if outcome else []
         methods = {label: METHOD_NAMES.get(fit.method, fit.method) for label, fit in self.results.items()}
-        if names := [f"{label}: {name}" for label, name in methods.items() if name not in label]:
+        if names := [
+            f"{label}: {name}" for label, name in methods.items() if name.lower() not in label.lower()
+        ]:
             notes.append("; ".join(names) + ".")
         return notes + [f"{label} was not fitted: {why}" for label, why in self.errors.items()]
 

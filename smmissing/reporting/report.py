@@ -77,7 +77,7 @@ def report(
             comparison,
             *[Plot(comparison.plot, "The estimates, with their intervals.")] * is_plotted,
         ]
-    sections = {
+    sections: dict[str, list[Block]] = {
         "Missing data": _missing_data(result, found),
         "Methods": [methods],
         "Results": results,

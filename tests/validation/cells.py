@@ -67,7 +67,7 @@ PLAN = [
     ("quality-of-life", 277, "mi", "", ""),
     ("pairs", 100, "ipw dr mi", "cc", ""),
     ("pairs-mvn", 100, "ml", "", ""),
-    ("gee", 300, "ipw dr-wrong-dropout dr-wrong-outcome", "cc", ""),
+    ("gee", 300, "ipw dr-wrong-dropout dr-wrong-outcome", "", "cc"),
     ("gee-binary", 300, "dr", "", ""),
     ("mmrm", 100, "reml ml mi", "", ""),
     ("ate", 200, "ipw dr", "", ""),

@@ -35,7 +35,12 @@ def one_repeat(name, seed):
         result = smm.glm(shape.formula, shape.sample(SMALL, seed)[1]).fit(rng=seed)
     low, high = result.conf_int().to_numpy().T
     covers = (low < shape.coefficients) & (high > shape.coefficients)
-    return result.params - shape.coefficients, result.bse, covers, np.full(len(low), len(caught) > 0)
+    return (
+        result.params.to_numpy() - shape.coefficients,
+        result.bse,
+        covers,
+        np.full(len(low), len(caught) > 0),
+    )
 
 
 def coverage(name, repeats, jobs):

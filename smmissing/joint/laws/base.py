@@ -78,7 +78,7 @@ class Law(ABC):
         return [], []
 
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.quantile(rng.standard_normal(eta.shape[1]), eta, shape)
+        return self.quantile(rng.standard_normal(len(eta[0])), eta, shape)
 
     @abstractmethod
     def walk(

@@ -138,7 +138,7 @@ class Discrete(Law):
         return self.cells.means[self._cell(ndtr(normal), eta, shape)]
 
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.cells.donate(self._cell(rng.random(eta.shape[1]), eta, shape), rng)
+        return self.cells.donate(self._cell(rng.random(len(eta[0])), eta, shape), rng)
 
     def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(len(self.predictors)), np.zeros(len(self.cells))

@@ -51,7 +51,8 @@ class SplineErrors:
         unit = 2 * np.diff(knots).min()
         centre = knots[np.diff(knots).argmin()]
         ends = np.array([knots[0] - 7 * tail_widths[0], knots[-1] + 7 * tail_widths[1]])
-        warped = np.linspace(*np.arcsinh((ends - centre) / unit), _GRID_POINTS)
+        first, last = np.arcsinh((ends - centre) / unit)
+        warped = np.linspace(first, last, _GRID_POINTS)
         self._grid = centre + unit * np.sinh(warped)
         self._log_widths = np.log(unit * np.cosh(warped) * (warped[1] - warped[0]))
         self._pieces = self._cardinal_basis()
