@@ -49,6 +49,10 @@ class _Point:
     complete: np.ndarray | None = None
     observed: np.ndarray | None = None
 
+    def is_at(self, theta: np.ndarray) -> bool:
+        """Whether `theta` is this point, up to the rounding of a change of basis and back."""
+        return bool(np.abs(theta - self.theta).max() < 1e-12)
+
 
 class IntegratedLikelihood:
     """The likelihood as a function of all the factors' free parameters, whose priors must be None.
@@ -100,9 +104,9 @@ class IntegratedLikelihood:
 
     def _at(self, theta: np.ndarray) -> _Point:
         accepted = self._accepted
-        if np.array_equal(theta, accepted.theta):
+        if accepted.is_at(theta):
             return accepted
-        if not np.array_equal(theta, self._last.theta):
+        if not self._last.is_at(theta):
             self._last = self._evaluate(accepted.placement, theta)
             # A trial that is clearly worse is not worth new nodes.
             if (self._last.drift > _FAR).any() and self._last.value > accepted.value - 3:

@@ -38,7 +38,7 @@ def growth(is_chosen):
     yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Peak memory"
     for name, (make, fit) in GROWTH.items():
         if is_chosen(name):
-            fit(make(1200))
+            timed(fit)(make(1200))
             small, large = make(10**5), make(10**6)
             tracemalloc.start()
             first, second = timed(fit)(small), timed(fit)(large)

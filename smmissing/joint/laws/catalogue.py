@@ -96,7 +96,7 @@ def _commonest(observed: np.ndarray) -> Any:
 
 def two_part(target: Target) -> TwoPart:
     """A heap at the least or the greatest value, and a lognormal distance from it."""
-    observed, heap = target.observed, float(_commonest(target.observed))
+    observed, heap = target.observed, float(_commonest(target.observed)) + 0.0
     rest = observed[observed != heap]
     if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
         raise DataError(
