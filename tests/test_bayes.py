@@ -47,7 +47,7 @@ def test_simulation_based_calibration(monkeypatch):
         draws = _advance(model.chain, chosen.others, 19, 2, Walker(model.state), rng).draws
         ranks.append((np.c_[model.coefficients.values(draws[:, 1:]), draws[:, 0]] < truth).sum(axis=0))
     scores = stats.norm.ppf((np.array(ranks) + rng.random((50, 3))) / 20)
-    assert (stats.kstest(scores, "norm", axis=0).pvalue > 0.005).all()
+    assert all(stats.kstest(column, "norm").pvalue > 0.005 for column in np.transpose(scores))
     assert scores.std() == pytest.approx(1, abs=0.15)
 
 

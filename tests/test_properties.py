@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from scipy.special import expit
 
@@ -126,7 +126,9 @@ def test_row_order_does_not_matter(case):
 @settings(quick, max_examples=30)
 @given(cases(FREQUENTIST))
 def test_complete_data_give_the_plain_glm(case):
-    expected = smf.glm(case.formula, case.full, family=FAMILIES[case.family]).fit(tol=1e-12)
+    plain = smf.glm(case.formula, case.full, family=FAMILIES[case.family])
+    assume(np.linalg.matrix_rank(plain.exog) == plain.exog.shape[1])
+    expected = plain.fit(tol=1e-12)
     result = case.fit(case.full)
     assert list(result.params.index) == list(expected.params.index)
     np.testing.assert_allclose((result.params - expected.params) / expected.bse, 0, atol=1e-4)

@@ -97,7 +97,7 @@ class Expression:
         try:
             self._code = ast.unparse(self._learn(copy.deepcopy(tree), values))
             result = self._run(self._code, values)
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError, ValueError):
             self._wants_series = True
             self._code = ast.unparse(self._learn(tree, values))
             result = self._run(self._code, values)

@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from smmissing.joint.build import Builder
-from smmissing.joint.chain import Chain
+from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.choose import Fitted
 from smmissing.joint.laws.location import Location
-from smmissing.joint.parameters import Tuning
+from smmissing.joint.misfit import residualised
+from smmissing.joint.parameters import Block, Tuning
 from smmissing.joint.plan import Plan
 from smmissing.joint.revise import revise
 from smmissing.joint.sampler import Sampler, State
+from smmissing.numerics.scaling import gram
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
@@ -23,20 +25,26 @@ _REVISIONS = 4
 def _imputed_share(sampler: Sampler) -> float:
     """Return the largest share of a sampled variable that is imputed, which sets the pace of mixing.
 
-    A number is judged by its squares too, since a few imputed extremes can hold most of its information.
+    A number is judged by its leverage too, since a few imputed extremes can hold most of its information.
     """
     chain, shares = sampler.chain, [0.0]
     for position, factor in enumerate(chain.factors):
         if chain.children[position] and len(rows := factor.missing_rows):
             counted = np.ones(chain.nobs, dtype=bool) if factor.per_cluster else chain.counted(position)
             shares.append(counted[rows].sum() / chain.nobs)
-            for child in (sampler.blocks[k] for k in chain.children[position] * (factor.law.support is None)):
-                read = child.factor.columns.part(factor.target).positions
-                squares = (
-                    np.square(child.cases.columns[read[read < child.factor.width]]) * child.cases.weights
-                )
-                shares += list(squares[:, rows].sum(axis=1) / np.maximum(squares.sum(axis=1), 1e-300))
+            last = sampler.blocks[chain.children[position][-1]]
+            shares.append(_leverage_share(last, factor) if factor.law.support is None else 0.0)
     return float(min(max(shares), 0.99))
+
+
+def _leverage_share(child: Block, parent: Factor) -> float:
+    """Return the imputed rows' share of the leverage of the terms that read `parent`, whatever its origin."""
+    _, columns, weights, _ = child.cases
+    read = child.factor.columns.part(parent.target).positions
+    is_read = np.isin(np.arange(len(columns)), read)
+    own = residualised(columns[is_read], columns[~is_read], weights)
+    whole, imputed = (gram(own.T[rows], weights[rows]) for rows in (slice(None), parent.missing_rows))
+    return float(np.trace(np.linalg.pinv(whole, 1e-12, hermitian=True) @ imputed)) / len(own)
 
 
 def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State, float]:
