@@ -48,7 +48,7 @@ def test_product_term_is_covered():
         ("costs with zeros, linear", "logistic for 0, and otherwise normal on the log scale"),
         ("overdispersed count, linear", "negative binomial"),
         ("skewed error, product", "flexible errors"),
-        ("count, product", "tilted"),
+        ("count, product", "Poisson"),
         ("bounded, square", "logit scale"),
         ("varying spread, product", "varying spread"),
         ("wavy mean, product", "curve(z)"),
@@ -86,6 +86,21 @@ def test_sampling_and_integrating_a_long_tail_agree(name, law):
     imputed, fitted = model.fit(m=60, models=models, rng=0), model.fit("ml", models=models)
     assert ((fitted.params - imputed.params).abs() < 0.4 * fitted.bse).all()
     np.testing.assert_allclose(fitted.bse, imputed.bse, rtol=0.25)
+
+
+def test_counts_may_pass_the_observed_maximum_but_scores_may_not():
+    rng, z, x = covariates(400, 7)
+    for values, law in (
+        (rng.poisson(np.exp(0.4 * z)), "Poisson"),
+        (np.digitize(x, [-0.3, 0.4, 1, 1.7]), "tilted"),
+    ):
+        y = rng.normal(values + z)
+        data = pd.DataFrame(
+            {"y": y, "z": z, "x": np.where(rng.random(400) < 0.7 * expit(y - 2), np.nan, values)}
+        )
+        result = smm.glm("y ~ x + z", data).fit(m=20, rng=0)
+        assert law in result.description.helpers["Model for x"]
+        assert (max(frame.x.max() for frame in result.imputations) > data.x.max()) == (law == "Poisson")
 
 
 def test_a_missing_value_far_beyond_the_observed_ones_is_reached():

@@ -194,7 +194,8 @@ class Chooser:
             return fitted if errors is fitted else self._with_spread(errors)
         if isinstance(law, Discrete):
             return self._with_statistics(fitted, law)
-        return self._with_dispersion(fitted, law) if isinstance(law, FamilyLaw) else fitted
+        is_outcome = fitted.factor.family is not None
+        return self._with_dispersion(fitted, law) if is_outcome and isinstance(law, FamilyLaw) else fitted
 
     def misfits(self, fitted: Fitted) -> bool:
         """Whether a continuous variable's errors depart from normal ones of constant spread."""
@@ -253,7 +254,7 @@ class Chooser:
         return fitted
 
     def _with_dispersion(self, fitted: Fitted, law: FamilyLaw) -> Fitted:
-        """Replace a Poisson law that the counts do not follow."""
+        """Replace an outcome's Poisson law if the counts do not follow it."""
         family, cases = law.family, fitted.cases
         if family.name != "poisson" or isinstance(law, QuasiLaw):
             return fitted

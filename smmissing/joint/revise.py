@@ -64,11 +64,13 @@ def revise(
         may_change_kind = is_open and node.law == "auto" and effects is None
         rivals = smooth_rivals(target) if may_change_kind else []
         if is_open and (is_continuous or rivals):
-            is_doubted = bool(rivals) or fitted is not current or node.law == "flexible"
+            is_doubted = not is_continuous or fitted is not current or node.law == "flexible"
             is_rejected = is_doubted or chooser.misfits(current)
             if is_rejected or seen < _ENOUGH_FOR_SCORE_TESTS:
                 judge = Chooser(builder, node, rows, sampler.values, _standing_in(sampler, position), effects)
-                rivals += _scaled_rivals(judge, factor, target) if is_continuous else []
+                rivals = rivals * is_rejected + (
+                    _scaled_rivals(judge, factor, target) if is_continuous else []
+                )
                 winner = _contest(judge, factor, rivals, target, may_change_kind and is_rejected)
                 if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):
                     contested.add(position)
@@ -114,7 +116,10 @@ def _contest(judge: Chooser, factor: Factor, rivals: list[Law], target: Target, 
     tilt = judge.best_with(factor, tilted(target))
     # A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it must win
     # clearly, and only with short tails is a cell's frequency charged as little as Akaike would.
-    is_short = np.abs(target.observed - target.observed.mean()).max() < 4 * target.observed.std()
+    is_short = (
+        not law.is_count
+        and np.abs(target.observed - target.observed.mean()).max() < 4 * target.observed.std()
+    )
     rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - 0.005 * tilt.cases.weights.sum()
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 

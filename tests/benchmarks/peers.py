@@ -1,5 +1,6 @@
 """The same jobs in other packages. Each function returns the CPU seconds of the job alone."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -123,6 +124,8 @@ def in_r(job):
         with tempfile.TemporaryDirectory() as folder:
             data.to_csv(path := Path(folder, "data.csv"), index=False)
             command = ["Rscript", Path(__file__).with_name("peers.R"), job, formula, path]
-            return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
+            one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            done = subprocess.run(command, check=True, capture_output=True, env=one_thread)
+            return float(done.stdout.split()[-1])
 
     return seconds

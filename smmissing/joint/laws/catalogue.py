@@ -11,7 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from smmissing.errors import DataError
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
+from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial, Poisson
 from smmissing.joint.laws.discrete import Cells, Discrete
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
@@ -20,7 +20,7 @@ from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.possible import Possible
 from smmissing.numerics.families import Family
 
-_MOST_CELLS, _FEWEST_FOR_TAIL = 30, 12
+_MOST_CELLS, _FEWEST_FOR_TAIL = 30, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +110,10 @@ def two_part(target: Target) -> TwoPart:
     return TwoPart(heap, scale.standardised(rest))
 
 
+def poisson(target: Target) -> Law:
+    return Poisson(_counts(target))
+
+
 def negative_binomial(target: Target) -> Law:
     return NegativeBinomial(_counts(target))
 
@@ -129,16 +133,24 @@ def _is_count(observed: np.ndarray) -> bool:
 
 
 def smooth_rivals(target: Target) -> list[Law]:
-    """Laws for counts and heaps that, unlike a tilt of the observed values, reach into a long tail."""
-    observed, heap = target.observed, _commonest(target.observed)
+    """Laws for counts and heaps that, unlike a tilt of the observed values, reach beyond them."""
+    observed, heap, laws = target.observed, _commonest(target.observed), []
     if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
         return []
-    is_long_count = _is_count(observed) and bool(observed.var() > 2 * observed.mean())
+    # A well filled top value is the end of a scale, which imputations must not pass.
+    if _is_count(observed) and np.count_nonzero(observed == observed.max()) <= max(0.03 * len(observed), 2):
+        dispersion = observed.var() / (observed.mean() - observed.min())
+        suits = {
+            poisson: dispersion < 3,
+            negative_binomial: dispersion > 1.3,
+            lognormal_count: dispersion > 2,
+        }
+        laws += [law(target) for law in suits if suits[law]]
     is_at_end = heap in (observed.min(), observed.max())
-    has_heap = is_at_end and is_lumpy(observed) and not is_lumpy(observed[observed != heap])
-    return [
-        law(target) for law in [negative_binomial, lognormal_count] * is_long_count + [two_part] * has_heap
-    ]
+    rest = observed[observed != heap]
+    if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
+        laws.append(two_part(target))
+    return laws
 
 
 def _edges(observed: np.ndarray) -> np.ndarray | None:
@@ -209,6 +221,7 @@ LAWS: dict[str, Callable[[Target], Law]] = {
     "tilted": lambda target: tilted(target, richness=2),
     "multinomial": multinomial,
     "two_part": two_part,
+    "poisson": poisson,
     "negative_binomial": negative_binomial,
     "lognormal_count": lognormal_count,
 }

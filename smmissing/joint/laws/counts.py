@@ -1,4 +1,4 @@
-"""Laws for counts with long tails. Each starts at the least observed count, as a length of stay does at 1."""
+"""Laws for counts. Those with long tails start at the least observed count, as a length of stay does at 1."""
 
 from __future__ import annotations
 
@@ -8,6 +8,17 @@ from scipy.special import log_ndtr
 from smmissing.joint.laws.base import Information, Law, Scores, count_walk
 from smmissing.joint.laws.family import FamilyLaw
 from smmissing.numerics.families import resolve_family
+
+
+class Poisson(FamilyLaw):
+    """Poisson regression."""
+
+    def __init__(self, observed: np.ndarray) -> None:
+        super().__init__(resolve_family("poisson"), observed)
+        self.name = "Poisson"
+
+    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(np.exp(np.minimum(eta[0], 30))) * 1.0
 
 
 class NegativeBinomial(FamilyLaw):
