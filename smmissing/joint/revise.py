@@ -21,6 +21,7 @@ from smmissing.joint.laws.catalogue import Target, is_crowded, lognormal, smooth
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
+from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.joint.sampler import Sampler
 
@@ -110,16 +111,17 @@ def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
 def _contest(judge: Chooser, factor: Factor, rivals: list[Law], target: Target, may_tilt: bool) -> Fitted:
     """Return the best of the smooth `rivals`, or a tilt of the observed values if that beats it."""
     smooth = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
-    law = smooth.factor.law
-    if not may_tilt or (type(law) is Location and law.has_normal_errors and not is_crowded(target.observed)):
+    law, observed = smooth.factor.law, target.observed
+    # A tilt cannot reach beyond the observed values, which the likelihood hardly sees.
+    is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
+    if isinstance(law, TwoPart):
+        may_tilt &= is_short or is_crowded(observed[observed != law.heap])
+    elif isinstance(law, Location):
+        may_tilt &= not law.has_normal_errors or is_crowded(observed)
+    if not may_tilt:
         return smooth
     tilt = judge.best_with(factor, tilted(target))
-    # A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it must win
-    # clearly, and only with short tails is a cell's frequency charged as little as Akaike would.
-    is_short = (
-        not law.is_count
-        and np.abs(target.observed - target.observed.mean()).max() < 4 * target.observed.std()
-    )
+    # So it must win clearly, and only with short tails is a cell charged as little as Akaike would.
     rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - 0.005 * tilt.cases.weights.sum()
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 
