@@ -84,6 +84,10 @@ def main():
     done = set(pd.read_csv(options.results).cell) if options.results.exists() and not options.redo else set()
     if unknown := [p for p in options.cells if not any(fnmatch(name, p) for name in CELLS)]:
         parser.error(f"no cell matches {unknown}")
+    noise = options.repeats**-0.5
+    print(
+        f"Monte Carlo errors: bias {noise:.3f}, ratio {noise / 2**0.5:.3f}, coverage {noise * 475**0.5:.2f}"
+    )
     for name in dict.fromkeys(n for p in options.cells for n in CELLS if fnmatch(n, p) and n not in done):
         start = time.process_time()
         rows = run_cell(name, options.repeats, options.workers)
