@@ -9,6 +9,7 @@ from smmissing.joint.laws.catalogue import Target, is_lumpy, multinomial, tilted
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.possible import Possible
 from smmissing.joint.regression import Cases, Regression
@@ -35,6 +36,7 @@ CONTINUOUS = {
     "lognormal": location(0.0),
     "reflected": location(upper=30.0),
     "bounded, varying": location(0.0, 30.0, varying=True),
+    "mixture": (Mixture(Scale().standardised(POSITIVE)), POSITIVE),
     "flexible": location(flexible=True),
     "flexible, log, varying": location(0.0, flexible=True, varying=True),
 }
@@ -131,7 +133,16 @@ def test_two_part_quantiles_follow_its_heap_and_density(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["normal", "lognormal", "flexible, log, varying", "tilted cells", "floor", "shifted", "lognormal count"],
+    [
+        "normal",
+        "lognormal",
+        "flexible, log, varying",
+        "tilted cells",
+        "floor",
+        "mixture",
+        "shifted",
+        "lognormal count",
+    ],
 )
 def test_walk_leaves_the_law_unchanged(name):
     law, y = (CONTINUOUS | FINITE | TWO_PART | FAMILIES)[name]

@@ -63,12 +63,20 @@ def test_default_follows_the_covariates_shape(name, law):
     assert gap(smm.glm(shape.formula, data).fit(method="cc"), full, shape.formula) > 5
 
 
+def test_hidden_subgroups_get_a_mixture_when_sampled_or_integrated():
+    shape = SHAPES["two subgroups, product"]
+    full, data = shape.sample(2500, seed=0)
+    model = smm.glm(shape.formula, data)
+    for result in (model.fit(m=20, rng=0), model.fit("ml")):
+        assert result.description.helpers["Model for x"].startswith("mixture")
+        assert gap(result, full, shape.formula) < 2.2
+
+
 def test_modes_whose_shares_shift_need_more_than_flexible_errors():
     shape = SHAPES["shifting modes, square"]
     full, data = shape.sample(4000, seed=0)
     model = smm.glm(shape.formula, data)
     result, named = (model.fit(m=20, rng=0, models=m) for m in (None, {"x": smm.covariate(law="flexible")}))
-    assert "tilted" in result.description.helpers["Model for x"]
     assert gap(result, full, shape.formula) < 2.2 < gap(named, full, shape.formula)
 
 

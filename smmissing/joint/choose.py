@@ -18,6 +18,7 @@ from smmissing.joint.laws.catalogue import is_crowded, tilted
 from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.plan import Node
 from smmissing.joint.regression import Cases, Prior, Regression
@@ -184,7 +185,8 @@ class Chooser:
     def enriched(self, fitted: Fitted) -> Fitted:
         """Give the law whatever its score tests call for, keeping its scale and link."""
         law = fitted.factor.law
-        if not self._node.may_change_law or fitted.cases.weights.sum() < _FEWEST_FOR_CHOICE:
+        is_final = not self._node.may_change_law or isinstance(law, Mixture)
+        if is_final or fitted.cases.weights.sum() < _FEWEST_FOR_CHOICE:
             return fitted
         if isinstance(law, Location):
             # Either misfit can pass for the other, so the one that explains more is mended first.

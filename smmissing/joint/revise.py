@@ -20,6 +20,7 @@ from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.catalogue import Target, is_crowded, lognormal, smooth_rivals, tilted
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.regression import Cases, Prior, Regression
@@ -28,6 +29,9 @@ from smmissing.joint.sampler import Sampler
 # With fewer observed values than this, the score tests can miss a misfit that matters.
 _ENOUGH_FOR_SCORE_TESTS = 1500
 _DRAWS_FOR_RATIO = 16
+# A mixture's parts are too loosely known in fewer rows, and its chains mix badly.
+_FEWEST_FOR_MIXTURE = 1000
+_CLEAR_WIN = 0.005  # in log-likelihood per row
 _WILD = 5.0  # in log density, which for a normal error is 3.2 sds
 
 
@@ -108,21 +112,28 @@ def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
     return [Location(scale) for scale in {(scale.lower, scale.upper): scale for scale in scales}.values()]
 
 
-def _contest(judge: Chooser, factor: Factor, rivals: list[Law], target: Target, may_tilt: bool) -> Fitted:
-    """Return the best of the smooth `rivals`, or a tilt of the observed values if that beats it."""
+def _contest(
+    judge: Chooser, factor: Factor, rivals: list[Law], target: Target, may_change_kind: bool
+) -> Fitted:
+    """Return the best of `rivals`, unless it may change kind and a mixture or a tilt clearly beats it."""
     smooth = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
-    law, observed = smooth.factor.law, target.observed
+    law, observed, count = smooth.factor.law, target.observed, smooth.cases.weights.sum()
+    is_odd = type(law) is Location and not law.is_plain and not is_crowded(observed)
+    if may_change_kind and is_odd and count > _FEWEST_FOR_MIXTURE:
+        mixed = judge.best_with(factor, Mixture(Scale().standardised(observed)))
+        if mixed.merit > smooth.merit + _CLEAR_WIN * count:
+            smooth, law = mixed, mixed.factor.law
     # A tilt cannot reach beyond the observed values, which the likelihood hardly sees.
     is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
     if isinstance(law, TwoPart):
-        may_tilt &= is_short or is_crowded(observed[observed != law.heap])
+        may_change_kind &= is_short or is_crowded(observed[observed != law.heap])
     elif isinstance(law, Location):
-        may_tilt &= not law.has_normal_errors or is_crowded(observed)
-    if not may_tilt:
+        may_change_kind &= isinstance(law, Mixture) or not law.has_normal_errors or is_crowded(observed)
+    if not may_change_kind:
         return smooth
     tilt = judge.best_with(factor, tilted(target))
     # So it must win clearly, and only with short tails is a cell charged as little as Akaike would.
-    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - 0.005 * tilt.cases.weights.sum()
+    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - _CLEAR_WIN * count
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 
 

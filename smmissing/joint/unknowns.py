@@ -9,6 +9,7 @@ import numpy as np
 from smmissing.data.expression import Values
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.regression import Cases
 from smmissing.joint.rules import DETAILED, ROUGH, SMOOTH, STEPPED
@@ -93,6 +94,7 @@ class Unknowns:
         if law.is_count or law.support is not None or isinstance(law, TwoPart):
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
+        texture = ROUGH if isinstance(law, Mixture) else texture
         levels = np.unique(np.nanquantile(factor.observed, np.linspace(0, 1, 33), method="nearest"))
         rows = np.linspace(0, self.chain.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
         for child in (self.chain.factors[k] for k in self.chain.children[position]):

@@ -136,6 +136,14 @@ SEEN = {
     "length of stay, linear": Shape(
         LINEAR, (0, 0.15, 0.5), lambda r, z: np.ceil(np.exp(1.3 + 0.3 * z + noise(r, z)))
     ),
+    "gamma with zeros, product": Shape(
+        PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: coin(r, expit(0.8 * z), z) * r.gamma(1.5, np.exp(0.3 * z))
+    ),
+    "two subgroups, product": Shape(
+        PRODUCT,
+        (0, 0.6, 0.5, 0.4),
+        lambda r, z: np.where(coin(r, 0.4, z), 1 + 0.9 * z, -0.7 - 0.2 * z) + 0.6 * noise(r, z),
+    ),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -143,9 +151,6 @@ HELD_OUT = {
     "uniform, product": Shape(PRODUCT, (0, 0.7, 0.5, 0.5), lambda r, z: 0.4 * z + r.uniform(-2, 2, len(z))),
     "left skew, square": Shape(
         SQUARE, (0, 0.6, 0.3, 0.5), lambda r, z: 2 + 0.3 * z - r.gamma(2, 0.7, len(z))
-    ),
-    "gamma with zeros, product": Shape(
-        PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: coin(r, expit(0.8 * z), z) * r.gamma(1.5, np.exp(0.3 * z))
     ),
     "five grades, product": Shape(
         PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: np.digitize(0.7 * z + noise(r, z), [-0.3, 0.4, 0.9, 1.8])
@@ -157,10 +162,9 @@ HELD_OUT = {
         "y ~ np.sqrt(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z) * r.chisquare(1, len(z))
     ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
-    "two subgroups, product": Shape(
-        PRODUCT,
-        (0, 0.6, 0.5, 0.4),
-        lambda r, z: np.where(coin(r, 0.4, z), 1 + 0.9 * z, -0.7 - 0.2 * z) + 0.6 * noise(r, z),
+    "logistic, square": Shape(SQUARE, (0, 0.5, 0.3, 0.5), lambda r, z: 0.5 * z + r.logistic(0, 0.5, len(z))),
+    "folded normal, product": Shape(
+        PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.abs(0.5 + 0.5 * z + noise(r, z))
     ),
 }
 
