@@ -96,7 +96,7 @@ def run(is_chosen):
         if is_chosen(f"{name} {peer}"):
             data = make()
             own, other = best(ours, data), best(theirs, data)
-            verdict = f"{target:g}" + " (missed)" * (other / own < target)
+            verdict = f"{target:g}" + " (missed)" * bool(other / own < target)
             yield (
                 name,
                 f"{len(data):,}",
