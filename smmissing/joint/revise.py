@@ -133,7 +133,8 @@ def _contest(
         return smooth
     tilt = judge.best_with(factor, tilted(target))
     # So it must win clearly, and only with short tails is a cell charged as little as Akaike would.
-    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names) - _CLEAR_WIN * count
+    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names)
+    rebate -= _CLEAR_WIN * count * (is_short or law.is_count)
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 
 

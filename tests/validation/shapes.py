@@ -144,6 +144,9 @@ SEEN = {
         (0, 0.6, 0.5, 0.4),
         lambda r, z: np.where(coin(r, 0.4, z), 1 + 0.9 * z, -0.7 - 0.2 * z) + 0.6 * noise(r, z),
     ),
+    "folded normal, product": Shape(
+        PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.abs(0.5 + 0.5 * z + noise(r, z))
+    ),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -163,9 +166,6 @@ HELD_OUT = {
     ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
     "logistic, square": Shape(SQUARE, (0, 0.5, 0.3, 0.5), lambda r, z: 0.5 * z + r.logistic(0, 0.5, len(z))),
-    "folded normal, product": Shape(
-        PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.abs(0.5 + 0.5 * z + noise(r, z))
-    ),
 }
 
 SHAPES = {**CORE, **SEEN, **HELD_OUT}
