@@ -46,8 +46,8 @@ def parse_formula(formula: str) -> tuple[list[TermCode], list[TermCode]]:
         description = patsy.ModelDesc.from_formula(formula)
     except Exception as error:  # patsy lets tokenizer errors through
         raise FormulaError(
-            f"The formula {formula!r} cannot be read: {error}\nWrite a name with spaces or symbols as Q('a "
-            "b')."
+            f"The formula {formula!r} cannot be read: {error}\nWrite a name with spaces or symbols as "
+            "Q('a b')."
         ) from error
     left, right = (
         [tuple(factor.code for factor in term.factors) for term in side]

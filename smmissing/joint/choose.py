@@ -227,9 +227,11 @@ class Chooser:
     def _with_errors(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
         assert isinstance(law, Location)
+        if not law.has_normal_errors:
+            return fitted
         (errors, weights), is_named = self._errors(fitted), self._node.law == "flexible"
         is_needed = misfit.is_not_normal(errors, weights) and not is_crowded(fitted.off_heap.cases.y)
-        if not law.has_normal_errors or not (is_named or is_needed):
+        if not (is_named or is_needed):
             return fitted
         flexible = self.with_law(
             fitted, law.varied(spline_errors(errors, weights, law.scale), law.varying_spread)

@@ -67,16 +67,12 @@ def revise(
         is_continuous, target = isinstance(factor.law, Location), builder.targets[node.name]
         # Random intercepts do not carry over from one kind of law to another.
         may_change_kind = is_open and node.law == "auto" and effects is None
-        rivals = smooth_rivals(target) if may_change_kind else []
-        if is_open and (is_continuous or rivals):
+        if is_open and (is_continuous or (may_change_kind and smooth_rivals(target))):
             is_doubted = not is_continuous or fitted is not current or node.law == "flexible"
             is_rejected = is_doubted or chooser.misfits(current)
             if is_rejected or seen < _ENOUGH_FOR_SCORE_TESTS:
                 judge = Chooser(builder, node, rows, sampler.values, _standing_in(sampler, position), effects)
-                rivals = rivals * is_rejected + (
-                    _scaled_rivals(judge, factor, target) if is_continuous else []
-                )
-                winner = _contest(judge, factor, rivals, target, may_change_kind and is_rejected)
+                winner = _contest(judge, factor, target, may_change_kind and is_rejected)
                 if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):
                     contested.add(position)
                     fitted = winner
@@ -112,29 +108,42 @@ def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
     return [Location(scale) for scale in {(scale.lower, scale.upper): scale for scale in scales}.values()]
 
 
-def _contest(
-    judge: Chooser, factor: Factor, rivals: list[Law], target: Target, may_change_kind: bool
-) -> Fitted:
-    """Return the best of `rivals`, unless it may change kind and a mixture or a tilt clearly beats it."""
-    smooth = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
-    law, observed, count = smooth.factor.law, target.observed, smooth.cases.weights.sum()
-    is_odd = type(law) is Location and not law.is_plain and not is_crowded(observed)
-    if may_change_kind and is_odd and count > _FEWEST_FOR_MIXTURE:
-        mixed = judge.best_with(factor, Mixture(Scale().standardised(observed)))
-        if mixed.merit > smooth.merit + _CLEAR_WIN * count:
-            smooth, law = mixed, mixed.factor.law
-    # A tilt cannot reach beyond the observed values, which the likelihood hardly sees.
-    is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
-    if isinstance(law, TwoPart):
-        may_change_kind &= is_short or is_crowded(observed[observed != law.heap])
-    elif isinstance(law, Location):
-        may_change_kind &= isinstance(law, Mixture) or not law.has_normal_errors or is_crowded(observed)
+def _contest(judge: Chooser, factor: Factor, target: Target, may_change_kind: bool) -> Fitted:
+    """Return the best law for a number, of its present kind or, if allowed, of any."""
+    rivals = smooth_rivals(target) if may_change_kind else []
+    if isinstance(factor.law, Location):
+        rivals += _scaled_rivals(judge, factor, target)
+    best = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
     if not may_change_kind:
+        return best
+    return _or_tilt(_or_mixture(best, judge, factor, target), judge, factor, target)
+
+
+def _or_mixture(best: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
+    law, count = best.factor.law, best.cases.weights.sum()
+    if (
+        type(law) is not Location
+        or law.is_plain
+        or count <= _FEWEST_FOR_MIXTURE
+        or is_crowded(target.observed)
+    ):
+        return best
+    mixed = judge.best_with(factor, Mixture(Scale().standardised(target.observed)))
+    return mixed if mixed.merit > best.merit + _CLEAR_WIN * count else best
+
+
+def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
+    """A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it pays more."""
+    law, observed = smooth.factor.law, target.observed
+    is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
+    if isinstance(law, TwoPart) and not (is_short or is_crowded(observed[observed != law.heap])):
+        return smooth
+    if type(law) is Location and law.has_normal_errors and not is_crowded(observed):
         return smooth
     tilt = judge.best_with(factor, tilted(target))
-    # So it must win clearly, and only with short tails is a cell charged as little as Akaike would.
+    # Only with short tails is a cell charged as little as Akaike would.
     rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names)
-    rebate -= _CLEAR_WIN * count * (is_short or law.is_count)
+    rebate -= _CLEAR_WIN * smooth.cases.weights.sum() * (is_short or law.is_count)
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
 
 

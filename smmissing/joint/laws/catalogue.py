@@ -96,7 +96,7 @@ def _commonest(observed: np.ndarray) -> Any:
 
 def two_part(target: Target) -> TwoPart:
     """A heap at the least or the greatest value, and a lognormal distance from it."""
-    observed, heap = target.observed, float(_commonest(target.observed)) + 0.0
+    observed, heap = target.observed, float(_commonest(target.observed)) + 0.0  # never -0 in a name
     rest = observed[observed != heap]
     if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
         raise DataError(
@@ -134,7 +134,7 @@ def _is_count(observed: np.ndarray) -> bool:
 
 def smooth_rivals(target: Target) -> list[Law]:
     """Laws for counts and heaps that, unlike a tilt of the observed values, reach beyond them."""
-    observed, heap, laws = target.observed, _commonest(target.observed), []
+    observed, laws = target.observed, []
     if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
         return []
     # A well filled top value is the end of a scale, which imputations must not pass.
@@ -146,6 +146,7 @@ def smooth_rivals(target: Target) -> list[Law]:
             lognormal_count: dispersion > 2,
         }
         laws += [law(target) for law in suits if suits[law]]
+    heap = _commonest(observed)
     is_at_end = heap in (observed.min(), observed.max())
     rest = observed[observed != heap]
     if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
