@@ -108,12 +108,15 @@ def read_subgroup(source: Source, subgroup: Any) -> np.ndarray:
     return expression.observed == 1
 
 
-def read_shift(source: Source, shift: Any) -> np.ndarray:
-    """Return a sensitivity shift per row, from a number, ``{subgroup: number}`` or a per-row argument."""
+def read_shift(source: Source, shift: Any, subgroups: dict[str, np.ndarray] | None = None) -> np.ndarray:
+    """Return a sensitivity shift per row, from a number, ``{subgroup: number}`` or a per-row argument.
+
+    `subgroups` holds those already read from `source`, and gains the new ones.
+    """
     if isinstance(shift, dict):
-        return sum(
-            (amount * read_subgroup(source, rows) for rows, amount in shift.items()), np.zeros(len(source))
-        )
+        known = {} if subgroups is None else subgroups
+        known.update({rows: read_subgroup(source, rows) for rows in shift if rows not in known})
+        return sum((amount * known[rows] for rows, amount in shift.items()), np.zeros(len(source)))
     if isinstance(shift, str) or np.ndim(shift):
         return read_numbers(source, shift, "delta")
     if not np.isfinite(shift):

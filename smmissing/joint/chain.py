@@ -59,6 +59,10 @@ class Factor:
         return np.flatnonzero(np.isnan(self.observed))
 
     @cached_property
+    def is_whole(self) -> bool:
+        return not (self.observed % 1 > 0).any()
+
+    @cached_property
     def terms(self) -> list[Term]:
         return self.columns.terms[: self.columns.term_of[self.width - 1] + 1]
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import expit, logit, softmax
+from scipy.special import softmax
 
 from smmissing.joint.chain import Chain
 from smmissing.joint.impute import Draw
 from smmissing.joint.sampler import State
 from smmissing.numerics.families import resolve_family
+from smmissing.numerics.links import bounded_exp
 
 Scale = Literal["value", "log", "log-odds", "log rate"]
 
@@ -51,14 +52,13 @@ def shift_cells(
     if factor.per_cluster:
         assert chain.groups is not None
         uniforms = uniforms[:, _first_of_unit(chain.groups[factor.missing_rows])]
-    is_whole = not (factor.observed % 1 > 0).any()
     if shift.scale == "log rate":
         ratio = np.exp(shift.amount)
-        return _rescale_counts(cells, means, ratio, uniforms[0], rng) if is_whole else cells * ratio
+        return _rescale_counts(cells, means, ratio, uniforms[0], rng) if factor.is_whole else cells * ratio
     if means is not None:
         # For a proportion, the chance of an event is itself the shifted value.
         chance = _chance_of_event(cells, means, shift.amount)
-        return (uniforms[0] < chance) * 1.0 if is_whole else chance
+        return (uniforms[0] < chance) * 1.0 if factor.is_whole else chance
     support, probabilities = full_conditional(chain, position, draw.state)
     is_level = support == shift.level
     had_level = cells == shift.level
@@ -75,10 +75,10 @@ def _first_of_unit(groups: np.ndarray) -> np.ndarray:
 
 def _chance_of_event(drawn: np.ndarray, probability: np.ndarray, amount: np.ndarray) -> np.ndarray:
     """Return P(event under the shift | what was drawn), when both come from one uniform number."""
-    before = np.clip(probability, 1e-12, 1 - 1e-12)
-    after = expit(logit(before) + amount)
-    raised, lowered = drawn + (1 - drawn) * (after - before) / (1 - before), drawn * after / before
-    return np.where(amount > 0, raised, np.where(amount < 0, lowered, drawn))
+    before, ratio = probability.clip(1e-12, 1 - 1e-12), bounded_exp(amount)
+    total = 1 - before + before * ratio
+    # Events are lost in proportion as their chance falls, and non-events as theirs does.
+    return np.where(amount > 0, 1 - (1 - drawn) / total, drawn * ratio / total)
 
 
 def _rescale_counts(

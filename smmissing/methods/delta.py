@@ -120,13 +120,16 @@ class Departure:
     text: str = ""
 
     @classmethod
-    def read(cls, delta: Delta, plan: Plan, layout: Layout) -> Departure:
+    def read(
+        cls, delta: Delta, plan: Plan, layout: Layout, subgroups: dict[str, np.ndarray] | None = None
+    ) -> Departure:
         if delta is not None and not isinstance(delta, Mapping):
             raise TypeError("delta must be a dict such as {'y': -2} or {'y': {\"arm == 'active'\": -2}}.")
         shifts, phrases = [], []
         for key, given in (delta or {}).items():
             quantity = read_quantity(key, plan, layout)
-            grid = layout.to_plan(quantity.column, read_shift(layout.source, given), len(plan.source))
+            amounts = read_shift(layout.source, given, subgroups)
+            grid = layout.to_plan(quantity.column, amounts, len(plan.source))
             if not np.isfinite(grid).all():
                 raise DataError(f"The delta of {key!r} must be finite, not {given}.")
             for node in quantity.nodes:

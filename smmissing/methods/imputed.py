@@ -106,12 +106,14 @@ class Analysis:
         return self.layout.cells(self.plan, self.values(departure, number), number)
 
     def refit(self, departure: Departure, numbers: Sequence[int]) -> list[Any]:
-        """Analyse shifted imputations. Each starts from where the shift took the one before."""
-        analyses: list[Any] = []
+        """Analyse shifted imputations. Each starts from its own estimate, moved as the one before moved."""
+        analyses, move = [], 0.0
         with np.errstate(all="ignore"):
             for number in numbers:
-                start = analyses[-1] if analyses else self.unshifted[number]
-                analyses.append(attempt(self.analyse, self.values(departure, number), start))
+                before, *rest = self.unshifted[number]
+                analysis = attempt(self.analyse, self.values(departure, number), (before + move, *rest))
+                move = 0.0 if isinstance(analysis, SmmissingError) else analysis[0] - before
+                analyses.append(analysis)
         return analyses
 
     def _analyses(self, departure: Departure, n_jobs: int | None) -> list[Any]:
@@ -127,9 +129,9 @@ class Analysis:
         _require_fitted(analyses, f" after shifting {departure.text}")
         return analyses
 
-    def pool(self, delta: Delta, n_jobs: int | None = None) -> ImputedResults:
+    def pool(self, delta: Delta | Departure, n_jobs: int | None = None) -> ImputedResults:
         """Return the pooled result under `delta`."""
-        departure = Departure.read(delta, self.plan, self.layout)
+        departure = delta if isinstance(delta, Departure) else Departure.read(delta, self.plan, self.layout)
         analyses = self._analyses(departure, n_jobs)
         description = self._describe(departure, analyses)
         provenance = Provenance(

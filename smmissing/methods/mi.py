@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from smmissing.methods.imputed import pool_imputations
 from smmissing.methods.layout import Layout
 from smmissing.numerics.families import Family
 from smmissing.numerics.regression import COV_TYPES, fit_glm
+from smmissing.numerics.scaling import Whitening, whiten
 from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults
 
@@ -85,6 +86,10 @@ class CompletedFit:
         )
         return self.design.matrix(values=values), y
 
+    @cached_property
+    def _fixed_whitening(self) -> Whitening:
+        return whiten(self.design.matrix(values=self.known), names=self.design.names)
+
     def __call__(self, values: Values, previous: Estimate | None = None) -> Estimate:
         start, tolerance = (None, 1e-12) if previous is None else (previous[0], 1e-3)
         fit = fit_glm(
@@ -95,6 +100,7 @@ class CompletedFit:
             start,
             names=self.design.names,
             tol=tolerance,
+            whitening=self._fixed_whitening if values.keys().isdisjoint(self.design.variables) else None,
         )
         return fit.params, fit.covariance(self.cov_type, self.groups)
 

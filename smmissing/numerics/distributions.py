@@ -13,6 +13,11 @@ from smmissing.numerics.families import Family
 from smmissing.numerics.links import IDENTITY, LOG, LOGIT, bounded_exp, power_link, resolve_link
 
 
+def _shaped_as(score: Any, curvature: Any) -> Any:
+    # On a few hundred rows, a needless broadcast costs as much as the arithmetic.
+    return curvature if np.shape(curvature) == np.shape(score) else np.broadcast_to(curvature, score.shape)
+
+
 class Gaussian(Family):
     """Normal errors; the dispersion is their variance."""
 
@@ -65,7 +70,7 @@ class Binomial(Family):
         odds_against = bounded_exp(-t)
         mu = 1 / (1 + odds_against)
         score = y - mu
-        return score, np.broadcast_to(odds_against * mu * mu, np.shape(score))
+        return score, _shaped_as(score, odds_against * mu * mu)
 
     def _quantile(self, u: Any, mu: Any, dispersion: Any) -> Any:
         return (u > 1 - mu) * 1.0
@@ -94,7 +99,7 @@ class Poisson(Family):
     def _derivatives(self, y: Any, t: Any) -> tuple[Any, Any]:
         mu = bounded_exp(t)
         score = y - mu
-        return score, np.broadcast_to(mu, np.shape(score))
+        return score, _shaped_as(score, mu)
 
     def _quantile(self, u: Any, mu: Any, dispersion: Any) -> Any:
         z = special.ndtri(u)

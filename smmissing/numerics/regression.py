@@ -112,6 +112,7 @@ def fit_glm(
     names: Sequence[str] | None = None,
     drop_aliased: bool = False,
     tol: float = 1e-12,
+    whitening: Whitening | None = None,
 ) -> GLMFit:
     """Fit a GLM by maximum likelihood.
 
@@ -133,12 +134,14 @@ def fit_glm(
     tol
         The squared distance, in standard errors, from which one last step is taken. From a warm
         start, ``1e-2`` needs two Hessians and leaves an error far below Monte Carlo noise.
+    whitening
+        That of ``X``, if it is already known.
 
     Raises
     ------
     CollinearityError, SeparationError, ConvergenceError
     """
-    whitening = whiten(X, names=names, drop_aliased=drop_aliased)
+    whitening = whitening or whiten(X, names=names, drop_aliased=drop_aliased)
     Z, transform = whitening.apply(X), whitening.transform
     ridge = transform.T @ penalty @ transform if np.ndim(penalty) else penalty * np.eye(Z.shape[1])
     likelihood = _Likelihood(Z, y, family, weights, offset, ridge)
@@ -179,10 +182,13 @@ class _Likelihood:
     unit: float = 1.0
 
     def __post_init__(self) -> None:
-        self.centre = float(np.average(self.y, weights=self.weights))
         self.unit = 1.0 if self.weights is None else float(self.weights.mean())
         if self.family.has_dispersion:
             self.unit *= float(np.var(self.y) / self.family.variance(self.centre)) or 1.0
+
+    @property
+    def centre(self) -> float:
+        return float(np.average(self.y, weights=self.weights))
 
     def eta(self, gamma: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         eta = self.Z[rows] @ gamma

@@ -52,6 +52,8 @@ def gram(X: np.ndarray, weights: Any = None, Y: np.ndarray | None = None) -> np.
     other = X if Y is None else Y
     if weights is None:
         return X.T @ other
+    if X.size <= _BLOCK:
+        return (X.T * weights) @ other
     # A matrix times its own transpose takes half the work, which a wide one repays.
     halves = Y is None and X.shape[1] > 48 and weights.min(initial=0) >= 0
     size, total = max(_BLOCK // max(X.shape[1], 1), 1024), np.zeros((X.shape[1], other.shape[1]))

@@ -24,6 +24,8 @@ def check_separation(
 
     Those are the rows whose fitted mean has reached an outcome on the edge of its range.
     """
+    if not saturated.any():
+        return
     kept = np.delete(np.arange(X.shape[1]), whitening.aliased)
     X = X[:, kept]
     free = whiten(X[~saturated], drop_aliased=True).null_space

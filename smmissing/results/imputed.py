@@ -49,6 +49,6 @@ class ImputedResults(PooledResults):
         -------
         ImputedResults
         """
-        if not departs(delta) and self.refit_with_empty_rows is not None:
+        if self.refit_with_empty_rows is not None and not departs(delta):
             return self
         return self.shiftable.analysis.pool(delta, n_jobs=n_jobs)

@@ -14,7 +14,7 @@ from smmissing.data.design import quote
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import DataError, FormulaError
-from smmissing.methods.delta import Departure, read_quantity
+from smmissing.methods.delta import Delta, Departure, read_quantity
 from smmissing.methods.mi import CompletedFit
 from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults
@@ -81,6 +81,7 @@ class Refits:
                 f"tipping_point sets the delta of {both.pop()!r} itself. Give delta only for others."
             )
         self._targets = targets
+        self._subgroups: dict[str, np.ndarray] = {}
         if method == "ml":
             self._prepare_selection()
         if method == "mi" or options.get("cov_type") == "bootstrap":
@@ -107,7 +108,8 @@ class Refits:
         point = tuple(map(float, point))
         if point not in self.parts:
             if isinstance(self.baseline, ImputedResults):
-                result = self.baseline.shifted(self._delta(point), n_jobs=self._options.get("n_jobs"))
+                departure: Any = self._departure(self._delta(point))
+                result = self.baseline.shifted(departure, n_jobs=self._options.get("n_jobs"))
             elif self._method == "ml" and self._options.get("cov_type") != "bootstrap":
                 nearest = min(self._results, key=lambda other: np.abs(np.subtract(other, point)).sum())
                 result = self._results[point] = self._results[nearest].refit(fixed=self._fixed(point))
@@ -122,7 +124,7 @@ class Refits:
             return 1
         analysis = self.baseline.analysis
         try:
-            departure = Departure.read(self._delta((self.axes[0].step,)), analysis.plan, analysis.layout)
+            departure = self._departure(self._delta((self.axes[0].step,)))
             pairs = zip(analysis.refit(departure, range(2)), self.baseline.analyses, strict=False)
             moves = [after[0] - before[0] for after, before in pairs if isinstance(after, tuple)]
         except DataError:
@@ -138,6 +140,10 @@ class Refits:
         for (variable, subgroup), amount in zip(self._targets, point, strict=True):
             delta[variable] = amount if subgroup is None else {**delta.get(variable, {}), subgroup: amount}
         return delta
+
+    def _departure(self, delta: Delta) -> Departure:
+        analysis = self.baseline.analysis
+        return Departure.read(delta, analysis.plan, analysis.layout, self._subgroups)
 
     def _prepare_selection(self) -> None:
         """Give each variable a selection model: by default, itself and the formula's complete variables."""
@@ -206,9 +212,7 @@ class Refits:
     def _shift_axis(self, variable: str, subgroup: str | None, name: str, where: str) -> Axis:
         analysis = self.baseline.analysis
         quantity = read_quantity(variable, analysis.plan, analysis.layout)
-        unit = Departure.read(
-            {variable: 1.0 if subgroup is None else {subgroup: 1.0}}, analysis.plan, analysis.layout
-        )
+        unit = self._departure({variable: 1.0 if subgroup is None else {subgroup: 1.0}})
         if not unit.shifts:
             raise DataError(
                 f"No value of {quantity.column!r} is missing{where}, so a shift would change nothing."

@@ -56,7 +56,7 @@ class Search:
     """
 
     def __init__(self, fit: Callable[[Point], np.ndarray], axis: Axis, alpha: float, first: int = 1) -> None:
-        self.curve, self._axis, self._alpha = Surface(fit, [axis.pace], [[0.0]]), axis, alpha
+        self.curve, self._axis, self._alpha = Surface(fit, [axis.pace], [[0.0]], axis.is_rough), axis, alpha
         self._nodes, self._walls = self.curve.nodes[0], {-1: axis.limit, 1: axis.limit}
         self._failures: dict[int, str] = {}
         start = self._exact(0.0)

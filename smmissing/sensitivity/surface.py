@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -47,6 +48,16 @@ def pack(effect: float, variance: float, df: float, spread: float) -> np.ndarray
     return np.array([effect, variance, spread, 1 / df - (spread / variance) ** 2])
 
 
+@lru_cache(maxsize=16)
+def _cardinal_splines(nodes: tuple[float, ...], is_rough: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function that gives each node's weight in the interpolated values."""
+    from scipy.interpolate import make_interp_spline
+
+    # One cubic through noisy values at close nodes swings widely, where a natural spline does not.
+    ends = "natural" if is_rough and len(nodes) > 3 else None
+    return make_interp_spline(nodes, np.eye(len(nodes)), min(len(nodes) - 1, 3), bc_type=ends)
+
+
 @dataclass
 class Surface:
     """A cubic spline through exact fits on a grid of nodes.
@@ -59,23 +70,23 @@ class Surface:
         For each axis, an increasing function of the parameter in which the estimate is nearly linear.
     nodes : list of list
         For each axis, its nodes in the order in which they were added.
+    is_rough : bool
+        Whether the fits carry noise of their own.
     """
 
     fit: Callable[[Point], np.ndarray]
     paces: Sequence[Callable[[np.ndarray], np.ndarray]]
     nodes: list[list[float]]
+    is_rough: bool = False
 
     def __call__(self, *grids: np.ndarray) -> Inference:
         """Evaluate at every combination of the `grids`, one for each axis."""
-        from scipy.interpolate import make_interp_spline
-
-        nodes = [np.sort(axis) for axis in self.nodes]
+        nodes = [sorted(axis) for axis in self.nodes]
         parts = np.reshape([self.fit(point) for point in product(*nodes)], (*map(len, nodes), -1))
         for axis, (at, pace, grid) in enumerate(zip(nodes, self.paces, grids, strict=True)):
-            if len(at) == 1:
-                parts = parts.repeat(len(grid), axis)
-            else:
-                parts = make_interp_spline(pace(at), parts, min(len(at) - 1, 3), axis=axis)(pace(grid))
+            paces = pace(np.concatenate([at, grid]))
+            weights = _cardinal_splines(tuple(paces[: len(at)]), self.is_rough)(paces[len(at) :])
+            parts = (weights @ parts.swapaxes(axis, -2)).swapaxes(axis, -2)
         return Inference.unpack(parts)
 
     def refine(
@@ -110,7 +121,7 @@ class Surface:
         newest = next(node for node in reversed(nodes) if min(nodes) < node < max(nodes))
         fewer = [[node for node in each if k != axis or node != newest] for k, each in enumerate(self.nodes)]
         coarse = [span[::4] for span in spans]
-        after, before = self(*coarse), Surface(self.fit, self.paces, fewer)(*coarse)
+        after, before = self(*coarse), replace(self, nodes=fewer)(*coarse)
         moved = np.abs(after.effect - before.effect) + np.abs(
             after.half_width(alpha) - before.half_width(alpha)
         )

@@ -139,15 +139,15 @@ def _trace(
     is_rough = any(axis.is_rough for axis in axes)
 
     def tolerance() -> float:
-        # Where values jump, the exact curve is itself rough on the scale of its Monte Carlo error.
-        return max(TOLERANCE, refits.monte_carlo * is_rough)
+        # Where values jump, each exact fit carries Monte Carlo error, and so do both splines being compared.
+        return max(TOLERANCE, 2 * refits.monte_carlo * is_rough)
 
     def refined(
         grids: list[np.ndarray], nodes: list[list[float]] | None = None
     ) -> tuple[Surface, float | None]:
         if exact or nodes is None:
             nodes = [list(dict.fromkeys([0.0, *(grid if exact else grid[[0, -1]])])) for grid in grids]
-        surface = Surface(refits, [axis.pace for axis in axes], nodes)
+        surface = Surface(refits, [axis.pace for axis in axes], nodes, is_rough)
         spans = [np.r_[0, grid] for grid in grids]
         if all(axis.is_quadratic for axis in axes):
             surface.refine(spans, alpha, lambda: np.finfo(float).max, 3)

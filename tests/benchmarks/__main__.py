@@ -6,12 +6,13 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_limits
 
-from . import breadth, comparison, scale
+from . import breadth, comparison, scale, tipping
 
 TABLES = {
     "peers": comparison.run,
     "regressions": breadth.regressions,
     "calls": breadth.entry_points,
+    "tipping": tipping.costs,
     "growth": scale.growth,
     "cores": scale.cores,
 }
