@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from smmissing.joint.flexible import best_scale, spline_errors
-from smmissing.joint.laws.catalogue import Target, is_lumpy, multinomial, tilted, two_part
+from smmissing.joint.laws.catalogue import Target, hurdle, is_lumpy, multinomial, tilted, two_part
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
+from smmissing.joint.laws.errors import LogGammaErrors, StudentErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.mixture import Mixture
@@ -21,6 +22,7 @@ POSITIVE = RNG.gamma(4, size=N)
 COUNTS = RNG.poisson(POSITIVE) * 1.0
 BINARY = (POSITIVE > 4) * 1.0
 HEAPED = POSITIVE * BINARY
+WIDE = np.round(10 * np.log(POSITIVE), 1)
 COLUMNS = np.vstack([np.ones(N), RNG.normal(size=(2, N))])
 WEIGHTS = RNG.uniform(0.5, 2, N)
 
@@ -38,6 +40,9 @@ CONTINUOUS = {
     "bounded, varying": location(0.0, 30.0, varying=True),
     "mixture": (Mixture(Scale().standardised(POSITIVE)), POSITIVE),
     "flexible": location(flexible=True),
+    "student, varying": (location()[0].varied(StudentErrors(4), varying_spread=True), POSITIVE),
+    "generalised gamma": (location(0.0)[0].varied(LogGammaErrors(2, is_mirrored=False)), POSITIVE),
+    "gumbel": (location()[0].varied(LogGammaErrors(1, is_mirrored=True)), POSITIVE),
     "flexible, log, varying": location(0.0, flexible=True, varying=True),
 }
 FINITE = {
@@ -45,6 +50,7 @@ FINITE = {
     "multinomial": (multinomial(Target("g", COUNTS % 4)), COUNTS % 4),
     "tilted": (tilted(Target("k", COUNTS), 3), COUNTS),
     "tilted cells": (tilted(Target("h", HEAPED), 2), HEAPED),
+    "smooth tails": (tilted(Target("s", WIDE, reach=Possible.learn(WIDE)), 2), WIDE),
 }
 TWO_PART = {
     "floor": (two_part(Target("h", HEAPED)), HEAPED),
@@ -56,6 +62,7 @@ FAMILIES = {
 } | {
     "quasi": (QuasiLaw(resolve_family("poisson"), POSITIVE), POSITIVE),
     "shifted": (NegativeBinomial(COUNTS + 1), COUNTS + 1),
+    "hurdle": (hurdle(Target("k", COUNTS)), COUNTS),
     "lognormal count": (LognormalCount(COUNTS + 1), COUNTS + 1),
 }
 
@@ -104,8 +111,62 @@ def test_draws_follow_the_probabilities(name):
     probabilities = np.exp(law.log_density(law.support, *one_row(law, y, len(law.support))))
     assert probabilities.sum() == pytest.approx(1)
     drawn = law.draw(*one_row(law, y, 20_000), np.random.default_rng(2))
-    assert set(drawn) <= set(y)
+    assert (set(drawn) <= set(y)) == (name != "smooth tails")
     assert drawn.mean() == pytest.approx(probabilities @ law.support, abs=4 * drawn.std() / 20_000**0.5)
+
+
+@pytest.mark.parametrize(
+    ("errors", "known", "sign"),
+    [
+        (StudentErrors(3), stats.t(3), 1),
+        (LogGammaErrors(0.5, is_mirrored=False), stats.loggamma(0.5), 1),
+        (LogGammaErrors(1, is_mirrored=True), stats.gumbel_l(), -1),
+    ],
+)
+def test_fixed_errors_are_scipys_laws_standardised(errors, known, sign):
+    normal, none = np.linspace(-5, 5, 77), np.empty(0)
+    points = known.ppf(stats.norm.cdf(sign * normal))
+    standard = sign * (points - known.mean()) / known.std()
+    np.testing.assert_allclose(errors.quantile(normal, none), standard, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(errors.log_density(standard, none), known.logpdf(points) + np.log(known.std()))
+
+
+def test_hurdle_is_a_heap_beside_a_negative_binomial():
+    law, y = FAMILIES["hurdle"]
+    counts = np.arange(200.0)
+    eta, shape = one_row(law, y, len(counts))
+    size, on_heap = np.exp(-shape[0]), stats.logistic.cdf(eta[1, 0])
+    expected = (1 - on_heap) * stats.nbinom.pmf(counts - 1, size, size / (size + np.exp(eta[0, 0])))
+    expected[0] = on_heap
+    np.testing.assert_allclose(np.exp(law.log_density(counts, eta, shape)), expected)
+    normal = np.linspace(-3, 3, len(counts))
+    assert (law.quantile(normal, eta, shape) == expected.cumsum().searchsorted(stats.norm.cdf(normal))).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "passes"),
+    [
+        (WIDE, [True, True]),
+        (np.round(3 * HEAPED), [False, True]),
+        (np.minimum(WIDE, 20), [True, False]),
+        (np.minimum(COUNTS, 10), [False, False]),
+        (np.arange(N) - 99.0, [False, False]),
+        (np.r_[HEAPED, 9999], [False, False]),
+    ],
+)
+def test_a_tilt_passes_only_thin_ends_and_keeps_the_precision(values, passes):
+    possible = Possible.learn(values)
+    cells = tilted(Target("x", values, reach=possible)).cells
+    drawn = cells.donate(np.arange(len(cells)).repeat(200), np.random.default_rng(0))
+    assert [drawn.min() < values.min(), drawn.max() > values.max()] == passes
+    assert cells.counts.sum() == pytest.approx(len(values))
+    np.testing.assert_allclose(possible.snap(drawn), drawn)
+
+
+def test_a_percentage_stays_within_its_whole():
+    shares = np.random.default_rng(0).beta(4, 1.5, N)
+    assert [Possible.learn(shares * whole).upper for whole in (1, 100)] == [1, 100]
+    assert Possible.learn(POSITIVE / POSITIVE.max() * 99).upper > 100
 
 
 def test_lognormal_count_is_a_lognormal_rounded_down():
@@ -140,6 +201,8 @@ def test_two_part_quantiles_follow_its_heap_and_density(name):
         "tilted cells",
         "floor",
         "mixture",
+        "smooth tails",
+        "hurdle",
         "shifted",
         "lognormal count",
     ],

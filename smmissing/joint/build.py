@@ -66,7 +66,8 @@ class Builder:
             )
         boxed = any(e.is_raw and e.levels is not None and e.variables == (node.name,) for e in self._users)
         if variable.levels is None and not boxed:
-            return Target(node.name, observed, domain=domain(node.name, self.plan.source, self._users))
+            target = Target(node.name, observed, domain=domain(node.name, self.plan.source, self._users))
+            return replace(target, reach=_within_bounds(node, target)) if node.law == "auto" else target
         distinct = np.unique(observed)
         if len(distinct) > MOST_INCOMPLETE_LEVELS:
             raise SizeLimitError(
@@ -189,7 +190,6 @@ class Builder:
         )
 
     def _possible(self, node: Node, law: Law) -> Possible:
-        target = self.targets[node.name]
         given = [
             -np.inf if node.bounds[0] is None else node.bounds[0],
             np.inf if node.bounds[1] is None else node.bounds[1],
@@ -203,17 +203,23 @@ class Builder:
             )
         if law.support is not None and isinstance(node.law, str):
             return Possible()
-        learned = Possible.learn(target.observed)
-        if len(np.unique(target.observed)) == 2:
-            learned = replace(learned, lower=target.observed.min(), upper=target.observed.max())
-        if node.law == "plain":
-            # The user asked for the plain model, which coarse rounding or an unstated bound would change.
-            learned = Possible(
-                origin=learned.origin, step=learned.step * (learned.step < target.observed.std() / 4)
-            )
-        lower = learned.lower if node.bounds[0] is None else given[0]
-        upper = learned.upper if node.bounds[1] is None else given[1]
-        return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
+        target = self.targets[node.name]
+        return target.reach or _within_bounds(node, target)
+
+
+def _within_bounds(node: Node, target: Target) -> Possible:
+    """Return the values that the data, the user's bounds and the formula's terms allow."""
+    learned = Possible.learn(target.observed)
+    if len(np.unique(target.observed)) == 2:
+        learned = replace(learned, lower=target.observed.min(), upper=target.observed.max())
+    if node.law == "plain":
+        # The user asked for the plain model, which coarse rounding or an unstated bound would change.
+        learned = Possible(
+            origin=learned.origin, step=learned.step * (learned.step < target.observed.std() / 4)
+        )
+    lower = learned.lower if node.bounds[0] is None else node.bounds[0]
+    upper = learned.upper if node.bounds[1] is None else node.bounds[1]
+    return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
 
 
 def _unseen_levels(columns: Columns, width: int, is_observed: np.ndarray) -> dict[str, np.ndarray]:

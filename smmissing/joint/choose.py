@@ -12,10 +12,11 @@ from smmissing.data.expression import Values
 from smmissing.joint import misfit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Factor
-from smmissing.joint.flexible import ZERO_REBATE, effective, spline_errors
+from smmissing.joint.flexible import ZERO_REBATE, effective, fixed_errors, spline_errors
 from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.catalogue import is_crowded, tilted
 from smmissing.joint.laws.discrete import Discrete
+from smmissing.joint.laws.errors import FixedErrors, SplineErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.mixture import Mixture
@@ -40,17 +41,17 @@ class Fitted:
     def merit(self) -> float:
         fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
         law = self.factor.law
-        bounds = 0.0
+        bounds = charge = 0.0
         if isinstance(law, Location):
+            charge = law.errors.charge
             bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() - ZERO_REBATE * (
                 law.scale.lower == 0
             )
         coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
         # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
         cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + 1.5 * bounds)
-        return float(
-            np.nan_to_num(fit, nan=-np.inf) - cost - misfit.penalty(0) * (len(self.params) - coefficients)
-        )
+        cost += misfit.penalty(0) * (len(self.params) - coefficients + charge)
+        return float(np.nan_to_num(fit, nan=-np.inf) - cost)
 
     def predictors(self) -> tuple[np.ndarray, np.ndarray]:
         return self.factor.regression.predictors(self.params, self.cases)
@@ -230,13 +231,20 @@ class Chooser:
         if not law.has_normal_errors:
             return fitted
         (errors, weights), is_named = self._errors(fitted), self._node.law == "flexible"
-        is_needed = misfit.is_not_normal(errors, weights) and not is_crowded(fitted.off_heap.cases.y)
-        if not (is_named or is_needed):
+
+        def with_density(density: FixedErrors | SplineErrors) -> Fitted:
+            return self.with_law(fitted, law.varied(density, law.varying_spread))
+
+        if is_named:
+            return with_density(spline_errors(errors, weights, law.scale))
+        if is_crowded(fitted.off_heap.cases.y):
             return fitted
-        flexible = self.with_law(
-            fitted, law.varied(spline_errors(errors, weights, law.scale), law.varying_spread)
-        )
-        return flexible if is_named else _better(fitted, flexible)
+        best = fitted
+        if fitted.factor.family is None and (density := fixed_errors(errors, weights, law.scale)):
+            best = _better(best, with_density(density))
+        if misfit.is_not_normal(errors, weights):
+            best = _better(best, with_density(spline_errors(errors, weights, law.scale)))
+        return best
 
     def _with_statistics(self, fitted: Fitted, law: Discrete) -> Fitted:
         target = self._builder.targets[self._node.name]

@@ -5,12 +5,17 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from smmissing.joint.laws.errors import SplineErrors
+from smmissing.joint.laws.errors import FixedErrors, LogGammaErrors, NormalErrors, SplineErrors, StudentErrors
 from smmissing.joint.laws.scales import Scale
-from smmissing.joint.misfit import penalty
+from smmissing.joint.misfit import penalty, standardised
 from smmissing.joint.regression import Cases
 
 _GAPS, _LONG_TAIL = 24, 3.2  # the second in sds
+_LEFT_SKEWED: list[FixedErrors] = [LogGammaErrors(shape, False) for shape in (0.5, 1, 2, 4)]
+_LONG_ON_THE_RIGHT: list[FixedErrors] = [
+    *(LogGammaErrors(shape, True) for shape in (0.5, 1, 2, 4)),
+    *(StudentErrors(df) for df in (3, 4, 6, 9)),
+]
 #: The share of a bound's cost that a bound at zero is spared, since it was not fitted.
 ZERO_REBATE = 0.7
 
@@ -67,8 +72,20 @@ def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> Spli
     spacing = 0.08 * max(np.subtract(*np.quantile(errors, [0.75, 0.25])), 0.2) * np.arange(len(knots))
     knots = np.maximum.accumulate(knots - spacing) + spacing
     widths = np.maximum([knots[0] - errors.min(), errors.max() - knots[-1]], np.diff(knots)[[0, -1]])
-    # A long tail on a log scale would be absurd on the variable's own.
-    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if scale.is_linear else 1.0)))
+    # A long tail on a log scale is a power law on the variable's own, so it is given only to skewed errors.
+    skewness = standardised(errors, weights) ** 3 @ weights / count
+    is_long = scale.is_linear or (scale.upper == np.inf and skewness > 1)
+    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)))
+
+
+def fixed_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> FixedErrors | None:
+    """Return the fixed density that suits these errors best, if any suits them better than the normal."""
+    # A long right tail on a log scale would be absurd on the variable's own.
+    densities = _LEFT_SKEWED + _LONG_ON_THE_RIGHT if scale.is_linear else _LEFT_SKEWED
+    standard, none = standardised(errors, weights), np.empty(0)
+    fits = [density.log_density(standard, none) @ weights for density in densities]
+    is_better = max(fits) > NormalErrors().log_density(standard, none) @ weights
+    return densities[np.argmax(fits)] if is_better else None
 
 
 def effective(cases: Cases) -> Cases:

@@ -115,11 +115,15 @@ def needed_terms(
     return chosen
 
 
+def standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    shares = weights / weights.sum()
+    centred = values - (values @ shares)[..., None]
+    return centred / np.sqrt(np.square(centred) @ shares + 1e-24)[..., None]
+
+
 def is_not_normal(errors: np.ndarray, weights: np.ndarray) -> bool:
     """Test standardised errors for skewness, kurtosis and lumps."""
-    count = weights.sum()
-    z = errors - errors @ weights / count
-    z /= np.sqrt(z * z @ weights / count)
+    count, z = weights.sum(), standardised(errors, weights)
     square = z * z
     skewness, kurtosis = square * z @ weights / count, square * square @ weights / count - 3
     cells = np.bincount(np.minimum(ndtr(z) * 12, 11).astype(np.intp), weights, 12)
@@ -138,8 +142,8 @@ def spread_predictors(
 
     None is marked unless the spread follows the fitted `mean` or some one column beyond doubt.
     """
-    tested = np.vstack([columns, mean])
-    tested = tested - (tested @ weights / weights.sum())[:, None]
+    # One row far out in a long tail must not earn a spread of its own.
+    tested = standardised(standardised(np.vstack([columns, mean]), weights).clip(-3, 3), weights)
     centred = weights * (scores - scores @ weights / weights.sum())
     # Koenker's studentised form holds for errors of any shape.
     variances = np.square(tested) @ weights * (centred @ centred / weights.sum())

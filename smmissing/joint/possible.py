@@ -23,11 +23,11 @@ class Possible:
 
     @classmethod
     def learn(cls, observed: np.ndarray) -> Possible:
-        """Infer a plausible range, a sign, the bounds of a proportion, and the precision of recording."""
+        """Infer a plausible range, a sign, the bound of a share, and the precision of recording."""
         low, high = observed.min(), observed.max()
         reach = _REACH * (high - low)
         lower = max(low - reach, 0.0 if low >= 0 else -np.inf)
-        upper = min(high + reach, 0.0 if high <= 0 else 1.0 if low >= 0 and 0.8 < high <= 1 else np.inf)
+        upper = min(high + reach, 0.0 if high <= 0 else _whole(observed) if low >= 0 else np.inf)
         return cls(lower, upper, float(low), _lattice_step(np.unique(observed)))
 
     def contains(self, values: np.ndarray) -> np.ndarray:
@@ -40,6 +40,13 @@ class Possible:
         snapped = self.origin + self.step * np.floor((values - self.origin) / self.step + nudge)
         # Sums of 0.1 must come out as the 0.3 that a file would hold.
         return np.round(snapped, min(6 - int(np.log10(self.step)), 22)) if self.step < 1 else snapped
+
+
+def _whole(observed: np.ndarray) -> float:
+    """Return 1 for a proportion, 100 for a percentage that crowds up to it, and otherwise infinity."""
+    if 0.8 < observed.max() <= 1:
+        return 1.0
+    return 100.0 if observed.max() <= 100 and (observed >= 97).sum() >= 3 else np.inf
 
 
 def _lattice_step(distinct: np.ndarray) -> float:

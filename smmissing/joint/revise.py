@@ -29,9 +29,11 @@ from smmissing.joint.sampler import Sampler
 # With fewer observed values than this, the score tests can miss a misfit that matters.
 _ENOUGH_FOR_SCORE_TESTS = 1500
 _DRAWS_FOR_RATIO = 16
-# A mixture's parts are too loosely known in fewer rows, and its chains mix badly.
-_FEWEST_FOR_MIXTURE = 1000
+# A mixture's parts are too loosely known in fewer rows for each column, and its chains mix badly.
+_ROWS_PER_COLUMN_FOR_MIXTURE, _ENOUGH_FOR_MIXTURE = 60, 1000
 _CLEAR_WIN = 0.005  # in log-likelihood per row
+# A count that stops although this many rows should lie beyond it is a score, at the end of its scale.
+_TOO_MANY_UNSEEN = 2.5
 _WILD = 5.0  # in log density, which for a normal error is 3.2 sds
 
 
@@ -76,6 +78,8 @@ def revise(
                 if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):
                     contested.add(position)
                     fitted = winner
+                    if may_change_kind:
+                        fitted = _or_tilt(_or_mixture(winner, judge, factor, target), judge, factor, target)
         else:
             fitted = chooser.enriched(fitted)
         if fitted is not current:
@@ -102,34 +106,27 @@ def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
     scales, cases = [factor.law.scale], judge.fit(factor).cases
     if np.ptp(cases.y) > 0:
         scales += [Scale().standardised(target.observed), best_scale(cases, np.unique(target.observed))]
-    # Errors that are not normal may still be additive in the logarithm, as under a power law.
-    if target.observed.min() > 0 and scales[-1].lower > 0:
+    # Errors that are not normal may still be additive in the logarithm, as in a gamma or power law.
+    if target.observed.min() > 0 and np.isfinite(scales[-1].lower):
         scales.append(lognormal(target).scale)
     return [Location(scale) for scale in {(scale.lower, scale.upper): scale for scale in scales}.values()]
 
 
 def _contest(judge: Chooser, factor: Factor, target: Target, may_change_kind: bool) -> Fitted:
-    """Return the best law for a number, of its present kind or, if allowed, of any."""
+    """Return the best smooth law for a number, of its present kind or, if allowed, of any."""
     rivals = smooth_rivals(target) if may_change_kind else []
     if isinstance(factor.law, Location):
         rivals += _scaled_rivals(judge, factor, target)
-    best = max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
-    if not may_change_kind:
-        return best
-    return _or_tilt(_or_mixture(best, judge, factor, target), judge, factor, target)
+    return max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
 
 
 def _or_mixture(best: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
     law, count = best.factor.law, best.cases.weights.sum()
-    if (
-        type(law) is not Location
-        or law.is_plain
-        or count <= _FEWEST_FOR_MIXTURE
-        or is_crowded(target.observed)
-    ):
+    is_small = count < min(_ROWS_PER_COLUMN_FOR_MIXTURE * factor.width, _ENOUGH_FOR_MIXTURE)
+    if type(law) is not Location or law.is_plain or is_small or is_crowded(target.observed):
         return best
     mixed = judge.best_with(factor, Mixture(Scale().standardised(target.observed)))
-    return mixed if mixed.merit > best.merit + _CLEAR_WIN * count else best
+    return mixed if mixed.merit > best.merit + _CLEAR_WIN * max(count, 500) else best
 
 
 def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
@@ -141,10 +138,21 @@ def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> 
     if type(law) is Location and law.has_normal_errors and not is_crowded(observed):
         return smooth
     tilt = judge.best_with(factor, tilted(target))
+    if law.is_count and _expected_beyond(smooth) > _TOO_MANY_UNSEEN:
+        return tilt
     # Only with short tails is a cell charged as little as Akaike would.
     rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names)
     rebate -= _CLEAR_WIN * smooth.cases.weights.sum() * (is_short or law.is_count)
     return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
+
+
+def _expected_beyond(counts: Fitted) -> float:
+    """Return how many of the rows a law for counts expects to see just above their maximum."""
+    y, weights = counts.cases.y, counts.cases.weights
+    (eta, shape), law = counts.predictors(), counts.factor.law
+    chances = sum(np.exp(law.log_density(np.full(len(y), y.max() + k), eta, shape)) for k in range(1, 9))
+    # The largest values' weights tell how much less often than others they are seen.
+    return float(chances @ weights / weights[y >= np.sort(y)[-min(10, len(y))]].mean())
 
 
 def _is_likelier(

@@ -147,6 +147,10 @@ SEEN = {
     "folded normal, product": Shape(
         PRODUCT, (0, 0.8, 0.5, 0.5), lambda r, z: np.abs(0.5 + 0.5 * z + noise(r, z))
     ),
+    "chi-square, root": Shape(
+        "y ~ np.sqrt(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z) * r.chisquare(1, len(z))
+    ),
+    "logistic, square": Shape(SQUARE, (0, 0.5, 0.3, 0.5), lambda r, z: 0.5 * z + r.logistic(0, 0.5, len(z))),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -161,11 +165,37 @@ HELD_OUT = {
     "share with both ends, square": Shape(
         SQUARE, (0, -1, 3, 0.5), lambda r, z: np.clip(0.5 + 0.2 * z + 0.35 * noise(r, z), 0, 1)
     ),
-    "chi-square, root": Shape(
-        "y ~ np.sqrt(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z) * r.chisquare(1, len(z))
-    ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
-    "logistic, square": Shape(SQUARE, (0, 0.5, 0.3, 0.5), lambda r, z: 0.5 * z + r.logistic(0, 0.5, len(z))),
+    "triangular, square": Shape(
+        SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: 0.4 * z + r.triangular(-2, -0.5, 2.5, len(z))
+    ),
+    "inverse gaussian, product": Shape(PRODUCT, (0, 0.8, 0.5, 0.4), lambda r, z: r.wald(np.exp(0.25 * z), 3)),
+    "drinks a week, linear": Shape(
+        LINEAR,
+        (0, 0.15, 0.5),
+        lambda r, z: (
+            coin(r, expit(0.7 + 0.5 * z), z) * (1 + r.poisson(np.exp(1.5 + 0.2 * z + 0.6 * noise(r, z))))
+        ),
+    ),
+    "percentage, product": Shape(
+        PRODUCT, (0, 0.03, 0.5, 0.01), lambda r, z: np.round(100 * r.beta(4 * np.exp(0.3 * z), 1.5))
+    ),
+    "skew normal, square": Shape(
+        SQUARE, (0, 0.4, 0.3, 0.5), lambda r, z: 0.5 * z + 1.2 * np.abs(noise(r, z)) + 0.5 * noise(r, z) - 1
+    ),
+    "top-coded, log": Shape(
+        "y ~ np.log(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.minimum(lognormal(r, z), 2.5)
+    ),
+    "seven-point scale, square": Shape(
+        SQUARE,
+        (0, -0.5, 0.1, 0.5),
+        lambda r, z: 1 + np.digitize(0.6 * z + noise(r, z), [-1, -0.6, -0.2, 0.7, 1.3, 2.1]),
+    ),
+    "body mass, cubic": Shape(
+        "y ~ x + I(x ** 2) + I(x ** 3) + z",
+        (0, 0.5, 0.3, -0.05, 0.5),
+        lambda r, z: (np.round(16 + np.exp(2.3 + 0.12 * z + 0.35 * noise(r, z)), 1) - 26) / 5,
+    ),
 }
 
 SHAPES = {**CORE, **SEEN, **HELD_OUT}

@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
 from smmissing.errors import DataError
 from smmissing.joint.laws.base import Law
+from smmissing.joint.laws.cells import MOST_CELLS, Cells, cell_edges, with_tails
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial, Poisson
-from smmissing.joint.laws.discrete import Cells, Discrete
+from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
-from smmissing.joint.laws.two_part import TwoPart
+from smmissing.joint.laws.two_part import Heaped, TwoPart
 from smmissing.joint.possible import Possible
 from smmissing.numerics.families import Family
 
-_MOST_CELLS, _FEWEST_FOR_TAIL = 30, 5
+_FEWEST_FOR_TAIL = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ class Target:
         The name of each distinct value, if it is used as categories.
     domain : tuple of float
         Where the formula's terms are defined.
+    reach : Possible or None
+        The values that the tails of a tilted law may take. Without it, only observed ones.
     """
 
     name: str
@@ -42,6 +45,7 @@ class Target:
     labels: tuple[str, ...] | None = None
     is_ordered: bool = True
     domain: tuple[float, float] = (-np.inf, np.inf)
+    reach: Possible | None = None
 
 
 def normal(target: Target) -> Location:
@@ -70,12 +74,13 @@ def multinomial(target: Target) -> Law:
 
 def tilted(target: Target, richness: int = 1) -> Discrete:
     """The observed distribution, tilted by the value and, when richer, by further summaries of it."""
-    cells = Cells(target.observed, None if target.labels else _edges(target.observed))
+    observed, edges = target.observed, None if target.labels else cell_edges(target.observed)
+    cells = Cells(observed, edges) if target.reach is None else with_tails(observed, edges, target.reach)
     share = cells.counts / cells.counts.sum()
     scores = ndtri(np.cumsum(share) - share / 2)
     offered = {"value": cells.means}
-    if share.max() > 0.25 or (cells.is_binned and is_lumpy(target.observed)):
-        offered["commonest value"] = np.arange(len(cells)) == cells.locate(_commonest(target.observed))
+    if share.max() > 0.25 or (edges is not None and is_lumpy(observed)):
+        offered["commonest value"] = np.arange(len(cells)) == cells.locate(_commonest(observed))
     offered |= {"rank": scores, "squared rank": scores**2}
     names = tuple(offered)[: min(richness, len(cells) - 1)]
     # Orthonormal statistics nest each model in the next, and suit one prior.
@@ -85,7 +90,9 @@ def tilted(target: Target, richness: int = 1) -> Discrete:
     weighted[:, 1:] -= np.outer(weighted[:, 0], weighted[:, 0] @ weighted[:, 1:])
     basis, triangle = np.linalg.qr(weighted)
     statistics = (basis * np.where(np.diag(triangle) < 0, -1, 1))[:, 1:] / np.sqrt(share)[:, None]
-    kind = "ordinal" if target.labels else "observed values"
+    kind = (
+        "ordinal" if target.labels else "observed values" + " with smooth tails" * (cells.basis is not None)
+    )
     return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
 
 
@@ -132,6 +139,29 @@ def _is_count(observed: np.ndarray) -> bool:
     return bool(observed.min() >= 0 and not (observed % 1).any())
 
 
+def hurdle(target: Target) -> Law:
+    """A heap at the least count, and a negative binomial law for the others."""
+    least = float(_counts(target).min())
+    rest = target.observed[target.observed > least]
+    if rest.min() != least + 1 or np.ptp(rest) == 0:
+        raise DataError(
+            f"A hurdle law needs counts of {least + 1:g} and above, but {target.name!r} runs from "
+            f"{rest.min():g} to {rest.max():g} beside its heap at {least:g}. Use law='auto'."
+        )
+    return Heaped(least, NegativeBinomial(rest), least + 1)
+
+
+def _count_laws(counts: np.ndarray, origin: float) -> list[Law]:
+    """Return the laws that could give counts of this dispersion. A Poisson law starts at `origin`."""
+    dispersion = counts.var() / (counts.mean() - counts.min())
+    suits = {
+        Poisson(counts, origin): dispersion < 3,
+        NegativeBinomial(counts): dispersion > 1.3,
+        LognormalCount(counts): dispersion > 2,
+    }
+    return [law for law in suits if suits[law]]
+
+
 def smooth_rivals(target: Target) -> list[Law]:
     """Laws for counts and heaps that, unlike a tilt of the observed values, reach beyond them."""
     observed, laws = target.observed, []
@@ -139,13 +169,12 @@ def smooth_rivals(target: Target) -> list[Law]:
         return []
     # A well filled top value is the end of a scale, which imputations must not pass.
     if _is_count(observed) and np.count_nonzero(observed == observed.max()) <= max(0.03 * len(observed), 2):
-        dispersion = observed.var() / (observed.mean() - observed.min())
-        suits = {
-            poisson: dispersion < 3,
-            negative_binomial: dispersion > 1.3,
-            lognormal_count: dispersion > 2,
-        }
-        laws += [law(target) for law in suits if suits[law]]
+        laws += _count_laws(observed, 0.0)
+        least = float(observed.min())
+        if (observed == least).sum() > 1.5 * (observed == least + 1).sum() > 0:
+            laws += [
+                Heaped(least, law, least + 1) for law in _count_laws(observed[observed > least], least + 1)
+            ]
     heap = _commonest(observed)
     is_at_end = heap in (observed.min(), observed.max())
     rest = observed[observed != heap]
@@ -154,25 +183,10 @@ def smooth_rivals(target: Target) -> list[Law]:
     return laws
 
 
-def _edges(observed: np.ndarray) -> np.ndarray | None:
-    """Group many values into cells that narrow towards the tails. A common value keeps a cell to itself."""
-    distinct, counts = np.unique(observed, return_counts=True)
-    if len(distinct) <= min(_MOST_CELLS, max(len(observed) // 8, 10)):
-        return None
-    is_common = counts > len(observed) / 20
-    rest = np.repeat(distinct[~is_common], counts[~is_common])
-    reach = -ndtri(max(3 / len(rest), 0.002)) if len(rest) > 8 else 0.0
-    cuts = ndtr(np.linspace(-reach, reach, int(np.clip(len(rest) // 12, 3, _MOST_CELLS - 6))))
-    after_common = distinct[1:][is_common[:-1]]
-    return np.unique(
-        np.r_[distinct[0], rest[(cuts * len(rest)).astype(int)], distinct[is_common], after_common]
-    )
-
-
 def is_lumpy(observed: np.ndarray) -> bool:
     """Whether a numeric variable has few values, or ties that no density could give."""
     counts = np.sort(np.unique(observed, return_counts=True)[1])
-    if len(counts) <= min(_MOST_CELLS, len(observed) / 4):
+    if len(counts) <= min(MOST_CELLS, len(observed) / 4):
         return True
     typical = counts[int(0.85 * (len(counts) - 1))]
     return bool(counts[-1] >= max(6, 0.03 * len(observed), min(4 * typical, 0.15 * len(observed))))
@@ -222,6 +236,7 @@ LAWS: dict[str, Callable[[Target], Law]] = {
     "tilted": lambda target: tilted(target, richness=2),
     "multinomial": multinomial,
     "two_part": two_part,
+    "hurdle": hurdle,
     "poisson": poisson,
     "negative_binomial": negative_binomial,
     "lognormal_count": lognormal_count,

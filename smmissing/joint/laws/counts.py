@@ -10,24 +10,12 @@ from smmissing.joint.laws.family import FamilyLaw
 from smmissing.numerics.families import resolve_family
 
 
-class Poisson(FamilyLaw):
-    """Poisson regression."""
+class _Excess(FamilyLaw):
+    """A family of counts, for the excess over `least`."""
 
-    def __init__(self, observed: np.ndarray) -> None:
-        super().__init__(resolve_family("poisson"), observed)
-        self.name = "Poisson"
-
-    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.poisson(np.exp(np.minimum(eta[0], 30))) * 1.0
-
-
-class NegativeBinomial(FamilyLaw):
-    """Negative binomial regression for the excess over the least count."""
-
-    def __init__(self, observed: np.ndarray) -> None:
-        self._least = float(observed.min())
-        super().__init__(resolve_family("negative_binomial"), observed - self._least)
-        self.name = "negative binomial" + f" above {self._least:g}" * bool(self._least)
+    def __init__(self, name: str, observed: np.ndarray, least: float) -> None:
+        super().__init__(resolve_family(name.lower().replace(" ", "_")), observed - least)
+        self.name, self._least = name + f" above {least:g}" * bool(least), least
 
     def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         return np.where(y < self._least, -np.inf, super().log_density(np.abs(y - self._least), eta, shape))
@@ -43,10 +31,6 @@ class NegativeBinomial(FamilyLaw):
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         return self._least + super().quantile(normal, eta, shape)
 
-    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        alpha = np.exp(np.clip(shape[0], -25, 25))
-        return self._least + rng.poisson(np.minimum(rng.gamma(1 / alpha, alpha * np.exp(eta[0])), 1e15))
-
     def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return super().start(y - self._least, weights)
 
@@ -54,6 +38,27 @@ class NegativeBinomial(FamilyLaw):
         self, y: np.ndarray, size: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray | float]:
         return count_walk(y, self._least, self._spread, size, rng)
+
+
+class Poisson(_Excess):
+    """Poisson regression."""
+
+    def __init__(self, observed: np.ndarray, least: float = 0.0) -> None:
+        super().__init__("Poisson", observed, least)
+
+    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._least + rng.poisson(np.exp(np.minimum(eta[0], 30)))
+
+
+class NegativeBinomial(_Excess):
+    """Negative binomial regression for the excess over the least count."""
+
+    def __init__(self, observed: np.ndarray) -> None:
+        super().__init__("negative binomial", observed, float(observed.min()))
+
+    def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        alpha = np.exp(np.clip(shape[0], -25, 25))
+        return self._least + rng.poisson(np.minimum(rng.gamma(1 / alpha, alpha * np.exp(eta[0])), 1e15))
 
 
 class LognormalCount(Law):

@@ -6,47 +6,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from smmissing.joint.laws.base import Information, Law, Scores, whole_jumps
-
-
-class Cells:
-    """Observed values, in cells of one value or of several neighbours.
-
-    Parameters
-    ----------
-    observed : ndarray
-        The variable's observed values.
-    edges : ndarray, optional
-        The lowest value of each cell. By default each distinct value is a cell.
-    """
-
-    def __init__(self, observed: np.ndarray, edges: np.ndarray | None = None) -> None:
-        distinct = np.unique(observed)
-        self.edges = distinct if edges is None else edges
-        self.is_binned = len(self.edges) < len(distinct)
-        # The tolerance keeps a cell's mean in its cell when that mean is rounded down.
-        self._cuts = self.edges[1:] - 1e-9 * np.diff(self.edges).min()
-        cell = self.locate(observed)
-        self.counts = np.bincount(cell)
-        self.means = np.bincount(cell, observed) / self.counts if self.is_binned else distinct
-        self._donors = np.sort(observed) if self.is_binned else distinct
-        self._first = np.cumsum(self.counts) - self.counts
-
-    def __len__(self) -> int:
-        return len(self.edges)
-
-    def locate(self, y: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._cuts, y, side="right")
-
-    def log_widths(self) -> np.ndarray:
-        """Return the log of the stretch that each cell covers, from its lowest value to the next cell's."""
-        distinct = np.unique(self._donors)
-        return np.log(np.diff(self.edges, append=distinct[-1] + np.diff(distinct).min()))
-
-    def donate(self, cell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return one of the observed values in each of the cells `cell`."""
-        if not self.is_binned:
-            return self.means[cell]
-        return self._donors[self._first[cell] + (rng.random(len(cell)) * self.counts[cell]).astype(np.intp)]
+from smmissing.joint.laws.cells import Cells
 
 
 class Discrete(Law):
@@ -69,7 +29,7 @@ class Discrete(Law):
         self.support = cells.means
         # The shape is a departure from the observed frequencies, so a prior centred on zero is neutral.
         self._baseline = np.log(cells.counts / cells.counts.sum())
-        self.shape_names = tuple(f"baseline[{k}]" for k in range(len(cells)))
+        self.shape_names = tuple(f"baseline[{k}]" for k in range(len(self._tied(self._baseline))))
 
     @classmethod
     def multinomial(cls, observed: np.ndarray, labels: tuple[str, ...] | None = None) -> Discrete:
@@ -78,9 +38,15 @@ class Discrete(Law):
         return cls(cells, np.eye(len(cells))[:, 1:], labels[1:], "multinomial")
 
     def fixed(self) -> tuple[list[int], list[int]]:
-        return list(range(len(self.predictors))), [int(self.cells.counts.argmax())]
+        commonest = np.arange(len(self.cells)) == self.cells.counts.argmax()
+        return list(range(len(self.predictors))), [int(self._tied(commonest).argmax())]
+
+    def _tied(self, by_cell: np.ndarray) -> np.ndarray:
+        """Turn derivatives in the cells' log weights, along the last axis but one, into the shape's."""
+        return by_cell if self.cells.basis is None else self.cells.basis.T @ by_cell
 
     def _logits(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        shape = shape if self.cells.basis is None else self.cells.basis @ shape
         # One product adds the baseline too. Rows are shifted only if their exponentials could overflow.
         slopes = np.concatenate([self.statistics, (self._baseline + shape)[:, None]], axis=1)
         logits = slopes @ np.concatenate([eta, np.ones((1, eta.shape[1]))])
@@ -111,15 +77,14 @@ class Discrete(Law):
         log_density, position, residual, total = self._evaluate(y, eta, shape)
         residual *= -1 / total
         residual.put(position, residual.take(position) + 1)
-        return Scores(log_density, self.statistics.T @ residual, residual)
+        return Scores(log_density, self.statistics.T @ residual, self._tied(residual))
 
     def summed_scores(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray) -> Scores:
         log_density, position, masses, total = self._evaluate(y, eta, shape)
         cell = position // len(y)
         in_eta = self.statistics.T.take(cell, axis=1) - self.statistics.T @ masses / total
-        return Scores(
-            log_density, in_eta, np.bincount(cell, weights, len(shape)) - masses @ (weights / total)
-        )
+        in_cells = np.bincount(cell, weights, len(masses)) - masses @ (weights / total)
+        return Scores(log_density, in_eta, self._tied(in_cells))
 
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
@@ -128,10 +93,10 @@ class Discrete(Law):
         weighted = probabilities * weights
         cross = (self.statistics.T[:, :, None] - (self.statistics.T @ probabilities)[:, None]) * weighted
         in_shape = np.diag(weighted.sum(axis=1)) - weighted @ probabilities.T
-        return Information(self.statistics.T @ cross, cross, in_shape)
+        return Information(self.statistics.T @ cross, self._tied(cross), self._tied(self._tied(in_shape).T))
 
     def _cell(self, uniform: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        cumulative = np.tri(len(shape)) @ np.exp(self._logits(eta, shape))
+        cumulative = np.tri(len(self.cells)) @ np.exp(self._logits(eta, shape))
         return np.count_nonzero(cumulative[:-1] < uniform * cumulative[-1], axis=0)
 
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
@@ -141,7 +106,7 @@ class Discrete(Law):
         return self.cells.donate(self._cell(rng.random(len(eta[0])), eta, shape), rng)
 
     def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros(len(self.predictors)), np.zeros(len(self.cells))
+        return np.zeros(len(self.predictors)), np.zeros(len(self.shape_names))
 
     def walk(
         self, y: np.ndarray, size: float, rng: np.random.Generator

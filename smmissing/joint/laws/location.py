@@ -30,10 +30,10 @@ class Location(Law):
         self.unit = scale.spread
         self.predictors = ("mean", "log sd") if varying_spread else ("mean",)
         self.shape_names = ("log sd", *(f"log density at knot {k + 1}" for k in range(self.errors.size)))
-        self.has_normal_errors = isinstance(self.errors, NormalErrors)
+        self.has_normal_errors = type(self.errors) is NormalErrors
         #: Whether Gibbs steps and closed forms apply.
         self.is_plain = self.has_normal_errors and not varying_spread
-        self.name = "normal" if self.has_normal_errors else "flexible errors"
+        self.name = "normal" if self.has_normal_errors else f"{self.errors.name} errors"
         self.name += " of varying spread" * varying_spread + f" on {scale.name}" * (not scale.is_linear)
 
     def varied(
@@ -44,7 +44,7 @@ class Location(Law):
 
     def fixed(self) -> tuple[list[int], list[int]]:
         # A spline density has its own location and spread.
-        flexible = [] if self.has_normal_errors else [0]
+        flexible = [0] if self.errors.size else []
         return flexible + [1] * self.varying_spread, flexible
 
     def log_sd(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
