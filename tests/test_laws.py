@@ -6,6 +6,7 @@ from scipy import stats
 
 from smmissing.joint.flexible import best_scale, spline_errors
 from smmissing.joint.laws.catalogue import Target, hurdle, is_lumpy, multinomial, tilted, two_part
+from smmissing.joint.laws.censored import Censored
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
 from smmissing.joint.laws.errors import LogGammaErrors, StudentErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
@@ -56,6 +57,10 @@ TWO_PART = {
     "floor": (two_part(Target("h", HEAPED)), HEAPED),
     "ceiling, varying": (two_part(Target("h", -HEAPED)).varied(varying_spread=True), -HEAPED),
 }
+CENSORED = {
+    "detection limit": (Censored(Scale(0.0).standardised(POSITIVE), (4, np.inf), (0, np.inf)), HEAPED),
+    "both ends": (Censored(Scale().standardised(POSITIVE), (2, 6), (2, 6)), POSITIVE.clip(2, 6)),
+}
 FAMILIES = {
     name: (FamilyLaw(resolve_family(name), y), y)
     for name, y in [("gamma", POSITIVE), ("poisson", COUNTS), ("negative_binomial", COUNTS)]
@@ -65,6 +70,7 @@ FAMILIES = {
     "hurdle": (hurdle(Target("k", COUNTS)), COUNTS),
     "lognormal count": (LognormalCount(COUNTS + 1), COUNTS + 1),
 }
+LAWS = CONTINUOUS | FINITE | TWO_PART | CENSORED | FAMILIES
 
 
 def fitted(law, y):
@@ -80,9 +86,9 @@ def one_row(law, y, size):
     return np.repeat(eta[:, :1], size, axis=1), shape
 
 
-@pytest.mark.parametrize("name", CONTINUOUS | FINITE | TWO_PART | FAMILIES)
+@pytest.mark.parametrize("name", LAWS)
 def test_derivatives_equal_numerical_ones(name):
-    regression, cases, params = fitted(*(CONTINUOUS | FINITE | TWO_PART | FAMILIES)[name])
+    regression, cases, params = fitted(*LAWS[name])
     pairs = [
         (regression.evaluate(params + step, cases), regression.evaluate(params - step, cases))
         for step in 1e-6 * np.eye(len(params))
@@ -129,6 +135,16 @@ def test_fixed_errors_are_scipys_laws_standardised(errors, known, sign):
     standard = sign * (points - known.mean()) / known.std()
     np.testing.assert_allclose(errors.quantile(normal, none), standard, rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(errors.log_density(standard, none), known.logpdf(points) + np.log(known.std()))
+
+
+def test_censored_law_puts_a_lognormal_tail_on_its_code():
+    law, y = CENSORED["detection limit"]
+    eta, shape = one_row(law, y, 3)
+    latent = stats.lognorm(law.unit * np.exp(shape[0]), scale=law.scale.backward(eta[0, 0]))
+    density = np.exp(law.log_density(np.array([0.0, 5, 9]), eta, shape))
+    np.testing.assert_allclose(density, [latent.cdf(4), *latent.pdf([5, 9])])
+    levels = latent.cdf([3.9, 4.1, 9])
+    np.testing.assert_allclose(law.quantile(stats.norm.ppf(levels), eta, shape), [0, 4.1, 9])
 
 
 def test_hurdle_is_a_heap_beside_a_negative_binomial():
@@ -203,12 +219,14 @@ def test_two_part_quantiles_follow_its_heap_and_density(name):
         "mixture",
         "smooth tails",
         "hurdle",
+        "detection limit",
+        "both ends",
         "shifted",
         "lognormal count",
     ],
 )
 def test_walk_leaves_the_law_unchanged(name):
-    law, y = (CONTINUOUS | FINITE | TWO_PART | FAMILIES)[name]
+    law, y = LAWS[name]
     rng, (eta, shape) = np.random.default_rng(3), one_row(law, y, 10_000)
     values = law.draw(eta, shape, rng)
     for _ in range(15):

@@ -19,8 +19,6 @@ from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.errors import FixedErrors, SplineErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
-from smmissing.joint.laws.mixture import Mixture
-from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.plan import Node
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.numerics.families import resolve_family
@@ -41,16 +39,15 @@ class Fitted:
     def merit(self) -> float:
         fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
         law = self.factor.law
-        bounds = charge = 0.0
+        bounds = 0.0
         if isinstance(law, Location):
-            charge = law.errors.charge
             bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() - ZERO_REBATE * (
                 law.scale.lower == 0
             )
         coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
         # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
         cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + 1.5 * bounds)
-        cost += misfit.penalty(0) * (len(self.params) - coefficients + charge)
+        cost += misfit.penalty(0) * (len(self.params) - coefficients + law.charge)
         return float(np.nan_to_num(fit, nan=-np.inf) - cost)
 
     def predictors(self) -> tuple[np.ndarray, np.ndarray]:
@@ -58,11 +55,10 @@ class Fitted:
 
     @property
     def off_heap(self) -> Fitted:
-        """The same fit, on the rows that a two-part law does not put on its heap."""
-        law = self.factor.law
-        if not isinstance(law, TwoPart):
+        """The same fit, on the rows that the law does not put on a heap."""
+        if not (heaps := self.factor.law.heaps):
             return self
-        return replace(self, cases=self.cases.take(np.flatnonzero(self.cases.y != law.heap)))
+        return replace(self, cases=self.cases.take(np.flatnonzero(~np.isin(self.cases.y, heaps))))
 
     def merit_beside(self, smooth: Fitted) -> float:
         """Return a discrete law's merit as a density, each cell's probability spread over its width."""
@@ -186,7 +182,7 @@ class Chooser:
     def enriched(self, fitted: Fitted) -> Fitted:
         """Give the law whatever its score tests call for, keeping its scale and link."""
         law = fitted.factor.law
-        is_final = not self._node.may_change_law or isinstance(law, Mixture)
+        is_final = not self._node.may_change_law or (isinstance(law, Location) and not law.can_vary)
         if is_final or fitted.cases.weights.sum() < _FEWEST_FOR_CHOICE:
             return fitted
         if isinstance(law, Location):

@@ -22,7 +22,6 @@ from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
-from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.joint.sampler import Sampler
 
@@ -133,7 +132,7 @@ def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> 
     """A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it pays more."""
     law, observed = smooth.factor.law, target.observed
     is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
-    if isinstance(law, TwoPart) and not (is_short or is_crowded(observed[observed != law.heap])):
+    if law.heaps and not (is_short or is_crowded(observed[~np.isin(observed, law.heaps)])):
         return smooth
     if type(law) is Location and law.has_normal_errors and not is_crowded(observed):
         return smooth

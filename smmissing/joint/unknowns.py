@@ -10,7 +10,6 @@ from smmissing.data.expression import Values
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.mixture import Mixture
-from smmissing.joint.laws.two_part import TwoPart
 from smmissing.joint.regression import Cases
 from smmissing.joint.rules import DETAILED, ROUGH, SMOOTH, STEPPED
 
@@ -91,7 +90,7 @@ class Unknowns:
     def _texture(self, position: int) -> int:
         """Judge the integrand by the variable's law, and by how its children's columns bend or break."""
         factor, law = self.chain.factors[position], self.chain.factors[position].law
-        if law.is_count or law.support is not None or isinstance(law, TwoPart):
+        if law.is_count or law.support is not None or law.heaps:
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
         texture = ROUGH if isinstance(law, Mixture) else texture

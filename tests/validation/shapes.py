@@ -151,6 +151,12 @@ SEEN = {
         "y ~ np.sqrt(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z) * r.chisquare(1, len(z))
     ),
     "logistic, square": Shape(SQUARE, (0, 0.5, 0.3, 0.5), lambda r, z: 0.5 * z + r.logistic(0, 0.5, len(z))),
+    "top-coded, log": Shape(
+        "y ~ np.log(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.minimum(lognormal(r, z), 2.5)
+    ),
+    "share with both ends, square": Shape(
+        SQUARE, (0, -1, 3, 0.5), lambda r, z: np.clip(0.5 + 0.2 * z + 0.35 * noise(r, z), 0, 1)
+    ),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -161,9 +167,6 @@ HELD_OUT = {
     ),
     "five grades, product": Shape(
         PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: np.digitize(0.7 * z + noise(r, z), [-0.3, 0.4, 0.9, 1.8])
-    ),
-    "share with both ends, square": Shape(
-        SQUARE, (0, -1, 3, 0.5), lambda r, z: np.clip(0.5 + 0.2 * z + 0.35 * noise(r, z), 0, 1)
     ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
     "triangular, square": Shape(
@@ -182,9 +185,6 @@ HELD_OUT = {
     ),
     "skew normal, square": Shape(
         SQUARE, (0, 0.4, 0.3, 0.5), lambda r, z: 0.5 * z + 1.2 * np.abs(noise(r, z)) + 0.5 * noise(r, z) - 1
-    ),
-    "top-coded, log": Shape(
-        "y ~ np.log(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.minimum(lognormal(r, z), 2.5)
     ),
     "seven-point scale, square": Shape(
         SQUARE,

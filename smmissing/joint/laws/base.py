@@ -43,6 +43,10 @@ class Law(ABC):
     support: np.ndarray | None = None
     #: Whether it takes whole numbers without end.
     is_count: bool = False
+    #: The values of a continuous law that have a probability of their own.
+    heaps: tuple[float, ...] = ()
+    #: What choosing it is charged beyond its fitted parameters, in parameters.
+    charge: float = 0.0
     #: One unit of the first predictor, on the scale of the user's linear predictor.
     unit: float = 1.0
 

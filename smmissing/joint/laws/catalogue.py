@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from smmissing.errors import DataError
 from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.cells import MOST_CELLS, Cells, cell_edges, with_tails
+from smmissing.joint.laws.censored import Censored
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial, Poisson
 from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.family import Logistic
@@ -117,6 +118,27 @@ def two_part(target: Target) -> TwoPart:
     return TwoPart(heap, scale.standardised(rest))
 
 
+def _censored_laws(observed: np.ndarray) -> list[Law]:
+    """Normal laws, on the variable's own scale and the log scale, censored at each well filled end."""
+    distinct, counts = np.unique(observed, return_counts=True)
+    is_filled = _is_well_filled(counts[[0, -1]], len(observed))
+    codes = np.where(is_filled, distinct[[0, -1]], [-np.inf, np.inf])
+    rest = observed[~np.isin(observed, codes)]
+    inner, is_heap = np.unique(rest), is_filled & (counts[[0, -1]] > 1.5 * np.quantile(counts, 0.85))
+    if not is_heap.any() or len(inner) <= 10 or (len(inner) > MOST_CELLS and is_lumpy(rest)):
+        return []
+    # The code may lie well past the limit, as half a detection limit does. No draw is rounded on to it.
+    gaps = Possible.learn(rest).step or np.abs(inner[[2, -3]] - inner[[0, -1]])
+    low, high = np.where(is_filled, np.clip(inner[[0, -1]] + gaps * np.array([-0.5, 0.5]), *codes), codes)
+    scales = [Scale(), Scale(lower=0.0)] if (low if is_filled[0] else inner[0]) > 0 else [Scale()]
+    return [Censored(scale.standardised(rest), (low, high), (codes[0], codes[1])) for scale in scales]
+
+
+def _is_well_filled(count: Any, size: int) -> Any:
+    """Whether so many rows share an extreme value that it ends the scale, which nothing may pass."""
+    return count > max(0.03 * size, 2)
+
+
 def poisson(target: Target) -> Law:
     return Poisson(_counts(target))
 
@@ -167,8 +189,7 @@ def smooth_rivals(target: Target) -> list[Law]:
     observed, laws = target.observed, []
     if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
         return []
-    # A well filled top value is the end of a scale, which imputations must not pass.
-    if _is_count(observed) and np.count_nonzero(observed == observed.max()) <= max(0.03 * len(observed), 2):
+    if _is_count(observed) and not _is_well_filled((observed == observed.max()).sum(), len(observed)):
         laws += _count_laws(observed, 0.0)
         least = float(observed.min())
         if (observed == least).sum() > 1.5 * (observed == least + 1).sum() > 0:
@@ -180,7 +201,7 @@ def smooth_rivals(target: Target) -> list[Law]:
     rest = observed[observed != heap]
     if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
         laws.append(two_part(target))
-    return laws
+    return laws + _censored_laws(observed) if is_lumpy(observed) else laws
 
 
 def is_lumpy(observed: np.ndarray) -> bool:

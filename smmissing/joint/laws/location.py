@@ -23,11 +23,15 @@ class Location(Law):
         Whether a second linear predictor models the log of the error's spread.
     """
 
+    #: Whether `varied` can give it other errors or a varying spread.
+    can_vary = True
+
     def __init__(
         self, scale: Scale, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
     ) -> None:
         self.scale, self.errors, self.varying_spread = scale, errors or NormalErrors(), varying_spread
         self.unit = scale.spread
+        self.charge += self.errors.charge
         self.predictors = ("mean", "log sd") if varying_spread else ("mean",)
         self.shape_names = ("log sd", *(f"log density at knot {k + 1}" for k in range(self.errors.size)))
         self.has_normal_errors = type(self.errors) is NormalErrors

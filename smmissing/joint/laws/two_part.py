@@ -92,7 +92,7 @@ class TwoPart(Heaped, Location):
     def __init__(self, heap: float, scale: Scale, errors: Any = None, varying_spread: bool = False) -> None:
         Location.__init__(self, scale, errors, varying_spread)
         super().__init__(heap, Location(scale, errors, varying_spread), float(scale.backward(np.zeros(1))[0]))
-        self.is_plain = False
+        self.heaps, self.is_plain = (heap,), False
 
     def varied(self, errors: Any = None, varying_spread: bool = False) -> TwoPart:
         return TwoPart(self.heap, self.scale, errors, varying_spread)

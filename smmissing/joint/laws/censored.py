@@ -1,0 +1,75 @@
+"""A normal regression whose values beyond a limit are all recorded alike, as below a detection limit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.special import log_ndtr
+
+from smmissing.joint.laws.base import Information, Scores
+from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.scales import Scale
+
+
+class Censored(Location):
+    """Values at or beyond the two `limits` are recorded as the two `codes`. An open end is infinite."""
+
+    can_vary = False
+
+    def __init__(self, scale: Scale, limits: tuple[float, float], codes: tuple[float, float]) -> None:
+        super().__init__(scale)
+        self._limits, self._codes = limits, codes
+        self.heaps = tuple(code for code in codes if np.isfinite(code))
+        self.name += ", censored at " + " and ".join(f"{code:g}" for code in self.heaps)
+        self.is_plain = False
+        # Zeros are seldom censored values, and where a two-part law fits as well its longer tail is safer.
+        self.charge = 6.0 if self.heaps == (0,) and scale.is_linear else 1.0
+
+    def varied(self, errors: Any = None, varying_spread: bool = False) -> Censored:
+        return self
+
+    def _side(self, y: np.ndarray) -> np.ndarray:
+        """Return 1 for a value censored from below, -1 for one from above, and otherwise 0."""
+        return (y <= self._limits[0]) * 1.0 - (y >= self._limits[1])
+
+    def _parts(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the log density, its slope in the standardised error, that error, and the side."""
+        side = self._side(y)
+        error, _, log_jacobian = self.standardise(y.clip(*self._limits), eta, shape)
+        height, tail = self.errors.log_density(error, shape[1:]), log_ndtr(side * error)
+        slope = np.where(side, side * np.exp(height - tail), -error)
+        return np.where(side, tail, height + log_jacobian), slope, error, side
+
+    def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        return self._parts(y, eta, shape)[0]
+
+    def summed_scores(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray | None
+    ) -> Scores:
+        log_density, slope, error, side = self._parts(y, eta, shape)
+        in_log_sd = (-slope * error - (side == 0))[None]
+        in_mean = -slope[None] * np.exp(-shape[0])
+        return Scores(log_density, in_mean, in_log_sd if weights is None else in_log_sd @ weights)
+
+    def information(
+        self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
+    ) -> Information:
+        _, slope, error, side = self._parts(y, eta, shape)
+        curvature, precision = np.where(side, slope * (error + slope), 1.0), np.exp(-shape[0])
+        twist = weights * (curvature * error - slope)
+        in_eta, cross = weights * curvature * precision**2, twist * precision
+        return Information(in_eta[None, None], cross[None, None], np.array([[twist @ error]]))
+
+    def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        latent = super().quantile(normal, eta, shape)
+        side = self._side(latent)
+        return np.where(side > 0, self._codes[0], np.where(side < 0, self._codes[1], latent))
+
+    def walk(
+        self, y: np.ndarray, size: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        """Fresh draws take rows on and off the heaps; a walk moves only between the limits."""
+        moved, hastings = super().walk(y.clip(*self._limits), size, rng)
+        stays = (self._side(y) != 0) | (self._side(moved) != 0)
+        return np.where(stays, y, moved), np.where(stays, 0, hastings)
