@@ -22,7 +22,8 @@ class Unknowns:
     """Sorts each row's missing values into those that are summed over, and those that are integrated.
 
     An integrated value is the quantile, under its own model, of a normal score. Discrete values are
-    integrated too when they have too many combinations.
+    integrated too when they have too many combinations. A law with heaps has both: its parts are summed over,
+    which leaves each a smooth integrand.
 
     Parameters
     ----------
@@ -53,12 +54,15 @@ class Unknowns:
         self.touched &= self.present
         self.positions = [k for k in range(len(factors)) if unknown[k].any()]
         self.supports = {k: s for k in self.positions if (s := self._support(k, params[k])) is not None}
+        self._sizes = {k: len(heaps) + 1 for k in self.positions if (heaps := factors[k].law.heaps)}
+        self._sizes |= {k: len(support) for k, support in self.supports.items()}
         self._choose_sums(unknown)
-        self.drawn = unknown & ~self.summed
+        self.drawn = unknown & ~(self.summed & np.isin(np.arange(len(factors)), list(self.supports))[:, None])
         self.dimensions = self.drawn.sum(axis=0)
         self.texture = np.full(chain.nobs, SMOOTH, dtype=np.int8)
         for k in np.flatnonzero(self.drawn.any(axis=1)).tolist():
             self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
+            self.texture[self.drawn[k] & ~self.summed[k] & bool(factors[k].law.heaps)] = STEPPED
         # A product of two unknown values can be right on either branch of a hyperbola.
         for k, factor in enumerate(factors):
             for variables in {term.variables for term in factor.terms if len(term.variables) > 1}:
@@ -69,13 +73,13 @@ class Unknowns:
         continuous = unknown[[k for k in self.positions if k not in self.supports]].sum(axis=0)
         limit = _MOST_COMBINATIONS.take(continuous, mode="clip")
         total = np.ones(self.chain.nobs)
-        for k, support in self.supports.items():
-            total[unknown[k]] *= len(support)
+        for k, size in self._sizes.items():
+            total[unknown[k]] *= size
         limit[total > limit] = _MOST_COMBINATIONS[-1]
         self.summed, self.combinations = np.zeros_like(unknown), np.ones(self.chain.nobs, dtype=np.intp)
-        for k in sorted(self.supports, key=lambda k: len(self.supports[k])):
-            self.summed[k] = unknown[k] & (self.combinations * len(self.supports[k]) <= limit)
-            self.combinations[self.summed[k]] *= len(self.supports[k])
+        for k, size in sorted(self._sizes.items(), key=lambda item: item[1]):
+            self.summed[k] = unknown[k] & (self.combinations * size <= limit)
+            self.combinations[self.summed[k]] *= size
 
     def _support(self, position: int, params: np.ndarray) -> np.ndarray | None:
         factor = self.chain.factors[position]
@@ -90,7 +94,7 @@ class Unknowns:
     def _texture(self, position: int) -> int:
         """Judge the integrand by the variable's law, and by how its children's columns bend or break."""
         factor, law = self.chain.factors[position], self.chain.factors[position].law
-        if law.is_count or law.support is not None or law.heaps:
+        if law.is_count or law.support is not None:
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
         texture = ROUGH if isinstance(law, Mixture) else texture
@@ -117,12 +121,13 @@ class Unknowns:
         out the densities of the integrated values, for which the scores' own density stands.
         """
         size = scores.shape[1]
-        values = {}
+        values, digits = {}, {}
         for k in self.positions:
             column = self.chain.factors[k].observed[rows]
             if (summed := self.summed[k, rows]).any():
-                rest, digit = np.divmod(combinations, len(self.supports[k]))
-                column[summed] = self.supports[k][digit[summed]]
+                rest, digits[k] = np.divmod(combinations, self._sizes[k])
+                if k in self.supports:
+                    column[summed] = self.supports[k][digits[k][summed]]
                 combinations = np.where(summed, rest, combinations)
             values[self.chain.factors[k].target] = column.repeat(size).reshape(-1, size)
         total, axis = np.zeros((len(rows), size)), np.zeros(len(rows), dtype=np.intp)
@@ -130,7 +135,13 @@ class Unknowns:
             if len(units := np.flatnonzero(self.drawn[k, rows])):
                 normal = scores[units, :, axis[units]].ravel()
                 cases = _cases(factor, rows, values, units, size)
-                drawn = factor.law.quantile(normal, *factor.regression.predictors(params[k], cases))
+                eta, shape = factor.regression.predictors(params[k], cases)
+                drawn = factor.law.quantile(normal, eta, shape)
+                if (is_split := self.summed[k, rows[units]]).any():
+                    split, at = units[is_split], is_split.repeat(size)
+                    parts = digits[k][split].repeat(size)
+                    drawn[at], log_chance = factor.law.quantile_within(parts, normal[at], eta[:, at], shape)
+                    total[split] += log_chance.reshape(-1, size)
                 is_possible = np.isfinite(drawn) & factor.possible.contains(drawn)
                 if not is_possible.all():
                     drawn[~is_possible] = np.nanmax(factor.observed)

@@ -73,6 +73,18 @@ class Law(ABC):
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """Return the value whose quantile is that of the standard normal variate `normal`."""
 
+    def quantile_within(
+        self, part: np.ndarray, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return quantiles within each row's `part`, and its log chance. The last part is off `heaps`."""
+        is_heap, heap = part < len(self.heaps), np.take(self.heaps, part, mode="clip")
+        values, log_chance = self._off_heaps(normal, eta, shape)
+        on_heap = self.log_density(heap, eta, shape)
+        return np.where(is_heap, heap, values), np.where(is_heap, on_heap, log_chance)
+
+    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+        raise NotImplementedError
+
     @abstractmethod
     def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return intercepts and a shape that fit `y` roughly, without covariates."""

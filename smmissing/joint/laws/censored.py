@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import log_ndtr, ndtr, ndtri
 
 from smmissing.joint.laws.base import Information, Scores
 from smmissing.joint.laws.location import Location
@@ -65,6 +65,16 @@ class Censored(Location):
         latent = super().quantile(normal, eta, shape)
         side = self._side(latent)
         return np.where(side > 0, self._codes[0], np.where(side < 0, self._codes[1], latent))
+
+    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+        limits = np.array(self._limits)[:, None]
+        low, high = np.where(np.isinf(limits), limits, self.standardise(limits, eta, shape)[0])
+        # Each probability is taken from its nearer tail, which keeps the digits.
+        chance = np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
+        below, above = ndtr(low) + chance * ndtr(normal), ndtr(-high) + chance * ndtr(-normal)
+        errors = np.copysign(ndtri(np.minimum(below, above)), below - above)
+        inside = np.nextafter(self._limits, self._limits[::-1])
+        return super().quantile(errors, eta, shape).clip(*inside), np.log(chance)
 
     def walk(
         self, y: np.ndarray, size: float, rng: np.random.Generator

@@ -67,6 +67,9 @@ class Heaped(Law):
         rest = self._rest.quantile(-side * ndtri(np.minimum(beyond, 1 - 1e-12)), eta, shape)
         return np.where(beyond < 1, rest, self.heap)
 
+    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self._rest.quantile(normal, eta, shape), log_expit(-eta[-1])
+
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.where(rng.random(len(eta[0])) < expit(eta[-1]), self.heap, self._rest.draw(eta, shape, rng))
 
