@@ -5,12 +5,13 @@ import pytest
 from scipy import stats
 
 from smmissing.joint.flexible import best_scale, spline_errors
-from smmissing.joint.laws.catalogue import Target, hurdle, is_lumpy, multinomial, tilted, two_part
+from smmissing.joint.laws.catalogue import Target, hurdle, multinomial, tilted, two_part
 from smmissing.joint.laws.censored import Censored
 from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial
 from smmissing.joint.laws.errors import LogGammaErrors, StudentErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.lumps import is_lumpy
 from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.possible import Possible
@@ -145,6 +146,17 @@ def test_censored_law_puts_a_lognormal_tail_on_its_code():
     np.testing.assert_allclose(density, [latent.cdf(4), *latent.pdf([5, 9])])
     levels = latent.cdf([3.9, 4.1, 9])
     np.testing.assert_allclose(law.quantile(stats.norm.ppf(levels), eta, shape), [0, 4.1, 9])
+
+
+@pytest.mark.parametrize("name", TWO_PART | CENSORED)
+def test_parts_of_a_law_with_heaps_add_up_to_it(name):
+    law, y = LAWS[name]
+    normal = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
+    eta, shape = one_row(law, y, len(normal))
+    parts = [law.quantile_within(np.full(20_000, k), normal, eta, shape) for k in range(len(law.heaps) + 1)]
+    assert sum(np.exp(log_chance[0]) for _, log_chance in parts) == pytest.approx(1)
+    by_parts = sum(np.mean(np.exp(log_chance) * values**2) for values, log_chance in parts)
+    assert by_parts == pytest.approx(np.mean(law.quantile(normal, eta, shape) ** 2), rel=2e-3)
 
 
 def test_hurdle_is_a_heap_beside_a_negative_binomial():

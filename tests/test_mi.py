@@ -9,6 +9,7 @@ from validation.shapes import SHAPES
 import smmissing as smm
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.impute import spacing_needed
+from smmissing.joint.misfit import spread_predictors
 
 
 def gap(result, full, formula, **model):
@@ -52,6 +53,11 @@ def test_product_term_is_covered():
         ("bounded, square", "logit scale"),
         ("varying spread, product", "varying spread"),
         ("wavy mean, product", "curve(z)"),
+        ("logistic, square", "t("),
+        ("weibull, product", "log-gamma(1) errors on the log scale"),
+        ("detection limit, square", "normal, censored at -0.5"),
+        ("top-coded, log", "normal on the log scale, censored at 2.5"),
+        ("zero-inflated count, product", "logistic for 0, and otherwise negative binomial"),
     ],
 )
 def test_default_follows_the_covariates_shape(name, law):
@@ -63,9 +69,10 @@ def test_default_follows_the_covariates_shape(name, law):
     assert gap(smm.glm(shape.formula, data).fit(method="cc"), full, shape.formula) > 5
 
 
-def test_hidden_subgroups_get_a_mixture_when_sampled_or_integrated():
+@pytest.mark.parametrize("rows", [500, 2500])
+def test_hidden_subgroups_get_a_mixture_when_sampled_or_integrated(rows):
     shape = SHAPES["two subgroups, product"]
-    full, data = shape.sample(2500, seed=0)
+    full, data = shape.sample(rows, seed=0)
     model = smm.glm(shape.formula, data)
     for result in (model.fit(m=20, rng=0), model.fit("ml")):
         assert result.description.helpers["Model for x"].startswith("mixture")
@@ -86,6 +93,9 @@ def test_modes_whose_shares_shift_need_more_than_flexible_errors():
         ("costs with zeros, linear", "two_part"),
         ("overdispersed count, linear", "negative_binomial"),
         ("length of stay, linear", "lognormal_count"),
+        ("zero-inflated count, product", "hurdle"),
+        ("detection limit, square", "censored"),
+        ("top-coded, log", "censored_lognormal"),
     ],
 )
 def test_sampling_and_integrating_a_long_tail_agree(name, law):
@@ -109,6 +119,38 @@ def test_counts_may_pass_the_observed_maximum_but_scores_may_not():
         result = smm.glm("y ~ x + z", data).fit(m=20, rng=0)
         assert law in result.description.helpers["Model for x"]
         assert (max(frame.x.max() for frame in result.imputations) > data.x.max()) == (law == "Poisson")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_score_whose_top_is_mostly_missing_is_no_poisson_count(seed):
+    shape = SHAPES["score out of ten, square"]
+    data = shape.sample(500, seed)[1]
+    result = smm.glm(shape.formula, data).fit(m=20, rng=0)
+    assert max(frame.x.max() for frame in result.imputations) == data.x.max() <= 10
+
+
+def test_a_tilt_reaches_missing_values_beyond_the_observed_ones_unless_told_not_to():
+    shape = SHAPES["gamma with zeros, product"]
+    full, data = shape.sample(600, seed=0)
+    data.loc[full.x.nlargest(3).index, "x"] = np.nan
+    model, top = smm.glm(shape.formula, data.assign(site=np.arange(600) % 30), groups="site"), data.x.max()
+
+    def largest(**wish):
+        result = model.fit(m=5, rng=0, models={"x": smm.covariate(**wish)})
+        assert "tilted" in result.description.helpers["Model for x"]
+        return max(frame.x.max() for frame in result.imputations)
+
+    assert largest() > top + 1 >= largest(bounds=(0, top + 1))
+    assert largest(law="tilted") <= top
+
+
+def test_one_row_far_out_in_a_tail_earns_no_varying_spread():
+    rng = np.random.default_rng(0)
+    x, errors, weights = rng.normal(size=400), rng.normal(size=400), np.ones(400)
+    x[0], errors[0] = 40, 3
+    columns = np.vstack([weights, x])
+    assert not spread_predictors(columns, x, errors**2 - 1, weights).any()
+    assert spread_predictors(columns, x, errors**2 * np.exp(x.clip(max=3)) - 1, weights)[1]
 
 
 def test_a_missing_value_far_beyond_the_observed_ones_is_reached():
@@ -161,6 +203,7 @@ def test_imputations_are_possible_values():
         ({"Solar_R": "Ozone"}, FormulaError, "Leave out the outcome"),
         ({"Month": "Wind"}, FormulaError, "neither in the formula"),
         ({"Solar_R": smm.covariate(bounds=(50, None))}, DataError, "outside its bounds"),
+        ({"Solar_R": smm.covariate(law="censored")}, DataError, "needs a heap at an end of 'Solar_R'"),
     ],
 )
 def test_impossible_models_are_refused(models, error, message):

@@ -14,11 +14,12 @@ from smmissing.joint.build import Builder
 from smmissing.joint.chain import Factor
 from smmissing.joint.flexible import ZERO_REBATE, effective, fixed_errors, spline_errors
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import is_crowded, tilted
+from smmissing.joint.laws.catalogue import tilted
 from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.errors import FixedErrors, SplineErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.lumps import is_crowded
 from smmissing.joint.plan import Node
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.numerics.families import resolve_family

@@ -37,8 +37,8 @@ def covariate(
         The right-hand side: other covariates, never the outcome.
     law : str
         ``"auto"``, ``"plain"``, ``"normal"``, ``"lognormal"``, ``"flexible"``, ``"two_part"``,
-        ``"poisson"``, ``"negative_binomial"``, ``"lognormal_count"``, ``"ordinal"``, ``"tilted"`` or
-        ``"multinomial"``.
+        ``"censored"``, ``"censored_lognormal"``, ``"poisson"``, ``"negative_binomial"``,
+        ``"lognormal_count"``, ``"hurdle"``, ``"ordinal"``, ``"tilted"`` or ``"multinomial"``.
     bounds : tuple
         The least and the greatest possible value; ``None`` for no bound.
 

@@ -17,9 +17,10 @@ from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.choose import Chooser, Fitted
 from smmissing.joint.flexible import best_scale
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import Target, is_crowded, lognormal, smooth_rivals, tilted
+from smmissing.joint.laws.catalogue import Target, lognormal, smooth_rivals, tilted
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.lumps import is_crowded
 from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.regression import Cases, Prior, Regression

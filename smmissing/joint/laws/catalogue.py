@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
 from smmissing.errors import DataError
 from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.cells import MOST_CELLS, Cells, cell_edges, with_tails
-from smmissing.joint.laws.censored import Censored
-from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial, Poisson
+from smmissing.joint.laws.cells import Cells, cell_edges, with_tails
+from smmissing.joint.laws.censored import censored_laws
+from smmissing.joint.laws.counts import LognormalCount, NegativeBinomial, Poisson, count_laws
 from smmissing.joint.laws.discrete import Discrete
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.lumps import commonest, is_count, is_lumpy, is_well_filled
 from smmissing.joint.laws.scales import Scale
 from smmissing.joint.laws.two_part import Heaped, TwoPart
 from smmissing.joint.possible import Possible
@@ -81,7 +81,7 @@ def tilted(target: Target, richness: int = 1) -> Discrete:
     scores = ndtri(np.cumsum(share) - share / 2)
     offered = {"value": cells.means}
     if share.max() > 0.25 or (edges is not None and is_lumpy(observed)):
-        offered["commonest value"] = np.arange(len(cells)) == cells.locate(_commonest(observed))
+        offered["commonest value"] = np.arange(len(cells)) == cells.locate(commonest(observed))
     offered |= {"rank": scores, "squared rank": scores**2}
     names = tuple(offered)[: min(richness, len(cells) - 1)]
     # Orthonormal statistics nest each model in the next, and suit one prior.
@@ -97,14 +97,9 @@ def tilted(target: Target, richness: int = 1) -> Discrete:
     return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
 
 
-def _commonest(observed: np.ndarray) -> Any:
-    distinct, counts = np.unique(observed, return_counts=True)
-    return distinct[counts.argmax()]
-
-
 def two_part(target: Target) -> TwoPart:
     """A heap at the least or the greatest value, and a lognormal distance from it."""
-    observed, heap = target.observed, float(_commonest(target.observed)) + 0.0  # never -0 in a name
+    observed, heap = target.observed, float(commonest(target.observed)) + 0.0  # never -0 in a name
     rest = observed[observed != heap]
     if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
         raise DataError(
@@ -118,25 +113,14 @@ def two_part(target: Target) -> TwoPart:
     return TwoPart(heap, scale.standardised(rest))
 
 
-def _censored_laws(observed: np.ndarray) -> list[Law]:
-    """Normal laws, on the variable's own scale and the log scale, censored at each well filled end."""
-    distinct, counts = np.unique(observed, return_counts=True)
-    is_filled = _is_well_filled(counts[[0, -1]], len(observed))
-    codes = np.where(is_filled, distinct[[0, -1]], [-np.inf, np.inf])
-    rest = observed[~np.isin(observed, codes)]
-    inner, is_heap = np.unique(rest), is_filled & (counts[[0, -1]] > 1.5 * np.quantile(counts, 0.85))
-    if not is_heap.any() or len(inner) <= 10 or (len(inner) > MOST_CELLS and is_lumpy(rest)):
-        return []
-    # The code may lie well past the limit, as half a detection limit does. No draw is rounded on to it.
-    gaps = Possible.learn(rest).step or np.abs(inner[[2, -3]] - inner[[0, -1]])
-    low, high = np.where(is_filled, np.clip(inner[[0, -1]] + gaps * np.array([-0.5, 0.5]), *codes), codes)
-    scales = [Scale(), Scale(lower=0.0)] if (low if is_filled[0] else inner[0]) > 0 else [Scale()]
-    return [Censored(scale.standardised(rest), (low, high), (codes[0], codes[1])) for scale in scales]
-
-
-def _is_well_filled(count: Any, size: int) -> Any:
-    """Whether so many rows share an extreme value that it ends the scale, which nothing may pass."""
-    return count > max(0.03 * size, 2)
+def censored(target: Target, on_log_scale: bool) -> Law:
+    for law in censored_laws(target.observed):
+        if law.scale.is_linear != on_log_scale:
+            return law
+    raise DataError(
+        f"A censored law needs a heap at an end of {target.name!r}, and over ten other "
+        f"{'positive ' * on_log_scale}values without one. Use law='auto'."
+    )
 
 
 def poisson(target: Target) -> Law:
@@ -152,13 +136,9 @@ def lognormal_count(target: Target) -> Law:
 
 
 def _counts(target: Target) -> np.ndarray:
-    if not _is_count(target.observed):
+    if not is_count(target.observed):
         raise DataError(f"{target.name!r} has negative or fractional values, so no law for counts suits it.")
     return target.observed
-
-
-def _is_count(observed: np.ndarray) -> bool:
-    return bool(observed.min() >= 0 and not (observed % 1).any())
 
 
 def hurdle(target: Target) -> Law:
@@ -173,50 +153,24 @@ def hurdle(target: Target) -> Law:
     return Heaped(least, NegativeBinomial(rest), least + 1)
 
 
-def _count_laws(counts: np.ndarray, origin: float) -> list[Law]:
-    """Return the laws that could give counts of this dispersion. A Poisson law starts at `origin`."""
-    dispersion = counts.var() / (counts.mean() - counts.min())
-    suits = {
-        Poisson(counts, origin): dispersion < 3,
-        NegativeBinomial(counts): dispersion > 1.3,
-        LognormalCount(counts): dispersion > 2,
-    }
-    return [law for law in suits if suits[law]]
-
-
 def smooth_rivals(target: Target) -> list[Law]:
     """Laws for counts and heaps that, unlike a tilt of the observed values, reach beyond them."""
     observed, laws = target.observed, []
     if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
         return []
-    if _is_count(observed) and not _is_well_filled((observed == observed.max()).sum(), len(observed)):
-        laws += _count_laws(observed, 0.0)
+    if is_count(observed) and not is_well_filled((observed == observed.max()).sum(), len(observed)):
+        laws += count_laws(observed, 0.0)
         least = float(observed.min())
         if (observed == least).sum() > 1.5 * (observed == least + 1).sum() > 0:
             laws += [
-                Heaped(least, law, least + 1) for law in _count_laws(observed[observed > least], least + 1)
+                Heaped(least, law, least + 1) for law in count_laws(observed[observed > least], least + 1)
             ]
-    heap = _commonest(observed)
+    heap = commonest(observed)
     is_at_end = heap in (observed.min(), observed.max())
     rest = observed[observed != heap]
     if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
         laws.append(two_part(target))
-    return laws + _censored_laws(observed) if is_lumpy(observed) else laws
-
-
-def is_lumpy(observed: np.ndarray) -> bool:
-    """Whether a numeric variable has few values, or ties that no density could give."""
-    counts = np.sort(np.unique(observed, return_counts=True)[1])
-    if len(counts) <= min(MOST_CELLS, len(observed) / 4):
-        return True
-    typical = counts[int(0.85 * (len(counts) - 1))]
-    return bool(counts[-1] >= max(6, 0.03 * len(observed), min(4 * typical, 0.15 * len(observed))))
-
-
-def is_crowded(values: np.ndarray) -> bool:
-    """Whether many rows share the few values at one end, on each of which a spline density could spike."""
-    counts = np.unique(values, return_counts=True)[1]
-    return bool(max(counts[:3].sum(), counts[-3:].sum()) >= max(12, 0.075 * len(values)))
+    return [*laws, *censored_laws(observed)] if is_lumpy(observed) else laws
 
 
 def plain(target: Target) -> Law:
@@ -257,6 +211,8 @@ LAWS: dict[str, Callable[[Target], Law]] = {
     "tilted": lambda target: tilted(target, richness=2),
     "multinomial": multinomial,
     "two_part": two_part,
+    "censored": lambda target: censored(target, on_log_scale=False),
+    "censored_lognormal": lambda target: censored(target, on_log_scale=True),
     "hurdle": hurdle,
     "poisson": poisson,
     "negative_binomial": negative_binomial,

@@ -8,8 +8,11 @@ import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
 from smmissing.joint.laws.base import Information, Scores
+from smmissing.joint.laws.cells import MOST_CELLS
 from smmissing.joint.laws.location import Location
+from smmissing.joint.laws.lumps import is_lumpy, is_well_filled
 from smmissing.joint.laws.scales import Scale
+from smmissing.joint.possible import Possible
 
 
 class Censored(Location):
@@ -83,3 +86,19 @@ class Censored(Location):
         moved, hastings = super().walk(y.clip(*self._limits), size, rng)
         stays = (self._side(y) != 0) | (self._side(moved) != 0)
         return np.where(stays, y, moved), np.where(stays, 0, hastings)
+
+
+def censored_laws(observed: np.ndarray) -> list[Censored]:
+    """Normal laws, on the variable's own scale and the log scale, censored at each well filled end."""
+    distinct, counts = np.unique(observed, return_counts=True)
+    is_filled = is_well_filled(counts[[0, -1]], len(observed))
+    codes = np.where(is_filled, distinct[[0, -1]], [-np.inf, np.inf])
+    rest = observed[~np.isin(observed, codes)]
+    inner, is_heap = np.unique(rest), is_filled & (counts[[0, -1]] > 1.5 * np.quantile(counts, 0.85))
+    if not is_heap.any() or len(inner) <= 10 or (len(inner) > MOST_CELLS and is_lumpy(rest)):
+        return []
+    # The code may lie well past the limit, as half a detection limit does. No draw is rounded on to it.
+    gaps = Possible.learn(rest).step or np.abs(inner[[2, -3]] - inner[[0, -1]])
+    low, high = np.where(is_filled, np.clip(inner[[0, -1]] + gaps * np.array([-0.5, 0.5]), *codes), codes)
+    scales = [Scale(), Scale(lower=0.0)] if (low if is_filled[0] else inner[0]) > 0 else [Scale()]
+    return [Censored(scale.standardised(rest), (low, high), (codes[0], codes[1])) for scale in scales]
