@@ -43,8 +43,7 @@ CONTINUOUS = {
     "mixture": (Mixture(Scale().standardised(POSITIVE)), POSITIVE),
     "flexible": location(flexible=True),
     "student, varying": (location()[0].varied(StudentErrors(4), varying_spread=True), POSITIVE),
-    "generalised gamma": (location(0.0)[0].varied(LogGammaErrors(2, is_mirrored=False)), POSITIVE),
-    "gumbel": (location()[0].varied(LogGammaErrors(1, is_mirrored=True)), POSITIVE),
+    "generalised gamma": (location(0.0)[0].varied(LogGammaErrors(2)), POSITIVE),
     "flexible, log, varying": location(0.0, flexible=True, varying=True),
 }
 FINITE = {
@@ -123,17 +122,17 @@ def test_draws_follow_the_probabilities(name):
 
 
 @pytest.mark.parametrize(
-    ("errors", "known", "sign"),
+    ("errors", "known"),
     [
-        (StudentErrors(3), stats.t(3), 1),
-        (LogGammaErrors(0.5, is_mirrored=False), stats.loggamma(0.5), 1),
-        (LogGammaErrors(1, is_mirrored=True), stats.gumbel_l(), -1),
+        (StudentErrors(3), stats.t(3)),
+        (LogGammaErrors(0.5), stats.loggamma(0.5)),
+        (LogGammaErrors(1), stats.gumbel_l()),
     ],
 )
-def test_fixed_errors_are_scipys_laws_standardised(errors, known, sign):
+def test_fixed_errors_are_scipys_laws_standardised(errors, known):
     normal, none = np.linspace(-5, 5, 77), np.empty(0)
-    points = known.ppf(stats.norm.cdf(sign * normal))
-    standard = sign * (points - known.mean()) / known.std()
+    points = known.ppf(stats.norm.cdf(normal))
+    standard = (points - known.mean()) / known.std()
     np.testing.assert_allclose(errors.quantile(normal, none), standard, rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(errors.log_density(standard, none), known.logpdf(points) + np.log(known.std()))
 

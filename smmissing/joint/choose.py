@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -12,11 +12,10 @@ from smmissing.data.expression import Values
 from smmissing.joint import misfit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Factor
-from smmissing.joint.flexible import ZERO_REBATE, effective, fixed_errors, spline_errors
+from smmissing.joint.flexible import ZERO_REBATE, effective, rival_errors, spline_errors
 from smmissing.joint.laws.base import Law
 from smmissing.joint.laws.catalogue import tilted
 from smmissing.joint.laws.discrete import Discrete
-from smmissing.joint.laws.errors import FixedErrors, SplineErrors
 from smmissing.joint.laws.family import FamilyLaw, QuasiLaw
 from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.lumps import is_crowded
@@ -26,6 +25,7 @@ from smmissing.numerics.families import resolve_family
 
 _FEWEST_FOR_CHOICE = 20
 _MOST_LEVELS_IN_PRODUCTS = 6
+_SPREAD_REBATE = 0.8  # in log-likelihood
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +42,9 @@ class Fitted:
         law = self.factor.law
         bounds = 0.0
         if isinstance(law, Location):
-            bounds = np.isfinite([law.scale.lower, law.scale.upper]).sum() - ZERO_REBATE * (
-                law.scale.lower == 0
-            )
+            is_bounded = np.isfinite([law.scale.lower, law.scale.upper])
+            # Fitted bounds are not drawn again, and a second one cuts off a tail that may only be thinned.
+            bounds = is_bounded.sum() + is_bounded.all() - ZERO_REBATE * (law.scale.lower == 0)
         coefficients = int(self.factor.regression.free[: self.factor.regression.n_coefficients].sum())
         # A law's shape is cheap to get right and costly to get wrong, so it is charged as in a small sample.
         cost = misfit.penalty(self.cases.weights.sum()) * (coefficients + 1.5 * bounds)
@@ -189,7 +189,7 @@ class Chooser:
         if isinstance(law, Location):
             # Either misfit can pass for the other, so the one that explains more is mended first.
             spread, errors = self._with_spread(fitted), self._with_errors(fitted)
-            if spread.merit > errors.merit:
+            if spread is not fitted and (errors is fitted or spread.merit > errors.merit):
                 return self._with_errors(spread)
             return fitted if errors is fitted else self._with_spread(errors)
         if isinstance(law, Discrete):
@@ -209,39 +209,37 @@ class Chooser:
         return law.standardise(fitted.cases.y, *fitted.predictors())[0], fitted.cases.weights
 
     @staticmethod
-    def _spread_columns(fitted: Fitted) -> np.ndarray:
+    def _spread_columns(fitted: Fitted, is_lenient: bool = False) -> np.ndarray:
         fitted = fitted.off_heap
         cases, (eta, shape) = fitted.cases, fitted.predictors()
         in_log_sd = fitted.factor.law.scores(cases.y, eta, shape).shape[0]
-        return misfit.spread_predictors(cases.columns, eta[0], in_log_sd, cases.weights)
+        return misfit.spread_predictors(cases.columns, eta[0], in_log_sd, cases.weights, is_lenient)
 
     def _with_spread(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
         assert isinstance(law, Location)
-        if law.varying_spread or not (columns := self._spread_columns(fitted)).any():
+        # Skewed covariates seldom have a constant spread, and one that is missed biases their products.
+        is_lenient = fitted.factor.family is None and law.name != "normal"
+        if law.varying_spread or not (columns := self._spread_columns(fitted, is_lenient)).any():
             return fitted
-        return _better(fitted, self.with_law(fitted, law.varied(law.errors, varying_spread=True), columns))
+        varying = self.with_law(fitted, law.varied(law.errors, varying_spread=True), columns)
+        return varying if varying.merit + _SPREAD_REBATE * is_lenient > fitted.merit else fitted
 
     def _with_errors(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
         assert isinstance(law, Location)
         if not law.has_normal_errors:
             return fitted
-        (errors, weights), is_named = self._errors(fitted), self._node.law == "flexible"
-
-        def with_density(density: FixedErrors | SplineErrors) -> Fitted:
-            return self.with_law(fitted, law.varied(density, law.varying_spread))
-
-        if is_named:
-            return with_density(spline_errors(errors, weights, law.scale))
+        errors, weights = self._errors(fitted)
+        if self._node.law == "flexible":
+            return self.with_law(
+                fitted, law.varied(spline_errors(errors, weights, law.scale), law.varying_spread)
+            )
         if is_crowded(fitted.off_heap.cases.y):
             return fitted
-        best = fitted
-        if fitted.factor.family is None and (density := fixed_errors(errors, weights, law.scale)):
-            best = _better(best, with_density(density))
-        if misfit.is_not_normal(errors, weights):
-            best = _better(best, with_density(spline_errors(errors, weights, law.scale)))
-        return best
+        densities = rival_errors(errors, weights, law.scale, is_covariate=fitted.factor.family is None)
+        rivals = [self.with_law(fitted, law.varied(density, law.varying_spread)) for density in densities]
+        return reduce(_better, rivals, fitted)
 
     def _with_statistics(self, fitted: Fitted, law: Discrete) -> Fitted:
         target = self._builder.targets[self._node.name]

@@ -7,15 +7,14 @@ from scipy.special import ndtr, ndtri
 
 from smmissing.joint.laws.errors import FixedErrors, LogGammaErrors, NormalErrors, SplineErrors, StudentErrors
 from smmissing.joint.laws.scales import Scale
-from smmissing.joint.misfit import penalty, standardised
+from smmissing.joint.misfit import ENOUGH_FOR_TESTS, is_not_normal, penalty, standardised
 from smmissing.joint.regression import Cases
 
 _GAPS, _LONG_TAIL = 24, 3.2  # the second in sds
-_LEFT_SKEWED: list[FixedErrors] = [LogGammaErrors(shape, False) for shape in (0.5, 1, 2, 4)]
-_LONG_ON_THE_RIGHT: list[FixedErrors] = [
-    *(LogGammaErrors(shape, True) for shape in (0.5, 1, 2, 4)),
-    *(StudentErrors(df) for df in (3, 4, 6, 9)),
-]
+_HEAVY_TAILED: list[FixedErrors] = [StudentErrors(df) for df in (3, 4, 6, 9)]
+_LEFT_SKEWED: list[FixedErrors] = [LogGammaErrors(shape) for shape in (0.5, 1, 2, 4)]
+# Enough for a skew and a tail weight beside the mean and the spread.
+_COARSE_KNOTS = 5
 #: The share of a bound's cost that a bound at zero is spared, since it was not fitted.
 ZERO_REBATE = 0.7
 
@@ -61,12 +60,15 @@ def best_scale(cases: Cases, extremes: np.ndarray) -> Scale:
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 
 
-def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> SplineErrors:
+def spline_errors(
+    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_coarse: bool = False
+) -> SplineErrors:
     """Return a spline density whose knots suit these standardised errors, more of them in a larger sample."""
     count = weights.sum()
     order = np.argsort(errors)
     reach = -ndtri(np.clip(3 / count, 0.001, 0.1))
-    levels = ndtr(np.linspace(-reach, reach, int(np.clip(1.75 * np.log(count) - 2.5, 4, 12))))
+    size = _COARSE_KNOTS if is_coarse else int(np.clip(1.75 * np.log(count) - 2.5, 4, 12))
+    levels = ndtr(np.linspace(-reach, reach, size))
     knots = np.interp(levels, (np.cumsum(weights[order]) - weights[order] / 2) / count, errors[order])
     # Knots that nearly coincide would let the density spike on tied errors.
     spacing = 0.08 * max(np.subtract(*np.quantile(errors, [0.75, 0.25])), 0.2) * np.arange(len(knots))
@@ -75,17 +77,33 @@ def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> Spli
     # A long tail on a log scale is a power law on the variable's own, so it is given only to skewed errors.
     skewness = standardised(errors, weights) ** 3 @ weights / count
     is_long = scale.is_linear or (scale.upper == np.inf and skewness > 1)
-    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)))
+    # A coarse spline is spared some of its cost: it is near enough to the normal to do no harm.
+    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)), charge=-0.7 * is_coarse)
 
 
-def fixed_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> FixedErrors | None:
+def _fixed_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> FixedErrors | None:
     """Return the fixed density that suits these errors best, if any suits them better than the normal."""
     # A long right tail on a log scale would be absurd on the variable's own.
-    densities = _LEFT_SKEWED + _LONG_ON_THE_RIGHT if scale.is_linear else _LEFT_SKEWED
+    densities = _HEAVY_TAILED if scale.is_linear else _LEFT_SKEWED
     standard, none = standardised(errors, weights), np.empty(0)
     fits = [density.log_density(standard, none) @ weights for density in densities]
     is_better = max(fits) > NormalErrors().log_density(standard, none) @ weights
     return densities[np.argmax(fits)] if is_better else None
+
+
+def rival_errors(
+    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_covariate: bool
+) -> list[FixedErrors | SplineErrors]:
+    """Return the densities worth fitting in place of the normal. For a covariate, a hint is enough."""
+    rivals: list[FixedErrors | SplineErrors] = []
+    if is_covariate and (fixed := _fixed_errors(errors, weights, scale)):
+        rivals.append(fixed)
+    is_small = is_covariate and scale.is_linear and weights.sum() < ENOUGH_FOR_TESTS
+    if is_small and is_not_normal(errors, weights, is_lenient=True):
+        rivals.append(spline_errors(errors, weights, scale, is_coarse=True))
+    if is_not_normal(errors, weights):
+        rivals.append(spline_errors(errors, weights, scale))
+    return rivals
 
 
 def effective(cases: Cases) -> Cases:

@@ -16,7 +16,9 @@ from scipy.special import chdtrc, ndtr
 from smmissing.data.design import TermCode
 from smmissing.data.splines import curve
 
-_LEVEL = 0.01
+_LEVEL, _LENIENT_LEVEL = 0.01, 0.2
+#: With fewer observed values than this, tests at the strict level can miss a misfit that matters.
+ENOUGH_FOR_TESTS = 1500
 _MOST_IN_PRODUCTS = 9
 _FEWEST_FOR_SPLINE = 20
 _ROWS_PER_COLUMN = 10
@@ -121,7 +123,7 @@ def standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return centred / np.sqrt(np.square(centred) @ shares + 1e-24)[..., None]
 
 
-def is_not_normal(errors: np.ndarray, weights: np.ndarray) -> bool:
+def is_not_normal(errors: np.ndarray, weights: np.ndarray, is_lenient: bool = False) -> bool:
     """Test standardised errors for skewness, kurtosis and lumps."""
     count, z = weights.sum(), standardised(errors, weights)
     square = z * z
@@ -132,15 +134,16 @@ def is_not_normal(errors: np.ndarray, weights: np.ndarray) -> bool:
         count * kurtosis**2 / 24,
         np.square(cells - count / 12).sum() / (count / 12),
     ]
-    return bool((chdtrc([1, 1, 10], statistics) < _LEVEL).any())
+    return bool((chdtrc([1, 1, 10], statistics) < (_LENIENT_LEVEL if is_lenient else _LEVEL)).any())
 
 
 def spread_predictors(
-    columns: np.ndarray, mean: np.ndarray, scores: np.ndarray, weights: np.ndarray
+    columns: np.ndarray, mean: np.ndarray, scores: np.ndarray, weights: np.ndarray, is_lenient: bool = False
 ) -> np.ndarray:
     """Mark the columns that the error's spread depends on, from the rows' `scores` in the log sd.
 
-    None is marked unless the spread follows the fitted `mean` or some one column beyond doubt.
+    None is marked unless the spread follows the fitted `mean` or some one column beyond doubt, or
+    with `is_lenient` probably.
     """
     # One row far out in a long tail must not earn a spread of its own.
     tested = standardised(standardised(np.vstack([columns, mean]), weights).clip(-3, 3), weights)
@@ -149,7 +152,8 @@ def spread_predictors(
     variances = np.square(tested) @ weights * (centred @ centred / weights.sum())
     statistics = np.square(tested @ centred) / np.where(variances > 1e-12, variances, np.inf)
     pvalues = chdtrc(1, statistics)
-    if pvalues[-1] > _LEVEL / 2 and pvalues[:-1].min() > _LEVEL / 2 / len(columns):
+    level = _LENIENT_LEVEL if is_lenient else _LEVEL / 2
+    if pvalues[-1] > level and pvalues[:-1].min() > level / len(columns):
         return np.zeros(len(columns), dtype=bool)
     return (pvalues[:-1] < 0.1) | (statistics[:-1] == statistics[:-1].max())
 

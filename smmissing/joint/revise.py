@@ -23,11 +23,10 @@ from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.lumps import is_crowded
 from smmissing.joint.laws.mixture import Mixture
 from smmissing.joint.laws.scales import Scale
+from smmissing.joint.misfit import ENOUGH_FOR_TESTS
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.joint.sampler import Sampler
 
-# With fewer observed values than this, the score tests can miss a misfit that matters.
-_ENOUGH_FOR_SCORE_TESTS = 1500
 _DRAWS_FOR_RATIO = 16
 # A mixture's parts are too loosely known in fewer rows for each column, and its chains mix badly.
 _ROWS_PER_COLUMN_FOR_MIXTURE, _ENOUGH_FOR_MIXTURE = 60, 1000
@@ -72,7 +71,7 @@ def revise(
         if is_open and (is_continuous or (may_change_kind and smooth_rivals(target))):
             is_doubted = not is_continuous or fitted is not current or node.law == "flexible"
             is_rejected = is_doubted or chooser.misfits(current)
-            if is_rejected or seen < _ENOUGH_FOR_SCORE_TESTS:
+            if is_rejected or seen < ENOUGH_FOR_TESTS:
                 judge = Chooser(builder, node, rows, sampler.values, _standing_in(sampler, position), effects)
                 winner = _contest(judge, factor, target, may_change_kind and is_rejected)
                 if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):

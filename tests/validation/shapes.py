@@ -157,6 +157,16 @@ SEEN = {
     "share with both ends, square": Shape(
         SQUARE, (0, -1, 3, 0.5), lambda r, z: np.clip(0.5 + 0.2 * z + 0.35 * noise(r, z), 0, 1)
     ),
+    "triangular, square": Shape(
+        SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: 0.4 * z + r.triangular(-2, -0.5, 2.5, len(z))
+    ),
+    "inverse gaussian, product": Shape(PRODUCT, (0, 0.8, 0.5, 0.4), lambda r, z: r.wald(np.exp(0.25 * z), 3)),
+    "percentage, product": Shape(
+        PRODUCT, (0, 0.03, 0.5, 0.01), lambda r, z: np.round(100 * r.beta(4 * np.exp(0.3 * z), 1.5))
+    ),
+    "skew normal, square": Shape(
+        SQUARE, (0, 0.4, 0.3, 0.5), lambda r, z: 0.5 * z + 1.2 * np.abs(noise(r, z)) + 0.5 * noise(r, z) - 1
+    ),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -169,22 +179,12 @@ HELD_OUT = {
         PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: np.digitize(0.7 * z + noise(r, z), [-0.3, 0.4, 0.9, 1.8])
     ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
-    "triangular, square": Shape(
-        SQUARE, (0, 0.5, 0.4, 0.5), lambda r, z: 0.4 * z + r.triangular(-2, -0.5, 2.5, len(z))
-    ),
-    "inverse gaussian, product": Shape(PRODUCT, (0, 0.8, 0.5, 0.4), lambda r, z: r.wald(np.exp(0.25 * z), 3)),
     "drinks a week, linear": Shape(
         LINEAR,
         (0, 0.15, 0.5),
         lambda r, z: (
             coin(r, expit(0.7 + 0.5 * z), z) * (1 + r.poisson(np.exp(1.5 + 0.2 * z + 0.6 * noise(r, z))))
         ),
-    ),
-    "percentage, product": Shape(
-        PRODUCT, (0, 0.03, 0.5, 0.01), lambda r, z: np.round(100 * r.beta(4 * np.exp(0.3 * z), 1.5))
-    ),
-    "skew normal, square": Shape(
-        SQUARE, (0, 0.4, 0.3, 0.5), lambda r, z: 0.5 * z + 1.2 * np.abs(noise(r, z)) + 0.5 * noise(r, z) - 1
     ),
     "seven-point scale, square": Shape(
         SQUARE,
@@ -195,6 +195,22 @@ HELD_OUT = {
         "y ~ x + I(x ** 2) + I(x ** 3) + z",
         (0, 0.5, 0.3, -0.05, 0.5),
         lambda r, z: (np.round(16 + np.exp(2.3 + 0.12 * z + 0.35 * noise(r, z)), 1) - 26) / 5,
+    ),
+    "rayleigh, square": Shape(SQUARE, (0, -0.3, 0.3, 0.5), lambda r, z: r.rayleigh(np.exp(0.2 * z))),
+    "blood pressure, product": Shape(
+        PRODUCT,
+        (0, 0.6, 0.5, 0.3),
+        lambda r, z: np.round(45 + np.exp(3 + 0.15 * z + 0.35 * noise(r, z))) / 10 - 6.5,
+    ),
+    "below detection, log": Shape(
+        "y ~ np.log(x) + z",
+        (0, 0.8, 0.5),
+        lambda r, z: np.where((x := r.gamma(2, np.exp(0.3 * z))) < 0.8, 0.4, x),
+    ),
+    "adult age, square": Shape(
+        SQUARE,
+        (0, 0.4, 0.25, 0.5),
+        lambda r, z: (np.floor(18 + 72 * r.beta(1.4 * np.exp(0.2 * z), 2.2)) - 45) / 16,
     ),
 }
 

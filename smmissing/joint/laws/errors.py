@@ -47,6 +47,8 @@ class NormalErrors:
 class FixedErrors(NormalErrors):
     """Another density of mean 0 and variance 1. It bends the normal one at far less cost than a spline."""
 
+    charge = 0.7
+
     def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self._bend(error), *super().curvatures(error, weights)[1:]
 
@@ -68,8 +70,6 @@ class FixedErrors(NormalErrors):
 class StudentErrors(FixedErrors):
     """Student's t."""
 
-    charge = 0.7
-
     def __init__(self, df: int) -> None:
         self.df, self.name = df, f"t({df})"
         self._constant = -betaln(0.5, df / 2) - np.log(df - 2) / 2
@@ -88,19 +88,16 @@ class StudentErrors(FixedErrors):
 
 
 class LogGammaErrors(FixedErrors):
-    """The logarithm of a gamma variate, which has a long left tail, or its mirror image.
+    """The logarithm of a gamma variate, which has a long left tail.
 
     On the log scale this gives the generalised gamma family, with the Weibull and half-normal laws in it.
     """
 
-    # Chosen wrongly, its short tail would cut off the values that are likeliest to be missing.
-    charge = 1.5
-
-    def __init__(self, shape: float, is_mirrored: bool) -> None:
-        self.name = f"{'right' if is_mirrored else 'left'}-skewed log-gamma({shape:g})"
+    def __init__(self, shape: float) -> None:
+        self.name = f"log-gamma({shape:g})"
         self._shape, self._mean = shape, digamma(shape)
-        self._sd = np.sqrt(polygamma(1, shape)) * (-1 if is_mirrored else 1)
-        self._constant = np.log(abs(self._sd)) - gammaln(shape)
+        self._sd = np.sqrt(polygamma(1, shape))
+        self._constant = np.log(self._sd) - gammaln(shape)
 
     def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
         logarithm = self._mean + self._sd * error
@@ -113,8 +110,8 @@ class LogGammaErrors(FixedErrors):
         return -(self._sd**2) * bounded_exp(self._mean + self._sd * error)
 
     def _exact_quantile(self, normal: np.ndarray) -> np.ndarray:
-        tail, is_low = ndtr(-np.abs(normal)), normal * self._sd < 0
-        gamma = np.where(is_low, gammaincinv(self._shape, tail), gammainccinv(self._shape, tail))
+        tail = ndtr(-np.abs(normal))
+        gamma = np.where(normal < 0, gammaincinv(self._shape, tail), gammainccinv(self._shape, tail))
         return (np.log(gamma) - self._mean) / self._sd
 
 
@@ -124,10 +121,10 @@ class SplineErrors:
     Beyond the outer knots a fixed quadratic takes over, so that it is a density for every `weights`.
     """
 
-    name, charge = "flexible", 0.0
+    name = "flexible"
 
-    def __init__(self, knots: np.ndarray, tail_widths: tuple[float, float]) -> None:
-        self.knots, self.size = knots, len(knots) - 1
+    def __init__(self, knots: np.ndarray, tail_widths: tuple[float, float], charge: float) -> None:
+        self.knots, self.size, self.charge = knots, len(knots) - 1, charge
         # An even grid in asinh resolves a sharp centre and still reaches far into the tails.
         unit = 2 * np.diff(knots).min()
         centre = knots[np.diff(knots).argmin()]

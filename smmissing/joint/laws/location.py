@@ -31,7 +31,8 @@ class Location(Law):
     ) -> None:
         self.scale, self.errors, self.varying_spread = scale, errors or NormalErrors(), varying_spread
         self.unit = scale.spread
-        self.charge += self.errors.charge
+        # On a log scale a wrong choice would cut short the long tail, often the part that is missing.
+        self.charge = self.errors.charge * (1 if scale.is_linear else 2)
         self.predictors = ("mean", "log sd") if varying_spread else ("mean",)
         self.shape_names = ("log sd", *(f"log density at knot {k + 1}" for k in range(self.errors.size)))
         self.has_normal_errors = type(self.errors) is NormalErrors
