@@ -79,6 +79,16 @@ def test_hidden_subgroups_get_a_mixture_when_sampled_or_integrated(rows):
         assert gap(result, full, shape.formula) < 2.2
 
 
+def test_a_mixture_with_a_spike_on_a_few_rows_is_not_chosen():
+    rng = np.random.default_rng(1)
+    z = rng.normal(size=400)
+    y = rng.normal(1 + (x := rng.normal(0.5 * z, 0.87)) + 0.5 * z)
+    data = pd.DataFrame({"y": y, "z": z, "x": np.where(rng.random(400) < expit(0.8 * y - 1.5), np.nan, x)})
+    linear, product = (smm.glm(f"y ~ x {sign} z", data).fit("ml").description.helpers for sign in "+*")
+    assert linear["Model for x"] == "normal, given z"
+    assert "mixture" not in product["Model for x"]
+
+
 def test_modes_whose_shares_shift_need_more_than_flexible_errors():
     shape = SHAPES["shifting modes, square"]
     full, data = shape.sample(4000, seed=0)

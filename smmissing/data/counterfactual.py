@@ -10,6 +10,7 @@ import numpy as np
 from smmissing.data.columns import Variable
 from smmissing.data.design import Design, Term, _multiply_out
 from smmissing.data.expression import Expression, Values
+from smmissing.data.recode import recoded_where_known
 from smmissing.data.source import Source
 
 _PROBES = 2000
@@ -23,14 +24,7 @@ def variable_of(design: Design, name: str) -> Variable:
 
 def values_on(design: Design, source: Source) -> dict[str, np.ndarray]:
     """Return other rows' variables in the coding of `design`; NaN for a level that it has not seen."""
-    values = {}
-    for name in design.variables:
-        theirs, known = source.variable(name), variable_of(design, name).levels
-        values[name] = theirs.values
-        if known is not None and theirs.levels is not None:
-            codes = [known.index(level) if level in known else np.nan for level in theirs.levels]
-            values[name] = np.array([*codes, np.nan])[np.nan_to_num(theirs.values, nan=-1).astype(int)]
-    return values
+    return {name: recoded_where_known(source, variable_of(design, name)) for name in design.variables}
 
 
 def is_step(design: Design, expression: Expression, name: str) -> bool:

@@ -14,6 +14,13 @@ from smmissing.errors import DataError
 
 def recoded(source: Source, kind: Variable) -> np.ndarray:
     """Return new data's values of a variable, in the coding that the fitted data had."""
+    values = recoded_where_known(source, kind)
+    require_known_levels(source, kind.name, np.isnan(values), kind.levels or ())
+    return values
+
+
+def recoded_where_known(source: Source, kind: Variable) -> np.ndarray:
+    """As `recoded`, with NaN for a level that the fit never saw."""
     variable = source.variable(kind.name)
     if variable.missing.all() or (kind.levels is None and (variable.levels is None or variable.is_boolean)):
         return variable.values
@@ -28,7 +35,6 @@ def recoded(source: Source, kind: Variable) -> np.ndarray:
         codes = pd.Series(labels, dtype=object).map(position.get).to_numpy(dtype=float, na_value=np.nan)
     values = np.full(len(source), np.nan)
     values[present] = codes
-    require_known_levels(source, kind.name, np.isnan(values), kind.levels or ())
     return values
 
 

@@ -55,6 +55,16 @@ class Builder:
             self._known[code] = Expression(code, self.plan.source)
         return self._known[code]
 
+    def is_bent(self, name: str) -> bool:
+        """Whether a written model has `name` in a power, product or other function, where its shape tells."""
+        return any(
+            name in expression.variables and (len(term) > 1 or not expression.is_raw)
+            for node in self.plan.nodes
+            if not node.has_default_terms
+            for term in node.terms
+            for expression in map(self.expression, term)
+        )
+
     def _target(self, node: Node) -> Target:
         variable = self.plan.source.variable(node.name)
         observed = variable.values[~variable.missing]

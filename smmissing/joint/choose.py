@@ -100,6 +100,7 @@ class Chooser:
     ) -> None:
         kept = np.flatnonzero(weights)
         self._builder, self._node, self._rows, self._weights = builder, node, rows[kept], weights[kept]
+        self._is_lenient = isinstance(node.law, str) and builder.is_bent(node.name)
         self._values = {name: column[kept] for name, column in values.items()}
         self._effects = None if effects is None else effects[:, kept]
 
@@ -219,7 +220,7 @@ class Chooser:
         law = fitted.factor.law
         assert isinstance(law, Location)
         # Skewed covariates seldom have a constant spread, and one that is missed biases their products.
-        is_lenient = fitted.factor.family is None and law.name != "normal"
+        is_lenient = self._is_lenient and law.name != "normal"
         if law.varying_spread or not (columns := self._spread_columns(fitted, is_lenient)).any():
             return fitted
         varying = self.with_law(fitted, law.varied(law.errors, varying_spread=True), columns)
@@ -237,7 +238,7 @@ class Chooser:
             )
         if is_crowded(fitted.off_heap.cases.y):
             return fitted
-        densities = rival_errors(errors, weights, law.scale, is_covariate=fitted.factor.family is None)
+        densities = rival_errors(errors, weights, law.scale, fitted.factor.family is None, self._is_lenient)
         rivals = [self.with_law(fitted, law.varied(density, law.varying_spread)) for density in densities]
         return reduce(_better, rivals, fitted)
 

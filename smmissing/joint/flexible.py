@@ -92,16 +92,17 @@ def _fixed_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> Fixe
 
 
 def rival_errors(
-    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_covariate: bool
+    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_covariate: bool, is_lenient: bool
 ) -> list[FixedErrors | SplineErrors]:
-    """Return the densities worth fitting in place of the normal. For a covariate, a hint is enough."""
+    """Return the densities worth fitting in place of the normal. With `is_lenient`, a hint is enough."""
     rivals: list[FixedErrors | SplineErrors] = []
-    if is_covariate and (fixed := _fixed_errors(errors, weights, scale)):
+    is_rejected = is_not_normal(errors, weights)
+    if is_covariate and (is_rejected or is_lenient) and (fixed := _fixed_errors(errors, weights, scale)):
         rivals.append(fixed)
     is_small = is_covariate and scale.is_linear and weights.sum() < ENOUGH_FOR_TESTS
-    if is_small and is_not_normal(errors, weights, is_lenient=True):
+    if is_small and is_not_normal(errors, weights, is_lenient):
         rivals.append(spline_errors(errors, weights, scale, is_coarse=True))
-    if is_not_normal(errors, weights):
+    if is_rejected:
         rivals.append(spline_errors(errors, weights, scale))
     return rivals
 

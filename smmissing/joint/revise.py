@@ -124,8 +124,10 @@ def _or_mixture(best: Fitted, judge: Chooser, factor: Factor, target: Target) ->
     is_small = count < min(_ROWS_PER_COLUMN_FOR_MIXTURE * factor.width, _ENOUGH_FOR_MIXTURE)
     if type(law) is not Location or law.is_plain or is_small or is_crowded(target.observed):
         return best
-    mixed = judge.best_with(factor, Mixture(Scale().standardised(target.observed)))
-    return mixed if mixed.merit > best.merit + _CLEAR_WIN * max(count, 500) else best
+    mixture = Mixture(Scale().standardised(target.observed))
+    mixed = judge.best_with(factor, mixture)
+    is_better = mixed.merit > best.merit + _CLEAR_WIN * max(count, 500)
+    return mixed if is_better and not mixture.has_spike(mixed.cases.y, *mixed.predictors()) else best
 
 
 def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:

@@ -12,6 +12,8 @@ from smmissing.joint.laws.location import Location
 from smmissing.joint.laws.scales import Scale
 
 _SIGNS = np.array([[-1.0], [1.0]])
+# Rows that the narrower part must hold, for each time that its sd goes into the other's.
+_FEWEST_IN_PART = 25
 # Each part's mean as a combination of the three predictors and two log sds.
 _MEANS = np.array([[1.0, 0, 0, 0, 0], [1, 1, 0, 0, 0]])
 
@@ -37,6 +39,11 @@ class Mixture(Location):
         logs = log_expit(_SIGNS * eta[2]) + self.errors.log_density(errors, shape[:0]) - shape[:, None]
         total = np.logaddexp(logs[0], logs[1])
         return total + log_jacobian, errors, np.exp(logs - total)
+
+    def has_spike(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> bool:
+        """Whether one part has closed in on a few rows, which raises the likelihood and means nothing."""
+        rows = self._parts(y, eta, shape)[2].sum(axis=1)
+        return bool(rows[shape.argmin()] < _FEWEST_IN_PART * np.exp(np.ptp(shape)))
 
     @staticmethod
     def _slopes(errors: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
