@@ -131,7 +131,7 @@ def _or_mixture(best: Fitted, judge: Chooser, factor: Factor, target: Target) ->
 
 
 def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
-    """A tilt cannot reach beyond the observed values, which the likelihood hardly sees. So it pays more."""
+    """A tilt reaches little past the observed values, which the likelihood hardly sees. So it pays more."""
     law, observed = smooth.factor.law, target.observed
     is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
     if law.heaps and not (is_short or is_crowded(observed[~np.isin(observed, law.heaps)])):

@@ -136,8 +136,9 @@ class Unknowns:
                 normal = scores[units, :, axis[units]].ravel()
                 cases = _cases(factor, rows, values, units, size)
                 eta, shape = factor.regression.predictors(params[k], cases)
-                drawn = factor.law.quantile(normal, eta, shape)
-                if (is_split := self.summed[k, rows[units]]).any():
+                is_split = self.summed[k, rows[units]]
+                drawn = np.empty(len(normal)) if is_split.all() else factor.law.quantile(normal, eta, shape)
+                if is_split.any():
                     split, at = units[is_split], is_split.repeat(size)
                     parts = digits[k][split].repeat(size)
                     drawn[at], log_chance = factor.law.quantile_within(parts, normal[at], eta[:, at], shape)

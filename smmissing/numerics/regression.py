@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -186,7 +187,7 @@ class _Likelihood:
         if self.family.has_dispersion:
             self.unit *= float(np.var(self.y) / self.family.variance(self.centre)) or 1.0
 
-    @property
+    @cached_property
     def centre(self) -> float:
         return float(np.average(self.y, weights=self.weights))
 

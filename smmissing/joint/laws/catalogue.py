@@ -154,7 +154,7 @@ def hurdle(target: Target) -> Law:
 
 
 def smooth_rivals(target: Target) -> list[Law]:
-    """Laws for counts and heaps that, unlike a tilt of the observed values, reach beyond them."""
+    """Laws for counts and heaps, which need far fewer parameters than a tilt of the observed values."""
     observed, laws = target.observed, []
     if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
         return []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
@@ -28,9 +26,6 @@ class Censored(Location):
         self.is_plain = False
         # Zeros are seldom censored values, and where a two-part law fits as well its longer tail is safer.
         self.charge = 6.0 if self.heaps == (0,) and scale.is_linear else 1.0
-
-    def varied(self, errors: Any = None, varying_spread: bool = False) -> Censored:
-        return self
 
     def _side(self, y: np.ndarray) -> np.ndarray:
         """Return 1 for a value censored from below, -1 for one from above, and otherwise 0."""

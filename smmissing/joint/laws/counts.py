@@ -13,8 +13,8 @@ from smmissing.numerics.families import resolve_family
 class _Excess(FamilyLaw):
     """A family of counts, for the excess over `least`."""
 
-    def __init__(self, name: str, observed: np.ndarray, least: float) -> None:
-        super().__init__(resolve_family(name.lower().replace(" ", "_")), observed - least)
+    def __init__(self, name: str, family: str, observed: np.ndarray, least: float) -> None:
+        super().__init__(resolve_family(family), observed - least)
         self.name, self._least = name + f" above {least:g}" * bool(least), least
 
     def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ class Poisson(_Excess):
     """Poisson regression."""
 
     def __init__(self, observed: np.ndarray, least: float = 0.0) -> None:
-        super().__init__("Poisson", observed, least)
+        super().__init__("Poisson", "poisson", observed, least)
 
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self._least + rng.poisson(np.exp(np.minimum(eta[0], 30)))
@@ -54,7 +54,7 @@ class NegativeBinomial(_Excess):
     """Negative binomial regression for the excess over the least count."""
 
     def __init__(self, observed: np.ndarray) -> None:
-        super().__init__("negative binomial", observed, float(observed.min()))
+        super().__init__("negative binomial", "negative_binomial", observed, float(observed.min()))
 
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         alpha = np.exp(np.clip(shape[0], -25, 25))

@@ -44,8 +44,8 @@ class Location(Law):
     def varied(
         self, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
     ) -> Location:
-        """Return the law on the same scale, with other errors and spread."""
-        return Location(self.scale, errors, varying_spread)
+        """Return the law on the same scale, with other errors and spread, if it can have them."""
+        return Location(self.scale, errors, varying_spread) if self.can_vary else self
 
     def fixed(self) -> tuple[list[int], list[int]]:
         # A spline density has its own location and spread.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.special import expit, log_expit, ndtr
 
@@ -28,9 +26,6 @@ class Mixture(Location):
         self.predictors = ("mean", "standardised gap to the second mean", "log-odds of the second")
         self.shape_names = ("log sd", "log sd of the second")
         self.name, self.is_plain = f"mixture of two normals on {scale.name}", False
-
-    def varied(self, errors: Any = None, varying_spread: bool = False) -> Mixture:
-        return self
 
     def _parts(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the log density, and each part's standardised error and posterior share."""
