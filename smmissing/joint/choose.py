@@ -100,9 +100,11 @@ class Chooser:
     ) -> None:
         kept = np.flatnonzero(weights)
         self._builder, self._node, self._rows, self._weights = builder, node, rows[kept], weights[kept]
-        self._is_lenient = isinstance(node.law, str) and builder.is_bent(node.name)
+        self.is_lenient = isinstance(node.law, str) and builder.is_bent(node.name)
         self._values = {name: column[kept] for name, column in values.items()}
         self._effects = None if effects is None else effects[:, kept]
+        #: Every fit made so far.
+        self.tried: list[Fitted] = []
 
     def fit(self, factor: Factor, start: np.ndarray | None = None) -> Fitted:
         cases = effective(factor.cases(self._rows, self._values, self._weights))
@@ -110,7 +112,18 @@ class Chooser:
             offset = self._effects[: len(factor.law.predictors)].copy()
             offset[0] += 0 if cases.offset is None else cases.offset
             cases = cases._replace(offset=offset)
-        return Fitted(factor, cases, factor.regression.fit(cases, start))
+        self.tried.append(Fitted(factor, cases, factor.regression.fit(cases, start)))
+        return self.tried[-1]
+
+    def favour(self, fitted: Fitted) -> float:
+        """Return the merit, with a rebate for a varying spread where one is to be expected."""
+        law = fitted.factor.law
+        is_expected = isinstance(law, Location) and law.varying_spread and self._expects_spread(law)
+        return fitted.merit + _SPREAD_REBATE * is_expected
+
+    def _expects_spread(self, law: Location) -> bool:
+        """Skewed covariates seldom have a constant spread, and one that is missed biases their products."""
+        return self.is_lenient and not (law.has_normal_errors and law.scale.is_linear and not law.heaps)
 
     def with_law(
         self, old: Fitted, law: Law, spread_columns: np.ndarray | None = None, refit: bool = True
@@ -219,12 +232,11 @@ class Chooser:
     def _with_spread(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
         assert isinstance(law, Location)
-        # Skewed covariates seldom have a constant spread, and one that is missed biases their products.
-        is_lenient = self._is_lenient and law.name != "normal"
+        is_lenient = self._expects_spread(law)
         if law.varying_spread or not (columns := self._spread_columns(fitted, is_lenient)).any():
             return fitted
         varying = self.with_law(fitted, law.varied(law.errors, varying_spread=True), columns)
-        return varying if varying.merit + _SPREAD_REBATE * is_lenient > fitted.merit else fitted
+        return varying if self.favour(varying) > fitted.merit else fitted
 
     def _with_errors(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
@@ -238,7 +250,7 @@ class Chooser:
             )
         if is_crowded(fitted.off_heap.cases.y):
             return fitted
-        densities = rival_errors(errors, weights, law.scale, fitted.factor.family is None, self._is_lenient)
+        densities = rival_errors(errors, weights, law.scale, fitted.factor.family is None, self.is_lenient)
         rivals = [self.with_law(fitted, law.varied(density, law.varying_spread)) for density in densities]
         return reduce(_better, rivals, fitted)
 

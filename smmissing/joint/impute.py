@@ -21,6 +21,10 @@ from smmissing.parallel import map_seeded
 
 CHAINS = 4
 FEWEST_IMPUTATIONS, MOST_AUTOMATIC, MOST_IMPUTATIONS = 20, 200, 10_000
+#: The default m makes each standard error's Monte Carlo error about this share of it, or less.
+MONTE_CARLO_TARGET = 0.05
+# A run that starts too low may stop merely because its first imputations happen to agree.
+_MOST_AT_FIRST = 48
 _MOST_SPACING = 150
 _TOLERABLE_CORRELATION = 0.2
 #: Takes completed values, and its own previous answer (or None) as a warm start.
@@ -48,21 +52,27 @@ class Draw:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Imputations, with the chain that made them.
+    """Imputations, with the chains that made them in turn.
 
     Attributes
     ----------
+    chains : list of Chain
+        The first has the best law for every variable. Later ones may have runners-up.
     traces : ndarray of shape (chains, sweeps, len(trace_names))
     spacing : int
         Sweeps from one imputation to the next.
     """
 
-    chain: Chain
+    chains: list[Chain]
     draws: list[Draw]
     traces: np.ndarray
     trace_names: list[str]
     spacing: int
     notes: list[str] = field(default_factory=list)
+
+    def chain_of(self, number: int) -> Chain:
+        """Return the chain that made an imputation."""
+        return self.chains[number % len(self.chains)]
 
 
 def draw_imputations(
@@ -84,10 +94,12 @@ def draw_imputations(
         raise SizeLimitError(
             f"m is {m:,}; the limit is {MOST_IMPUTATIONS:,}. A few hundred are always enough."
         )
-    chain, state, share = warm_up(plan, np.random.default_rng(seeds.spawn(1)[0]))
-    states, notes = [state] * CHAINS, []
+    rng = np.random.default_rng(seeds.spawn(1)[0])
+    choice = warm_up(plan, rng)
+    starts, chain, share, notes = choice.hedged(CHAINS, rng), choice.chain, choice.share, []
+    chains = [own for own, _ in starts]
     spacing = int(min(max(np.ceil(1.4 / (1 - share)), 3 * (plan.groups is not None)), 30))
-    target, first_spacing = m or FEWEST_IMPUTATIONS, spacing
+    target, first_spacing = m or min(imputations_for(share), _MOST_AT_FIRST), spacing
     draws: list[Draw] = []
     traces: list[np.ndarray] = []
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
@@ -95,13 +107,13 @@ def draw_imputations(
     while len(draws) < target:
         # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
         count = -(-max(target - len(draws), 0 if draws else FEWEST_IMPUTATIONS) // CHAINS)
-        burn_in = 0 if draws else (2 if state.is_settled else 3) * spacing
-        work = partial(advance, chain, burn_in, spacing, count, analyse)
-        outputs = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
-        states = [output[0] for output in outputs]
+        burn_in = 0 if draws else (2 if choice.state.is_settled else 3) * spacing
+        work = partial(advance, burn_in, spacing, count, analyse)
+        outputs = map_seeded(work, starts, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
+        starts = [(own, output[0]) for own, output in zip(chains, outputs, strict=True)]
         draws += [draw for batch in zip(*(output[1] for output in outputs), strict=True) for draw in batch]
         traces.append(np.array([output[2] for output in outputs]))
-        wanted = spacing_needed(np.concatenate(traces, axis=1)[..., is_checked], spacing)
+        wanted = spacing_needed(_comparable(np.concatenate(traces, axis=1)[..., is_checked], chains), spacing)
         if wanted > spacing and spacing < _MOST_SPACING:
             spacing, draws, traces = min(wanted, _MOST_SPACING), [], []
         elif m is None and needed is not None:
@@ -117,21 +129,35 @@ def draw_imputations(
             "about some missing values, and the standard errors may be too small. Use simpler models."
         )
         warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
-    return Run(chain, draws[:m], np.concatenate(traces, axis=1), _trace_names(chain), spacing, notes)
+    return Run(chains, draws[:m], np.concatenate(traces, axis=1), _trace_names(chain), spacing, notes)
+
+
+def imputations_for(share: float) -> int:
+    """A standard error's Monte Carlo error is about the missing `share` over sqrt(2 (m - 1))."""
+    return max(FEWEST_IMPUTATIONS, int(np.ceil(1 + (share / MONTE_CARLO_TARGET) ** 2 / 2)))
+
+
+def _comparable(traces: np.ndarray, chains: list[Chain]) -> np.ndarray:
+    """Return the traces of the chains that share their laws with another, moved to one level.
+
+    Other laws have other means, which is no fault of mixing. A lone chain has nothing to be compared with.
+    """
+    sets = [[k for k, other in enumerate(chains) if other is chain] for chain in dict.fromkeys(chains)]
+    alike = [traces[members] for members in sets if len(members) > 1]
+    return np.concatenate([own - own.mean(axis=(0, 1)) for own in alike]) + alike[0].mean(axis=(0, 1))
 
 
 def advance(
-    chain: Chain,
     burn_in: int,
     spacing: int,
     count: int,
     analyse: Analyse | None,
-    state: State,
+    start: tuple[Chain, State],
     rng: np.random.Generator,
 ) -> tuple[State, list[Draw], np.ndarray]:
     """Run one chain for `count` more imputations."""
     draws: list[Draw] = []
-    trace = []
+    (chain, state), trace = start, []
     with np.errstate(all="ignore"):
         sampler = Sampler(chain, state)
         if not state.is_settled:

@@ -189,7 +189,8 @@ def build_model(
     assert planned.outcome is not None
     selections, extra = build_selections(planned, problem.outcome, selection)
     # Selection is left out of the choice, so that a coefficient fixed at zero gives the ordinary fit.
-    chain, state, _ = warm_up(plan, np.random.default_rng(0))
+    choice = warm_up(plan, np.random.default_rng(0))
+    chain, state = choice.chain, choice.state
     chain = replace(chain, factors=(*map(_stated_bounds, plan.nodes, chain.factors), *extra))
     state.params += [factor.regression.initial for factor in extra]
     state.tunings += [Tuning() for _ in extra]

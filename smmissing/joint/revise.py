@@ -15,24 +15,15 @@ from scipy.special import expit
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.choose import Chooser, Fitted
-from smmissing.joint.flexible import best_scale
-from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import Target, lognormal, smooth_rivals, tilted
+from smmissing.joint.contest import Standings, among_smooth, with_mixture, with_tilt
+from smmissing.joint.laws.catalogue import smooth_rivals
 from smmissing.joint.laws.family import Logistic
 from smmissing.joint.laws.location import Location
-from smmissing.joint.laws.lumps import is_crowded
-from smmissing.joint.laws.mixture import Mixture
-from smmissing.joint.laws.scales import Scale
 from smmissing.joint.misfit import ENOUGH_FOR_TESTS
 from smmissing.joint.regression import Cases, Prior, Regression
 from smmissing.joint.sampler import Sampler
 
 _DRAWS_FOR_RATIO = 16
-# A mixture's parts are too loosely known in fewer rows for each column, and its chains mix badly.
-_ROWS_PER_COLUMN_FOR_MIXTURE, _ENOUGH_FOR_MIXTURE = 60, 1000
-_CLEAR_WIN = 0.005  # in log-likelihood per row
-# A count that stops although this many rows should lie beyond it is a score, at the end of its scale.
-_TOO_MANY_UNSEEN = 2.5
 _WILD = 5.0  # in log density, which for a normal error is 3.2 sds
 
 
@@ -42,11 +33,13 @@ def revise(
     sampler: Sampler,
     rows: np.ndarray,
     contested: set[int],
+    ties: dict[int, Standings],
     rng: np.random.Generator,
 ) -> dict[int, Fitted]:
     """Return a richer factor for each position at which the data call for one.
 
     `sampler` runs on the sample `rows` of `chain`. Positions whose laws have competed join `contested`.
+    `ties` keeps the standings of each variable with too few observed values for a contest to settle its law.
     """
     revised: dict[int, Fitted] = {}
     for position, (node, factor) in enumerate(zip(builder.plan.nodes, chain.factors, strict=True)):
@@ -68,17 +61,22 @@ def revise(
         is_continuous, target = isinstance(factor.law, Location), builder.targets[node.name]
         # Random intercepts do not carry over from one kind of law to another.
         may_change_kind = is_open and node.law == "auto" and effects is None
-        if is_open and (is_continuous or (may_change_kind and smooth_rivals(target))):
+        kinds = smooth_rivals(target) if may_change_kind else []
+        if is_open and (is_continuous or kinds):
             is_doubted = not is_continuous or fitted is not current or node.law == "flexible"
             is_rejected = is_doubted or chooser.misfits(current)
             if is_rejected or seen < ENOUGH_FOR_TESTS:
                 judge = Chooser(builder, node, rows, sampler.values, _standing_in(sampler, position), effects)
-                winner = _contest(judge, factor, target, may_change_kind and is_rejected)
-                if is_rejected or _is_likelier(winner, current, sampler, position, rows, rng):
+                standings = among_smooth(judge, factor, target, kinds if is_rejected else [])
+                if is_rejected or _is_likelier(standings.leader, current, sampler, position, rows, rng):
                     contested.add(position)
-                    fitted = winner
-                    if may_change_kind:
-                        fitted = _or_tilt(_or_mixture(winner, judge, factor, target), judge, factor, target)
+                    for enter in (with_mixture, with_tilt) if may_change_kind else ():
+                        standings = enter(standings, judge, factor, target)
+                    fitted = standings.leader
+                else:
+                    standings = standings.led_by(current) if chooser.is_lenient else Standings(current)
+                if seen < ENOUGH_FOR_TESTS and may_change_kind:
+                    ties[position] = standings
         else:
             fitted = chooser.enriched(fitted)
         if fitted is not current:
@@ -97,63 +95,6 @@ def _without_stragglers(sampler: Sampler, position: int) -> np.ndarray:
         is_imputed[factor.missing_rows] |= factor.target in block.factor.parents
     typical = np.median(block.log_density[block.cases.weights > 0])
     return block.cases.weights * ~(is_imputed & (block.log_density < typical - _WILD))
-
-
-def _scaled_rivals(judge: Chooser, factor: Factor, target: Target) -> list[Law]:
-    """Return normal laws on the formula's scale, the variable's own, and the best of the others."""
-    assert isinstance(factor.law, Location)
-    scales, cases = [factor.law.scale], judge.fit(factor).cases
-    if np.ptp(cases.y) > 0:
-        scales += [Scale().standardised(target.observed), best_scale(cases, np.unique(target.observed))]
-    # Errors that are not normal may still be additive in the logarithm, as in a gamma or power law.
-    if target.observed.min() > 0 and np.isfinite(scales[-1].lower):
-        scales.append(lognormal(target).scale)
-    return [Location(scale) for scale in {(scale.lower, scale.upper): scale for scale in scales}.values()]
-
-
-def _contest(judge: Chooser, factor: Factor, target: Target, may_change_kind: bool) -> Fitted:
-    """Return the best smooth law for a number, of its present kind or, if allowed, of any."""
-    rivals = smooth_rivals(target) if may_change_kind else []
-    if isinstance(factor.law, Location):
-        rivals += _scaled_rivals(judge, factor, target)
-    return max((judge.best_with(factor, law) for law in rivals), key=lambda rival: rival.merit)
-
-
-def _or_mixture(best: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
-    law, count = best.factor.law, best.cases.weights.sum()
-    is_small = count < min(_ROWS_PER_COLUMN_FOR_MIXTURE * factor.width, _ENOUGH_FOR_MIXTURE)
-    if type(law) is not Location or law.is_plain or is_small or is_crowded(target.observed):
-        return best
-    mixture = Mixture(Scale().standardised(target.observed))
-    mixed = judge.best_with(factor, mixture)
-    is_better = mixed.merit > best.merit + _CLEAR_WIN * max(count, 500)
-    return mixed if is_better and not mixture.has_spike(mixed.cases.y, *mixed.predictors()) else best
-
-
-def _or_tilt(smooth: Fitted, judge: Chooser, factor: Factor, target: Target) -> Fitted:
-    """A tilt reaches little past the observed values, which the likelihood hardly sees. So it pays more."""
-    law, observed = smooth.factor.law, target.observed
-    is_short = not law.is_count and bool(np.abs(observed - observed.mean()).max() < 4 * observed.std())
-    if law.heaps and not (is_short or is_crowded(observed[~np.isin(observed, law.heaps)])):
-        return smooth
-    if type(law) is Location and law.has_normal_errors and not is_crowded(observed):
-        return smooth
-    tilt = judge.best_with(factor, tilted(target))
-    if law.is_count and _expected_beyond(smooth) > _TOO_MANY_UNSEEN:
-        return tilt
-    # Only with short tails is a cell charged as little as Akaike would.
-    rebate = (0.5 if is_short else -0.3) * len(tilt.factor.law.shape_names)
-    rebate -= _CLEAR_WIN * smooth.cases.weights.sum() * (is_short or law.is_count)
-    return tilt if tilt.merit_beside(smooth) + rebate > smooth.merit else smooth
-
-
-def _expected_beyond(counts: Fitted) -> float:
-    """Return how many of the rows a law for counts expects to see just above their maximum."""
-    y, weights = counts.cases.y, counts.cases.weights
-    (eta, shape), law = counts.predictors(), counts.factor.law
-    chances = sum(np.exp(law.log_density(np.full(len(y), y.max() + k), eta, shape)) for k in range(1, 9))
-    # The largest values' weights tell how much less often than others they are seen.
-    return float(chances @ weights / weights[y >= np.sort(y)[-min(10, len(y))]].mean())
 
 
 def _is_likelier(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from smmissing.joint.build import Builder
 from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.choose import Fitted
+from smmissing.joint.contest import Standings
 from smmissing.joint.laws.location import Location
 from smmissing.joint.misfit import residualised
 from smmissing.joint.parameters import Block, Tuning
@@ -20,6 +22,43 @@ from smmissing.numerics.scaling import gram
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
 _REVISIONS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A chosen chain, and a state near its posterior.
+
+    Attributes
+    ----------
+    share : float
+        The largest imputed share of a variable.
+    ties : dict
+        By position, the standings of a factor whose law the data may have left in doubt.
+    """
+
+    chain: Chain
+    state: State
+    share: float
+    ties: dict[int, Standings]
+
+    def hedged(self, count: int, rng: np.random.Generator) -> list[tuple[Chain, State]]:
+        """Return `count` starts, in the last of which the runners-up of near ties replace the leaders.
+
+        The spread between their imputations then carries the doubt about the law into the standard errors.
+        """
+        swaps: list[dict[int, Fitted]] = [{} for _ in range(count)]
+        for position, standings in self.ties.items():
+            for swap, fitted in zip(reversed(swaps), standings.runners_up(count), strict=False):
+                swap[position] = fitted
+        starts: dict[tuple[Fitted, ...], tuple[Chain, State]] = {(): (self.chain, self.state)}
+        with np.errstate(all="ignore"):
+            for swap in swaps:
+                if tuple(swap.values()) not in starts:
+                    chain, state = _revised(self.chain, self.state, swap)
+                    sampler = settled(Sampler(chain, state), rng)
+                    _adapt(sampler, rng)
+                    starts[tuple(swap.values())] = chain, sampler.state()
+        return [starts[tuple(swap.values())] for swap in swaps]
 
 
 def _imputed_share(sampler: Sampler) -> float:
@@ -47,12 +86,13 @@ def _leverage_share(child: Block, parent: Factor) -> float:
     return float(np.trace(np.linalg.pinv(whole, 1e-12, hermitian=True) @ imputed)) / len(own)
 
 
-def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State, float]:
-    """Choose what `plan` leaves open. Return the chain, a state near its posterior, and the imputed share."""
+def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
+    """Choose what `plan` leaves open."""
     builder = Builder(plan)
     chain = builder.chain()
     rows = _sample_rows(chain, rng)
     contested: set[int] = set()
+    ties: dict[int, Standings] = {}
     with np.errstate(all="ignore"):
         filled = chain.fill(builder.placeholders, rows)
         sample = chain if len(rows) == chain.nobs else chain.take(rows)
@@ -61,20 +101,19 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> tuple[Chain, State, float]:
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
         for _ in range(_REVISIONS):
             share = _adapt(sampler, rng)
-            revised = revise(builder, chain, sampler, rows, contested, rng)
+            revised = revise(builder, chain, sampler, rows, contested, ties, rng)
             if not revised:
                 break
-            state = sampler.state()
-            for position, fitted in revised.items():
-                chain = chain.with_factor(position, fitted.factor)
-                state.params[position], state.tunings[position] = fitted.params, Tuning()
-            sampler = _resume(chain if len(rows) == chain.nobs else chain.take(rows), state, revised, rng)
+            chain, state = _revised(chain, sampler.state(), revised)
+            sampler = settled(Sampler(chain if len(rows) == chain.nobs else chain.take(rows), state), rng)
         else:
             share = _adapt(sampler, rng)
         state = sampler.state()
     if len(rows) < chain.nobs:
         state = replace(state, cells=builder.placeholders, effects={}, is_settled=False)
-    return chain, state, share
+    # A leader that later tests enriched has left its rivals behind.
+    ties = {k: tie for k, tie in ties.items() if tie.leader.factor is chain.factors[k] and state.is_settled}
+    return Choice(chain, state, share, ties)
 
 
 def _sample_rows(chain: Chain, rng: np.random.Generator) -> np.ndarray:
@@ -117,10 +156,13 @@ def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
     return sampler
 
 
-def _resume(chain: Chain, state: State, revised: dict[int, Fitted], rng: np.random.Generator) -> Sampler:
-    """Redraw the variables whose law changed, since their old values may be impossible under it."""
-    for position in revised:
-        factor, law = chain.factors[position], chain.factors[position].law
+def _revised(chain: Chain, state: State, revised: dict[int, Fitted]) -> tuple[Chain, State]:
+    """Put in the `revised` factors, and move any imputed value that a new law rules out."""
+    state = deepcopy(state)
+    for position, fitted in revised.items():
+        factor, law = fitted.factor, fitted.factor.law
+        chain = chain.with_factor(position, factor)
+        state.params[position], state.tunings[position] = fitted.params, Tuning()
         if factor.target in state.cells and isinstance(law, Location):
             cells = state.cells[factor.target]
             state.cells[factor.target] = np.where(
@@ -132,7 +174,7 @@ def _resume(chain: Chain, state: State, revised: dict[int, Fitted], rng: np.rand
             state.cells[factor.target] = np.maximum(state.cells[factor.target], np.nanmin(factor.observed))
         if position in state.effects and not isinstance(law, Location):
             del state.effects[position]
-    return settled(Sampler(chain, state), rng)
+    return chain, state
 
 
 def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:

@@ -95,7 +95,7 @@ def bootstrap(
     replicate: Replicate
     if isinstance(analysis, Analysis) and is_imputed and hasattr(analysis.analyse, "take"):
         units = Units(len(analysis.plan.source), data.groups if analysis.layout.unit is None else None)
-        departure = Departure.read(options.get("delta"), analysis.plan, analysis.layout)
+        departure = analysis.read(options.get("delta"))
         replicate = partial(_impute_resample, analysis, departure)
     else:
         units = Units(data.nobs, data.groups)
@@ -177,12 +177,13 @@ def _impute_resample(
     """Impute a resample under the laws chosen for the whole data, starting from one of its imputations."""
     run = analysis.run
     assert run is not None
-    chain = replace(run.chain.take(rows), groups=None if run.chain.groups is None else groups)
-    start = run.draws[rng.integers(len(run.draws))].state
-    filled = run.chain.fill(start.cells, rows)
+    origin = int(rng.integers(len(run.draws)))
+    source, start = run.chain_of(origin), run.draws[origin].state
+    chain = replace(source.take(rows), groups=None if source.groups is None else groups)
+    filled = source.fill(start.cells, rows)
     cells = {f.target: filled[f.target][f.missing_rows] for f in chain.factors if f.target in filled}
     state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
-    draws = advance(chain, run.spacing, run.spacing, IMPUTATIONS_EACH, None, state, rng)[1]
+    draws = advance(run.spacing, run.spacing, IMPUTATIONS_EACH, None, (chain, state), rng)[1]
     whole: Any = analysis.analyse
     analyse, departure = whole.take(rows, groups), departure.take(rows)
     seed = int(rng.integers(2**53))

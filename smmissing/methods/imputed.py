@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,14 @@ import numpy as np
 from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
 from smmissing.errors import SmmissingError
-from smmissing.joint.impute import FEWEST_IMPUTATIONS, MOST_AUTOMATIC, Analyse, Run, draw_imputations
+from smmissing.joint.impute import (
+    FEWEST_IMPUTATIONS,
+    MONTE_CARLO_TARGET,
+    MOST_AUTOMATIC,
+    Analyse,
+    Run,
+    draw_imputations,
+)
 from smmissing.joint.plan import Plan
 from smmissing.methods.delta import Delta, Departure
 from smmissing.methods.layout import Layout
@@ -24,8 +32,6 @@ from smmissing.results.imputed import ImputedResults
 from smmissing.results.pooled import require_several
 from smmissing.results.records import Description
 
-#: The default m makes each standard error's Monte Carlo error about this share of it, or less.
-MONTE_CARLO_TARGET = 0.05
 ASSUMPTION = "Values are missing at random given the variables in the models, and the imputation models hold."
 
 
@@ -100,7 +106,7 @@ class Analysis:
         """Return the completed targets of one imputation."""
         if self.run is None:
             return {}
-        return departure.apply(self.run.chain, self.run.draws[number], self.seed, number)
+        return departure.apply(self.run.chain_of(number), self.run.draws[number], self.seed, number)
 
     def _cells(self, departure: Departure, number: int) -> Cells:
         return self.layout.cells(self.plan, self.values(departure, number), number)
@@ -129,9 +135,11 @@ class Analysis:
         _require_fitted(analyses, f" after shifting {departure.text}")
         return analyses
 
-    def pool(self, delta: Delta | Departure, n_jobs: int | None = None) -> ImputedResults:
-        """Return the pooled result under `delta`."""
-        departure = delta if isinstance(delta, Departure) else Departure.read(delta, self.plan, self.layout)
+    def read(self, delta: Delta, subgroups: dict[str, np.ndarray] | None = None) -> Departure:
+        return Departure.read(delta, self.plan, self.layout, subgroups)
+
+    def pool(self, departure: Departure, n_jobs: int | None = None) -> ImputedResults:
+        """Return the pooled result under `departure`."""
         analyses = self._analyses(departure, n_jobs)
         description = self._describe(departure, analyses)
         provenance = Provenance(
@@ -168,12 +176,18 @@ class Analysis:
         if self.run is None:
             note = "Nothing needed imputing, so this is the ordinary fit."
             return replace(given, assumption=None, notes=[*given.notes, note])
-        helpers, chain = dict(given.helpers), self.run.chain
-        for factor in chain.factors:
+        helpers, chain = dict(given.helpers), self.run.chains[0]
+        for position, factor in enumerate(chain.factors):
             clusters = "; random intercepts" * (chain.groups is not None)
             helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
                 "; one value per cluster" if factor.per_cluster else clusters
             )
+            others = [own.factors[position] for own in self.run.chains if own.factors[position] is not factor]
+            if others:
+                helpers[f"Near tie for {factor.target}"] = "; ".join(
+                    f"{text}, in {count} of the {len(self.run.chains)} chains"
+                    for text, count in Counter(other.describe() for other in others).items()
+                )
         assumption, notes = given.assumption or ASSUMPTION, [*given.notes, *self.run.notes]
         if departure.text:
             helpers["Shift of the imputed values"] = departure.text
@@ -211,7 +225,6 @@ def pool_imputations(
     rng: Any = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-    draw: Callable[..., Run] = draw_imputations,
     results: Callable[..., ImputedResults] = ImputedResults,
     **arguments: Any,
 ) -> Any:
@@ -226,8 +239,6 @@ def pool_imputations(
         The complete-data degrees of freedom, or a function of the analyses that gives them.
     description : Description
         The imputation models, the seed, and the sampler's notes are added to it.
-    draw : callable
-        Stands in for `draw_imputations`, for a model that finishes each draw in a way of its own.
     results, **arguments
         The result's class, and further keywords for it: ``model``, ``terms``, ``predictor``.
 
@@ -236,12 +247,11 @@ def pool_imputations(
     The number of imputations is set before any shift, so that every shift uses the same ones.
     """
     check_m(m)
-    if delta:
-        Departure.read(delta, plan, layout)
+    departure = Departure.read(delta, plan, layout)
     seeds, seed = resolve_seed(rng)
     if any(plan.is_incomplete(node.name) for node in plan.nodes):
         work = partial(attempt, analyse)
-        run = draw(
+        run = draw_imputations(
             plan, seeds, m=m, analyse=work, needed=imputations_needed, n_jobs=n_jobs, progress=progress
         )
         unshifted = [each.analysis for each in run.draws]
@@ -249,4 +259,4 @@ def pool_imputations(
     else:
         run, unshifted = None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
     parts = names, df, description, results, arguments
-    return Analysis(plan, layout, analyse, run, unshifted, seed, m is None, *parts).pool(delta, n_jobs)
+    return Analysis(plan, layout, analyse, run, unshifted, seed, m is None, *parts).pool(departure, n_jobs)

@@ -14,8 +14,13 @@ from smmissing.data.columns import Variable
 from smmissing.data.design import MOST_CELLS, MOST_COLUMNS
 from smmissing.data.source import Source
 from smmissing.errors import ConvergenceWarning, DataWarning, IdentificationError, SizeLimitError
-from smmissing.joint.impute import CHAINS, FEWEST_IMPUTATIONS, MOST_IMPUTATIONS, spacing_needed
-from smmissing.methods.imputed import MONTE_CARLO_TARGET
+from smmissing.joint.impute import (
+    CHAINS,
+    FEWEST_IMPUTATIONS,
+    MOST_IMPUTATIONS,
+    imputations_for,
+    spacing_needed,
+)
 from smmissing.numerics.matching import ChainedEquations, Column, random_donors
 from smmissing.numerics.scaling import whiten
 from smmissing.parallel import map_seeded, resolve_seed
@@ -57,8 +62,7 @@ def impute_pmm(
     names, columns = [variable.name for variable in variables], as_columns(variables)
     incomplete = [k for k, column in enumerate(columns) if len(column.missing)]
     share = max(len(columns[k].missing) for k in incomplete) / len(source)
-    # A standard error's Monte Carlo error is about the missing share of information over sqrt(2 (m - 1)).
-    m = m or max(FEWEST_IMPUTATIONS, int(np.ceil(1 + (share / MONTE_CARLO_TARGET) ** 2 / 2)))
+    m = m or imputations_for(share)
     seeds, seed = resolve_seed(rng)
     tied, notes = _inspect(source, names, columns, np.random.default_rng(seeds.spawn(1)[0]))
 

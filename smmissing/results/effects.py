@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -185,13 +185,12 @@ class PooledEffectResults(EffectResults, ImputedResults):
     def _values(self) -> Values:
         return self.analysis.values(self.departure, 0)
 
-    def shifted(self, delta: Mapping[str, Any] | None, *, n_jobs: int | None = None) -> ImputedResults:
-        """Pool the same imputations under a shift, as ``fit(method="mi", delta=...)`` does."""
-        if delta and self._estimator.response_model is not None:
+    def _under(self, departure: Any, n_jobs: int | None) -> ImputedResults:
+        if departure.text and self._estimator.response_model is not None:
             raise TypeError(
                 "With response=, outcomes are weighted for and cannot be shifted. Use method='mi'."
             )
-        return super().shifted(delta, n_jobs=n_jobs)
+        return super()._under(departure, n_jobs)
 
     def summary(self, alpha: float = 0.05, *, exponentiate: bool = False) -> Any:
         """As for one data set, with the notes of the first imputation that needed a repair."""

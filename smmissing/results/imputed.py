@@ -51,4 +51,7 @@ class ImputedResults(PooledResults):
         """
         if self.refit_with_empty_rows is not None and not departs(delta):
             return self
-        return self.shiftable.analysis.pool(delta, n_jobs=n_jobs)
+        return self._under(self.shiftable.analysis.read(delta), n_jobs)
+
+    def _under(self, departure: Any, n_jobs: int | None) -> ImputedResults:
+        return self.shiftable.analysis.pool(departure, n_jobs)

@@ -108,8 +108,8 @@ class Refits:
         point = tuple(map(float, point))
         if point not in self.parts:
             if isinstance(self.baseline, ImputedResults):
-                departure: Any = self._departure(self._delta(point))
-                result = self.baseline.shifted(departure, n_jobs=self._options.get("n_jobs"))
+                departure = self._departure(self._delta(point))
+                result = self.baseline._under(departure, self._options.get("n_jobs"))
             elif self._method == "ml" and self._options.get("cov_type") != "bootstrap":
                 nearest = min(self._results, key=lambda other: np.abs(np.subtract(other, point)).sum())
                 result = self._results[point] = self._results[nearest].refit(fixed=self._fixed(point))
@@ -142,8 +142,7 @@ class Refits:
         return delta
 
     def _departure(self, delta: Delta) -> Departure:
-        analysis = self.baseline.analysis
-        return Departure.read(delta, analysis.plan, analysis.layout, self._subgroups)
+        return self.baseline.analysis.read(delta, self._subgroups)
 
     def _prepare_selection(self) -> None:
         """Give each variable a selection model: by default, itself and the formula's complete variables."""
