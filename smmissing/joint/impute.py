@@ -16,6 +16,7 @@ from smmissing.joint.chain import Chain
 from smmissing.joint.outcomes import draw_outcome
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampler import Sampler, State
+from smmissing.joint.stretch import stretches
 from smmissing.joint.warmup import settled, warm_up
 from smmissing.parallel import map_seeded
 
@@ -162,11 +163,12 @@ def advance(
         sampler = Sampler(chain, state)
         if not state.is_settled:
             settled(sampler, rng)
+        moves = stretches(sampler)
         for _ in range(burn_in):
-            sampler.sweep(rng, adapt=True)
+            sampler.sweep(rng, adapt=True, also=moves)
         for _ in range(count):
             for _ in range(spacing):
-                sampler.sweep(rng)
+                sampler.sweep(rng, also=moves)
                 trace.append(_monitor(sampler))
             draws.append(_complete(sampler, analyse, draws[-1].analysis if draws else None, rng))
     return sampler.state(), draws, np.array(trace)

@@ -13,6 +13,7 @@ from smmissing.joint.parameters import Block, inverse_root
 from smmissing.joint.priors import Stated
 from smmissing.joint.sampler import Sampler, State
 from smmissing.joint.slices import SlicedBlock
+from smmissing.joint.stretch import stretches
 from smmissing.joint.warmup import settled
 from smmissing.numerics.mixing import MIN_ESS, Mixing, diagnose
 from smmissing.parallel import map_seeded
@@ -61,11 +62,18 @@ class _Sweeper:
         self.sampler = sampler
         self.sliced = {k: SlicedBlock(sampler.blocks[k], own, directions.get(k)) for k, own in others.items()}
         self._steps = [self.sliced.get(k, block) for k, block in enumerate(sampler.blocks)]
+        self._find_stretches()
 
     def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
         for step in self._steps:
             step.draw(rng, adapt)
         self.sampler.update_cells(rng, adapt)
+        for move in self._stretches:
+            move(rng)
+
+    def _find_stretches(self) -> None:
+        # A stretch moves coefficients, and knows only their normal priors.
+        self._stretches = [] if self.sliced else stretches(self.sampler)
 
     def warm_up(self, rng: np.random.Generator) -> None:
         """Tune each block to the average curvature along the chain's path, which suits skewed posteriors."""
@@ -82,6 +90,7 @@ class _Sweeper:
                 block.tuning.root = inverse_root(np.mean(curvatures[k], axis=0))
             for sliced in self.sliced.values():
                 sliced.tune()
+            self._find_stretches()
         for _ in range(_WARM_UP // _RETUNINGS):
             self.sweep(rng, adapt=True)
 

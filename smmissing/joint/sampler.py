@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -104,13 +105,20 @@ class Sampler:
         for updater in self.updaters.values():
             updater.update(rng, adapt)
 
-    def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
-        """Update everything once. With `adapt`, proposals are tuned too, which only warm-up may do."""
+    def sweep(
+        self, rng: np.random.Generator, adapt: bool = False, also: Sequence[Callable[..., None]] = ()
+    ) -> None:
+        """Update everything once, and make the moves in `also`.
+
+        With `adapt`, proposals are tuned too, which only warm-up may do.
+        """
         for position, block in enumerate(self.blocks):
             if position in self.intercepts:
                 self.intercepts[position].draw(rng)
             block.draw(rng, adapt)
         self.update_cells(rng, adapt)
+        for move in also:
+            move(rng)
 
     def settle(self, rng: np.random.Generator) -> None:
         """Move every factor to its posterior for the current completed data, and tune its proposals."""

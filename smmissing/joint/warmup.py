@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from smmissing.joint.build import Builder
-from smmissing.joint.chain import Chain, Factor
+from smmissing.joint.chain import Chain
 from smmissing.joint.choose import Fitted
 from smmissing.joint.contest import Standings
 from smmissing.joint.laws.location import Location
-from smmissing.joint.misfit import residualised
-from smmissing.joint.parameters import Block, Tuning
+from smmissing.joint.parameters import Tuning
 from smmissing.joint.plan import Plan
 from smmissing.joint.revise import revise
 from smmissing.joint.sampler import Sampler, State
-from smmissing.numerics.scaling import gram
+from smmissing.joint.stretch import leverage_share, stretches
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
@@ -72,18 +71,8 @@ def _imputed_share(sampler: Sampler) -> float:
             counted = np.ones(chain.nobs, dtype=bool) if factor.per_cluster else chain.counted(position)
             shares.append(counted[rows].sum() / chain.nobs)
             last = sampler.blocks[chain.children[position][-1]]
-            shares.append(_leverage_share(last, factor) if factor.law.support is None else 0.0)
+            shares.append(leverage_share(last, factor.target, rows) if factor.law.support is None else 0.0)
     return float(min(max(shares), 0.99))
-
-
-def _leverage_share(child: Block, parent: Factor) -> float:
-    """Return the imputed rows' share of the leverage of the terms that read `parent`, whatever its origin."""
-    _, columns, weights, _ = child.cases
-    read = child.factor.columns.part(parent.target).positions
-    is_read = np.isin(np.arange(len(columns)), read)
-    own = residualised(columns[is_read], columns[~is_read], weights)
-    whole, imputed = (gram(own.T[rows], weights[rows]) for rows in (slice(None), parent.missing_rows))
-    return float(np.trace(np.linalg.pinv(whole, 1e-12, hermitian=True) @ imputed)) / len(own)
 
 
 def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
@@ -181,7 +170,8 @@ def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:
     """Sweep for as long as the imputed share calls for, and return that share."""
     share, done = _imputed_share(sampler), 0
     while (share or sampler.chain.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
+        moves = stretches(sampler)
         for _ in range(needed - done):
-            sampler.sweep(rng, adapt=True)
+            sampler.sweep(rng, adapt=True, also=moves)
         share, done = _imputed_share(sampler), needed
     return share

@@ -167,6 +167,19 @@ SEEN = {
     "skew normal, square": Shape(
         SQUARE, (0, 0.4, 0.3, 0.5), lambda r, z: 0.5 * z + 1.2 * np.abs(noise(r, z)) + 0.5 * noise(r, z) - 1
     ),
+    "drinks a week, linear": Shape(
+        LINEAR,
+        (0, 0.15, 0.5),
+        lambda r, z: (
+            coin(r, expit(0.7 + 0.5 * z), z) * (1 + r.poisson(np.exp(1.5 + 0.2 * z + 0.6 * noise(r, z))))
+        ),
+    ),
+    "rayleigh, square": Shape(SQUARE, (0, -0.3, 0.3, 0.5), lambda r, z: r.rayleigh(np.exp(0.2 * z))),
+    "blood pressure, product": Shape(
+        PRODUCT,
+        (0, 0.6, 0.5, 0.3),
+        lambda r, z: np.round(45 + np.exp(3 + 0.15 * z + 0.35 * noise(r, z))) / 10 - 6.5,
+    ),
 }
 
 #: Shapes that were first run after the defaults were set.
@@ -179,13 +192,6 @@ HELD_OUT = {
         PRODUCT, (0, 0.5, 0.5, 0.3), lambda r, z: np.digitize(0.7 * z + noise(r, z), [-0.3, 0.4, 0.9, 1.8])
     ),
     "geometric, square": Shape(SQUARE, (0, 0.5, -0.02, 0.5), lambda r, z: r.geometric(expit(-0.8 - 0.4 * z))),
-    "drinks a week, linear": Shape(
-        LINEAR,
-        (0, 0.15, 0.5),
-        lambda r, z: (
-            coin(r, expit(0.7 + 0.5 * z), z) * (1 + r.poisson(np.exp(1.5 + 0.2 * z + 0.6 * noise(r, z))))
-        ),
-    ),
     "seven-point scale, square": Shape(
         SQUARE,
         (0, -0.5, 0.1, 0.5),
@@ -196,12 +202,6 @@ HELD_OUT = {
         (0, 0.5, 0.3, -0.05, 0.5),
         lambda r, z: (np.round(16 + np.exp(2.3 + 0.12 * z + 0.35 * noise(r, z)), 1) - 26) / 5,
     ),
-    "rayleigh, square": Shape(SQUARE, (0, -0.3, 0.3, 0.5), lambda r, z: r.rayleigh(np.exp(0.2 * z))),
-    "blood pressure, product": Shape(
-        PRODUCT,
-        (0, 0.6, 0.5, 0.3),
-        lambda r, z: np.round(45 + np.exp(3 + 0.15 * z + 0.35 * noise(r, z))) / 10 - 6.5,
-    ),
     "below detection, log": Shape(
         "y ~ np.log(x) + z",
         (0, 0.8, 0.5),
@@ -211,6 +211,28 @@ HELD_OUT = {
         SQUARE,
         (0, 0.4, 0.25, 0.5),
         lambda r, z: (np.floor(18 + 72 * r.beta(1.4 * np.exp(0.2 * z), 2.2)) - 45) / 16,
+    ),
+    "gumbel, product": Shape(PRODUCT, (0, 0.6, 0.5, 0.4), lambda r, z: 0.4 * z + r.gumbel(0, 0.8, len(z))),
+    "log-logistic, log": Shape(
+        "y ~ np.log(x) * z", (0, 1, 0.5, 0.4), lambda r, z: np.exp(0.3 * z + r.logistic(0, 0.35, len(z)))
+    ),
+    "years of schooling, product": Shape(
+        PRODUCT,
+        (0, 0.25, 0.5, 0.1),
+        lambda r, z: (
+            np.array([8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20])[
+                np.digitize(0.6 * z + 0.8 * noise(r, z), [-1.8, -1.5, -1.2, -1, 0.1, 0.3, 0.6, 0.7, 1.4, 2])
+            ]
+            - 12
+        ),
+    ),
+    "hours of work, square": Shape(
+        SQUARE,
+        (0, 0.8, -0.1, 0.5),
+        lambda r, z: (
+            coin(r, expit(1 + 0.6 * z), z)
+            * np.where(coin(r, 0.35, z), 4, np.round(r.gamma(6, 0.6 * np.exp(0.1 * z)), 1))
+        ),
     ),
 }
 
