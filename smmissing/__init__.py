@@ -16,7 +16,7 @@ from smmissing.errors import (
     SmmissingWarning,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported when it is first used, so that a fit loads only what it needs.
 _HOMES = {
