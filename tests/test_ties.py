@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from validation.cells import DESIGNS
 from validation.shapes import SHAPES
+from validation.study import draw_sample
 
 import smmissing as smm
 from smmissing.joint.contest import Standings
@@ -70,3 +72,14 @@ def test_tied_imputations_are_possible_and_can_be_shifted_and_bootstrapped(tied)
 )
 def test_large_samples_and_scores_keep_one_law(name, rows):
     assert "Near tie for x" not in model_of(name, rows, 0).fit(rng=0, m=4).description.helpers
+
+
+def test_rivals_with_other_terms_may_impute_a_variable_that_nothing_reads():
+    data = draw_sample("equations", 200, 111)
+    result = DESIGNS["equations"].model(data.observed).fit("mi", rng=111)
+    helpers = result.description.helpers
+    assert helpers["Model for y"].split("given")[1] not in helpers["Near tie for y"].split("given")[1].split(
+        ","
+    )
+    assert result.params["mean"] == pytest.approx(data.full.y.mean(), abs=2 * result.bse["mean"])
+    assert result.imputations.rhat.max() < 1.4

@@ -60,6 +60,7 @@ class Run:
     chains : list of Chain
         The first has the best law for every variable. Later ones may have runners-up.
     traces : ndarray of shape (chains, sweeps, len(trace_names))
+        Of the chains with the best laws, since a difference between laws is no fault of mixing.
     spacing : int
         Sweeps from one imputation to the next.
     """
@@ -102,7 +103,7 @@ def draw_imputations(
     spacing = int(min(max(np.ceil(1.4 / (1 - share)), 3 * (plan.groups is not None)), 30))
     target, first_spacing = m or min(imputations_for(share), _MOST_AT_FIRST), spacing
     draws: list[Draw] = []
-    traces: list[np.ndarray] = []
+    traces: list[list[np.ndarray]] = []
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(chain)])
     while len(draws) < target:
@@ -113,8 +114,8 @@ def draw_imputations(
         outputs = map_seeded(work, starts, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
         starts = [(own, output[0]) for own, output in zip(chains, outputs, strict=True)]
         draws += [draw for batch in zip(*(output[1] for output in outputs), strict=True) for draw in batch]
-        traces.append(np.array([output[2] for output in outputs]))
-        wanted = spacing_needed(_comparable(np.concatenate(traces, axis=1)[..., is_checked], chains), spacing)
+        traces.append([output[2] for output in outputs])
+        wanted = spacing_needed(_comparable(traces, chains)[..., is_checked], spacing)
         if wanted > spacing and spacing < _MOST_SPACING:
             spacing, draws, traces = min(wanted, _MOST_SPACING), [], []
         elif m is None and needed is not None:
@@ -130,7 +131,7 @@ def draw_imputations(
             "about some missing values, and the standard errors may be too small. Use simpler models."
         )
         warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
-    return Run(chains, draws[:m], np.concatenate(traces, axis=1), _trace_names(chain), spacing, notes)
+    return Run(chains, draws[:m], _traces_of(chain, traces, chains), _trace_names(chain), spacing, notes)
 
 
 def imputations_for(share: float) -> int:
@@ -138,13 +139,23 @@ def imputations_for(share: float) -> int:
     return max(FEWEST_IMPUTATIONS, int(np.ceil(1 + (share / MONTE_CARLO_TARGET) ** 2 / 2)))
 
 
-def _comparable(traces: np.ndarray, chains: list[Chain]) -> np.ndarray:
-    """Return the traces of the chains that share their laws with another, moved to one level.
+def _traces_of(chain: Chain, batches: list[list[np.ndarray]], chains: list[Chain]) -> np.ndarray:
+    """Return the whole traces of those `chains` that have the laws of `chain`."""
+    return np.array(
+        [np.concatenate([batch[k] for batch in batches]) for k, own in enumerate(chains) if own is chain]
+    )
+
+
+def _comparable(batches: list[list[np.ndarray]], chains: list[Chain]) -> np.ndarray:
+    """Return the traces of the chains that share their laws with another, moved to the leader's level.
 
     Other laws have other means, which is no fault of mixing. A lone chain has nothing to be compared with.
     """
-    sets = [[k for k, other in enumerate(chains) if other is chain] for chain in dict.fromkeys(chains)]
-    alike = [traces[members] for members in sets if len(members) > 1]
+    alike = [
+        _traces_of(chain, batches, chains)
+        for chain in dict.fromkeys(chains)
+        if chains.count(chain) > 1 and _trace_names(chain) == _trace_names(chains[0])
+    ]
     return np.concatenate([own - own.mean(axis=(0, 1)) for own in alike]) + alike[0].mean(axis=(0, 1))
 
 
