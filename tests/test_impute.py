@@ -257,7 +257,7 @@ def test_failed_analyses_are_counted():
             raise SeparationError("Separation by 'x'.")
         return np.zeros(1), np.ones((1, 1))
 
-    with pytest.raises(IdentificationError, match=r"2 of the \d+ completed data sets.*Separation by 'x'"):
+    with pytest.raises(IdentificationError, match=r"2 of the 28 completed data sets.*Separation by 'x'"):
         pool_imputations(
             planned.plan, analyse, ["a"], 9, describe(problem, "mi"), layout=Layout(problem.source), rng=0
         )

@@ -78,8 +78,7 @@ def test_rivals_with_other_terms_may_impute_a_variable_that_nothing_reads():
     data = draw_sample("equations", 200, 111)
     result = DESIGNS["equations"].model(data.observed).fit("mi", rng=111)
     helpers = result.description.helpers
-    assert helpers["Model for y"].split("given")[1] not in helpers["Near tie for y"].split("given")[1].split(
-        ","
-    )
+    terms, rivals = (helpers[f"{line} for y"].split("given")[1] for line in ("Model", "Near tie"))
+    assert terms not in rivals.split(",")
     assert result.params["mean"] == pytest.approx(data.full.y.mean(), abs=2 * result.bse["mean"])
     assert result.imputations.rhat.max() < 1.4

@@ -67,9 +67,7 @@ class _Sweeper:
     def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
         for step in self._steps:
             step.draw(rng, adapt)
-        self.sampler.update_cells(rng, adapt)
-        for move in self._stretches:
-            move(rng)
+        self.sampler.update_cells(rng, adapt, self._stretches)
 
     def _find_stretches(self) -> None:
         # A stretch moves coefficients, and knows only their normal priors.

@@ -16,6 +16,8 @@ from smmissing.joint.outcomes import draw_covariate
 from smmissing.joint.parameters import Block, Tuning
 from smmissing.joint.regression import Cases
 
+Moves = Sequence[Callable[[np.random.Generator], None]]
+
 
 @dataclass
 class State:
@@ -101,24 +103,20 @@ class Sampler:
             if f.target in self.values
         }
 
-    def update_cells(self, rng: np.random.Generator, adapt: bool = False) -> None:
+    def update_cells(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
+        """Update each variable's missing values, and then make the joint moves in `also`."""
         for updater in self.updaters.values():
             updater.update(rng, adapt)
+        for move in also:
+            move(rng)
 
-    def sweep(
-        self, rng: np.random.Generator, adapt: bool = False, also: Sequence[Callable[..., None]] = ()
-    ) -> None:
-        """Update everything once, and make the moves in `also`.
-
-        With `adapt`, proposals are tuned too, which only warm-up may do.
-        """
+    def sweep(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
+        """Update everything once. With `adapt`, proposals are tuned too, which only warm-up may do."""
         for position, block in enumerate(self.blocks):
             if position in self.intercepts:
                 self.intercepts[position].draw(rng)
             block.draw(rng, adapt)
-        self.update_cells(rng, adapt)
-        for move in also:
-            move(rng)
+        self.update_cells(rng, adapt, also)
 
     def settle(self, rng: np.random.Generator) -> None:
         """Move every factor to its posterior for the current completed data, and tune its proposals."""

@@ -95,8 +95,7 @@ def bootstrap(
     replicate: Replicate
     if isinstance(analysis, Analysis) and is_imputed and hasattr(analysis.analyse, "take"):
         units = Units(len(analysis.plan.source), data.groups if analysis.layout.unit is None else None)
-        departure = analysis.read(options.get("delta"))
-        replicate = partial(_impute_resample, analysis, departure)
+        replicate = partial(_impute_resample, analysis, result.departure)
     else:
         units = Units(data.nobs, data.groups)
         cheapest = {"m": IMPUTATIONS_EACH, "progress": False}
