@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from validation.cells import CELLS
-from validation.study import RESULTS, run_cell
+
+from tests.validation.cells import CELLS
+from tests.validation.study import RESULTS, run_cell
 
 SLICE = {
     "poisson/200/dr": 150,

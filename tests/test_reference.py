@@ -21,7 +21,11 @@ CASES = [
 
 def fit(case):
     name = case["data"]
-    data = smm.datasets.load(name) if name in smm.datasets.CREDITS else pd.read_csv(HERE / f"data/{name}.csv")
+    data = (
+        smm.datasets.load(name)
+        if name in smm.datasets.CREDITS
+        else pd.read_csv(HERE / f"datasets/{name}.csv")
+    )
     modules = {"np": np, "pd": pd, "sm": sm, "smf": smf, "smm": smm}
     prepared = eval(case.get("prepare", "data"), {**modules, "data": data})
     return eval(case["call"], {**modules, "data": prepared})

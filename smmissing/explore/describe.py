@@ -13,8 +13,8 @@ from smmissing.data.design import parse_formula
 from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.errors import DataError
-from smmissing.explore.describe_columns import Column, compare_rows, read, suggest_auxiliaries
-from smmissing.explore.describe_visits import Visits, read_labels
+from smmissing.explore.describe_columns import DescribedColumn, compare_rows, read, suggest_auxiliaries
+from smmissing.explore.describe_visits import VisitGrid, read_labels
 
 if TYPE_CHECKING:
     from smmissing.results.summary import Summary
@@ -41,7 +41,9 @@ class Missingness:
         Why some columns' values could not be used.
     """
 
-    def __init__(self, columns: Sequence[Column], others: Sequence[Column], visits: Visits | None) -> None:
+    def __init__(
+        self, columns: Sequence[DescribedColumn], others: Sequence[DescribedColumn], visits: VisitGrid | None
+    ) -> None:
         self._columns, self._others, self._visits = list(columns), list(others), visits
         self._repeated = [] if visits is None else [column.name for column in visits.repeated(columns)]
         self._mask = np.array([column.missing for column in columns])
@@ -138,7 +140,9 @@ class Missingness:
         """The percent missing of each variable at each level of ``by``."""
         return pd.DataFrame({label: part.variables["percent"] for label, part in self.by_group.items()})
 
-    def _over_visits(self, table: Callable[[Visits, list[Column]], pd.DataFrame], axis: Any) -> pd.DataFrame:
+    def _over_visits(
+        self, table: Callable[[VisitGrid, list[DescribedColumn]], pd.DataFrame], axis: Any
+    ) -> pd.DataFrame:
         parts = {}
         for label, part in (self.by_group or {None: self}).items():
             assert part._visits is not None
@@ -151,14 +155,14 @@ class Missingness:
     @cached_property
     def visits(self) -> pd.DataFrame | None:
         """The percent missing at each visit of each repeated variable (and group); needs ``time``."""
-        return None if self._visits is None else self._over_visits(Visits.percent_missing, 1)
+        return None if self._visits is None else self._over_visits(VisitGrid.percent_missing, 1)
 
     @cached_property
     def follow_up(self) -> pd.DataFrame | None:
         """Subjects who are complete, dropped out, have gaps or were never seen; needs ``groups``."""
         if self._visits is None or self._visits.subject is None:
             return None
-        return self._over_visits(Visits.follow_up, 0)
+        return self._over_visits(VisitGrid.follow_up, 0)
 
     def plot_patterns(self, ax: Any = None, *, most: int = 25) -> Any:
         """Draw the `most` commonest patterns, with one more column for the rest, and return the figure."""
@@ -219,7 +223,7 @@ def _names(source: Source, columns: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(str(source.label(name)) for name in names))
 
 
-def _split(found: Missingness, source: Source, by: str, visits: Visits | None, empty: np.ndarray) -> None:
+def _split(found: Missingness, source: Source, by: str, visits: VisitGrid | None, empty: np.ndarray) -> None:
     codes, labels = read_labels(source, by, "by")
     if visits is not None and visits.subject is not None:
         changing = pd.Series(codes).groupby(visits.subject).transform("nunique").to_numpy() > 1
@@ -281,7 +285,7 @@ def describe(
     chosen = [read(source, name) for name in names]
     others = [read(source, name) for name in free if name not in names]
     empty = np.logical_and.reduce([column.missing for column in chosen])
-    visits = None if time is None else Visits.read(source, time, groups, empty)
+    visits = None if time is None else VisitGrid.read(source, time, groups, empty)
     found = Missingness(chosen, [column for column in others if column.variable is not None], visits)
     if by is not None:
         _split(found, source, by, visits, empty & source.frame.isna().all(axis=1).to_numpy())

@@ -17,7 +17,7 @@ _CHUNK = 20_000
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class DescribedColumn:
     """Where a column is missing. `variable` is None for dates, identifiers, free text and damaged numbers."""
 
     name: str
@@ -25,7 +25,7 @@ class Column:
     variable: Variable | None = None
     remark: str | None = None
 
-    def take(self, rows: np.ndarray) -> Column:
+    def take(self, rows: np.ndarray) -> DescribedColumn:
         return replace(self, missing=self.missing[rows], variable=self.variable and self.variable.take(rows))
 
     def features(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -56,18 +56,18 @@ def _is_free_text(name: str, raw: pd.Series) -> bool:
     return not sample.misread and len(sample.levels or ()) > _CHUNK / 10
 
 
-def read(source: Source, name: str) -> Column:
+def read(source: Source, name: str) -> DescribedColumn:
     """Read a column as models do. One that no model could use still has its missing values counted."""
     raw = source.column(name)
     try:
         if _is_free_text(name, raw):
-            return Column(name, (raw.isna() | raw.astype(str).str.strip().eq("")).to_numpy(bool))
+            return DescribedColumn(name, (raw.isna() | raw.astype(str).str.strip().eq("")).to_numpy(bool))
         variable = source.variable(name)
     except DataError as error:
         is_time = raw.dtype.kind in "mM"
-        return Column(name, raw.isna().to_numpy(), remark=None if is_time else str(error))
+        return DescribedColumn(name, raw.isna().to_numpy(), remark=None if is_time else str(error))
     usable = not (variable.misread or _is_identifier(variable))
-    return Column(name, variable.missing, variable if usable else None, variable.misread)
+    return DescribedColumn(name, variable.missing, variable if usable else None, variable.misread)
 
 
 def _moments(values: np.ndarray, binary: bool) -> tuple[float, float]:
@@ -76,7 +76,7 @@ def _moments(values: np.ndarray, binary: bool) -> tuple[float, float]:
     return float(values.mean()), float(values.var(ddof=0 if binary else 1))
 
 
-def compare_rows(columns: Sequence[Column], complete: np.ndarray) -> pd.DataFrame:
+def compare_rows(columns: Sequence[DescribedColumn], complete: np.ndarray) -> pd.DataFrame:
     """Means in complete and incomplete rows, and their difference over the root mean variance."""
     rows, labels = [], []
     for column in columns:
@@ -118,7 +118,9 @@ def _pairwise(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, n
     return both, values, response
 
 
-def suggest_auxiliaries(targets: Sequence[Column], candidates: Sequence[Column]) -> pd.DataFrame:
+def suggest_auxiliaries(
+    targets: Sequence[DescribedColumn], candidates: Sequence[DescribedColumn]
+) -> pd.DataFrame:
     """The candidates that would help to impute or weight for each incomplete target, strongest first.
 
     A candidate must be observed in half of the rows that lack the target. Its correlation with the target

@@ -10,7 +10,7 @@ import pandas as pd
 
 from smmissing.data.source import Source
 from smmissing.errors import DataError, SizeLimitError
-from smmissing.explore.describe_columns import Column
+from smmissing.explore.describe_columns import DescribedColumn
 
 MOST_GROUPS = 200
 
@@ -29,7 +29,7 @@ def read_labels(source: Source, name: str, role: str) -> tuple[np.ndarray, pd.In
 
 
 @dataclass(frozen=True, eq=False)
-class Visits:
+class VisitGrid:
     """Each row's visit and, if known, subject. Both are -1 in wholly empty rows."""
 
     labels: pd.Index
@@ -37,7 +37,7 @@ class Visits:
     subject: np.ndarray | None
 
     @classmethod
-    def read(cls, source: Source, time: str, groups: str | None, empty: np.ndarray) -> Visits:
+    def read(cls, source: Source, time: str, groups: str | None, empty: np.ndarray) -> VisitGrid:
         visit, labels = read_labels(source, time, "time")
         subject = None if groups is None else read_labels(source, groups, "groups")[0]
         for name, codes in ((time, visit), (groups, subject)):
@@ -55,7 +55,7 @@ class Visits:
                 )
         return cls(labels, visit, subject)
 
-    def take(self, rows: np.ndarray) -> Visits:
+    def take(self, rows: np.ndarray) -> VisitGrid:
         return replace(
             self, visit=self.visit[rows], subject=None if self.subject is None else self.subject[rows]
         )
@@ -68,7 +68,7 @@ class Visits:
         subjects = self.subject[self.visit >= 0]
         return len(pd.unique(subjects)) * len(self.labels) - len(subjects)
 
-    def repeated(self, columns: Sequence[Column]) -> list[Column]:
+    def repeated(self, columns: Sequence[DescribedColumn]) -> list[DescribedColumn]:
         """The columns that are measured at each visit, not once for each subject."""
         if self.subject is None:
             return list(columns)
@@ -76,13 +76,13 @@ class Visits:
         order = order[self.visit[order] >= 0]
         same = np.diff(self.subject[order]) == 0
 
-        def varies(column: Column) -> bool:
+        def varies(column: DescribedColumn) -> bool:
             values = column.missing if column.variable is None else column.variable.values
             return bool((same & (np.diff(np.nan_to_num(values[order], nan=np.pi).astype(float)) != 0)).any())
 
         return [column for column in columns if varies(column)]
 
-    def _seen(self, column: Column) -> np.ndarray:
+    def _seen(self, column: DescribedColumn) -> np.ndarray:
         """Subjects by visits: whether the column was observed. An absent row counts as missed."""
         assert self.subject is not None
         rows = self.visit >= 0
@@ -91,7 +91,7 @@ class Visits:
         seen[subject, self.visit[rows]] = ~column.missing[rows]
         return seen
 
-    def percent_missing(self, columns: Sequence[Column]) -> pd.DataFrame:
+    def percent_missing(self, columns: Sequence[DescribedColumn]) -> pd.DataFrame:
         """Visits by variables."""
         rows = self.visit >= 0
         percent = {}
@@ -103,7 +103,7 @@ class Visits:
             percent[column.name] = 100 * share.reindex(range(len(self.labels))).to_numpy()
         return pd.DataFrame(percent, index=self.labels)
 
-    def follow_up(self, columns: Sequence[Column]) -> pd.DataFrame:
+    def follow_up(self, columns: Sequence[DescribedColumn]) -> pd.DataFrame:
         """For each variable, the subjects seen at all visits, until they left, with gaps, and never."""
         counts = {}
         for column in columns:

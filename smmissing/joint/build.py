@@ -10,15 +10,15 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Design, TermCode
 from smmissing.data.expression import Expression, Values
 from smmissing.data.terms import domain
+from smmissing.distributions.base import Law
+from smmissing.distributions.catalogue import FOR_CATEGORIES, LAWS, ObservedVariable, outside_family
+from smmissing.distributions.family import law_of_family
+from smmissing.distributions.possible_values import PossibleValues
+from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.joint.chain import Chain, Factor
 from smmissing.joint.columns import Columns
-from smmissing.joint.laws.base import Law
-from smmissing.joint.laws.catalogue import FOR_CATEGORIES, LAWS, Target, outside_family
-from smmissing.joint.laws.family import law_of_family
 from smmissing.joint.plan import Node, Plan
-from smmissing.joint.possible import Possible
-from smmissing.joint.regression import Cases, Prior, Regression
+from smmissing.joint.sequential import Factor, SequentialModel
 
 MOST_PARAMETERS = 3000
 MOST_INCOMPLETE_LEVELS = 200
@@ -65,7 +65,7 @@ class Builder:
             for expression in map(self.expression, term)
         )
 
-    def _target(self, node: Node) -> Target:
+    def _target(self, node: Node) -> ObservedVariable:
         variable = self.plan.source.variable(node.name)
         observed = variable.values[~variable.missing]
         if len(observed) == 0 or np.ptp(observed) == 0:
@@ -76,7 +76,9 @@ class Builder:
             )
         boxed = any(e.is_raw and e.levels is not None and e.variables == (node.name,) for e in self._users)
         if variable.levels is None and not boxed:
-            target = Target(node.name, observed, domain=domain(node.name, self.plan.source, self._users))
+            target = ObservedVariable(
+                node.name, observed, domain=domain(node.name, self.plan.source, self._users)
+            )
             return replace(target, reach=_within_bounds(node, target)) if node.law == "auto" else target
         distinct = np.unique(observed)
         if len(distinct) > MOST_INCOMPLETE_LEVELS:
@@ -87,7 +89,7 @@ class Builder:
         labels = tuple(
             f"{v:g}" if variable.levels is None else str(variable.levels[int(v)]) for v in distinct
         )
-        return Target(node.name, observed, labels, variable.ordered)
+        return ObservedVariable(node.name, observed, labels, variable.ordered)
 
     def _placeholders(self, name: str) -> np.ndarray:
         missing, observed = self.plan.source.variable(name).missing, self.targets[name].observed
@@ -134,7 +136,7 @@ class Builder:
             "fills the gap. Correct these rows, or compute the term as a column and impute that."
         )
 
-    def chain(self) -> Chain:
+    def chain(self) -> SequentialModel:
         """Return the chain with each node's first law. Default models share the longest one's columns."""
         nodes = self.plan.nodes
         longest = max((node.terms for node in nodes if node.has_default_terms), key=len, default=None)
@@ -146,7 +148,7 @@ class Builder:
             )
             columns = shared if is_prefix and shared else self.columns(node.terms)
             factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
-        return Chain(tuple(factors), self.plan.weights, self.plan.groups, self.plan.finish)
+        return SequentialModel(tuple(factors), self.plan.weights, self.plan.groups, self.plan.finish)
 
     def columns(self, terms: tuple[TermCode, ...]) -> Columns:
         return Columns(self._design(terms), self._filled, terms)
@@ -181,8 +183,8 @@ class Builder:
         )
         matrix = columns.build(rows, {name: values[rows] for name, values in self._filled.items()}, n_terms)
         y = self._filled.get(node.name, observed)[rows]
-        cases = Cases(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
-        regression = Regression.start(law, cases, columns.has_intercept)
+        cases = Observations(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
+        regression = ConditionalModel.start(law, cases, columns.has_intercept)
         unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, ~np.isnan(observed))
         regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix, unseen))
         family = None if isinstance(node.law, str) else node.law
@@ -199,7 +201,7 @@ class Builder:
             tuple(unseen),
         )
 
-    def _possible(self, node: Node, law: Law) -> Possible:
+    def _possible(self, node: Node, law: Law) -> PossibleValues:
         given = [
             -np.inf if node.bounds[0] is None else node.bounds[0],
             np.inf if node.bounds[1] is None else node.bounds[1],
@@ -212,19 +214,19 @@ class Builder:
                 f"{self.plan.source.name_rows(outside)}. Widen the bounds, or correct these values."
             )
         if law.support is not None and isinstance(node.law, str):
-            return Possible()
+            return PossibleValues()
         target = self.targets[node.name]
         return target.reach or _within_bounds(node, target)
 
 
-def _within_bounds(node: Node, target: Target) -> Possible:
+def _within_bounds(node: Node, target: ObservedVariable) -> PossibleValues:
     """Return the values that the data, the user's bounds and the formula's terms allow."""
-    learned = Possible.learn(target.observed)
+    learned = PossibleValues.learn(target.observed)
     if len(np.unique(target.observed)) == 2:
         learned = replace(learned, lower=target.observed.min(), upper=target.observed.max())
     if node.law == "plain":
         # The user asked for the plain model, which coarse rounding or an unstated bound would change.
-        learned = Possible(
+        learned = PossibleValues(
             origin=learned.origin, step=learned.step * (learned.step < target.observed.std() / 4)
         )
     lower = learned.lower if node.bounds[0] is None else node.bounds[0]
@@ -250,7 +252,7 @@ def _unseen_levels(columns: Columns, width: int, is_observed: np.ndarray) -> dic
 
 
 def _weak_prior(
-    regression: Regression, node: Node, columns: Columns, matrix: np.ndarray, unseen: Values
+    regression: ConditionalModel, node: Node, columns: Columns, matrix: np.ndarray, unseen: Values
 ) -> Prior:
     """Shrink just enough that separation, rare levels and collinearity do no harm.
 

@@ -12,8 +12,8 @@ from smmissing.data.expression import Expression
 from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
+from smmissing.distributions.catalogue import LAWS
 from smmissing.errors import FormulaError
-from smmissing.joint.laws.catalogue import LAWS
 from smmissing.numerics.families import Family
 
 

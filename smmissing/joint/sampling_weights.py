@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import chdtrc
 
-from smmissing.data.problem import Problem
-from smmissing.joint.misfit import residualised
+from smmissing.analysis.regression import Problem
+from smmissing.joint.choice.score_tests import residualised
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.regression import fit_glm
 

@@ -14,7 +14,7 @@ from smmissing.data.counterfactual import Filled
 from smmissing.errors import ConvergenceWarning
 from smmissing.margins.population import Population, find_population
 from smmissing.margins.quantities import effects, is_binary, is_categorical, margins, read_scenarios
-from smmissing.margins.rows import Cases, Request, Spread, average
+from smmissing.margins.rows import Request, Spread, WeightedRows, average
 from smmissing.numerics.pooling import Rubin
 from smmissing.results.margins import Margins, PooledMargins, PosteriorMargins
 from smmissing.results.pooled import PooledResults
@@ -190,7 +190,7 @@ def _posterior(result: Any, request: Request, population: Population, found: Lin
     return values.reshape(result.description.statistics["Chains"], -1, len(unit))
 
 
-def _thinned(population: Population) -> Cases:
+def _thinned(population: Population) -> WeightedRows:
     """Return a systematic sample of the population, with probabilities proportional to its weights."""
     (parts,), design = population.samples(), population.design
     step, passed, chosen = population.weights.sum() / _CURVATURE_CASES, 0.0, []
@@ -202,7 +202,7 @@ def _thinned(population: Population) -> Cases:
         passed = ends[-1]
     names = dict.fromkeys(name for part in chosen for name in part.values)
     inputs = [Filled(design, part.rows, part.values).inputs for part in chosen if len(part.rows)]
-    return Cases(
+    return WeightedRows(
         np.concatenate([part.rows for part in chosen]),
         {name: np.concatenate([each[name] for each in inputs]) for name in names},
         np.concatenate([part.weights for part in chosen]),

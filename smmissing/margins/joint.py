@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.joint.batches import Batch, Placement
-from smmissing.joint.integrate import ACCURACY
-from smmissing.joint.model import JointModel
-from smmissing.joint.nodes import first_sections
-from smmissing.joint.unknowns import Unknowns
+from smmissing.joint.integration.batches import Batch, Placement
+from smmissing.joint.integration.likelihood import ACCURACY
+from smmissing.joint.integration.nodes import first_sections
+from smmissing.joint.integration.unknowns import Unknowns
+from smmissing.joint.likelihood.model import JointModel
 from smmissing.margins.rows import Request
 from smmissing.methods.joint import widened
 

@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from smmissing.analysis.regression import Predictor, Problem
 from smmissing.data.counterfactual import Filled, values_on, variable_of
 from smmissing.data.design import Design
-from smmissing.data.problem import Predictor, Problem
 from smmissing.data.source import Source
-from smmissing.data.visits import read_visits
-from smmissing.margins.rows import Cases
+from smmissing.data.visits.layout import read_visits
+from smmissing.margins.rows import WeightedRows
+from smmissing.models.details.heckman import HeckmanResults
+from smmissing.models.details.mmrm import VisitMeans
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.results import layout
-from smmissing.results.heckman import HeckmanResults
-from smmissing.results.mmrm import VisitMeans
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Population:
     offset: np.ndarray | None
     weights: np.ndarray
     groups: np.ndarray | None
-    samples: Callable[[], Iterable[Iterable[Cases]]]
+    samples: Callable[[], Iterable[Iterable[WeightedRows]]]
     kind: Literal["known", "reweighted", "stacked", "imputed", "integrated"]
     text: str
 
@@ -97,7 +97,7 @@ def find_population(result: Any) -> Population:
         return population(_once(inverse), "reweighted" if is_gee else "stacked", text)
     if hasattr(result, "imputations"):
         values = values_on(design, Source(result.imputations[0]).take(problem.source.rows))
-        cases = Cases(np.arange(design.nobs), values, weights)
+        cases = WeightedRows(np.arange(design.nobs), values, weights)
         return population(lambda: [[cases]], "known", f"{everyone} of the completed data")
     text = (
         f"the {known.sum()} of {design.nobs} rows whose covariates are observed. They stand for the rest "
@@ -113,20 +113,20 @@ def _on_available_rows(problem: Problem, data: Any) -> Problem:
     return replace(problem, offset=None if data.offset is None else data.offset[used], groups=subjects)
 
 
-def _once(weights: np.ndarray) -> Callable[[], list[list[Cases]]]:
+def _once(weights: np.ndarray) -> Callable[[], list[list[WeightedRows]]]:
     rows = np.flatnonzero(weights)
-    return lambda: [[Cases(rows, {}, weights[rows])]]
+    return lambda: [[WeightedRows(rows, {}, weights[rows])]]
 
 
-def _integrated(result: Any, weights: np.ndarray) -> Iterator[Cases]:
+def _integrated(result: Any, weights: np.ndarray) -> Iterator[WeightedRows]:
     """Yield the fitted model's completions. Its own weights may have another scale."""
     own = result._joint.chain.weights
     scale = 1.0 if own is None else weights.sum() / own.sum()
     for rows, values, shares in result._completed():
-        yield Cases(rows, values, shares * scale)
+        yield WeightedRows(rows, values, shares * scale)
 
 
-def _imputed(result: Any, design: Design, weights: np.ndarray) -> Iterator[list[Cases]]:
+def _imputed(result: Any, design: Design, weights: np.ndarray) -> Iterator[list[WeightedRows]]:
     analyse, rows = result.analysis.analyse, np.arange(design.nobs)
     lacking = [name for name in design.variables if variable_of(design, name).missing.any()]
     for number in range(len(result.analyses)):
@@ -135,7 +135,7 @@ def _imputed(result: Any, design: Design, weights: np.ndarray) -> Iterator[list[
             values = result.analysis.values(result.departure, number)
             is_wide = hasattr(analyse, "completed")
             values = analyse.completed.lengthen(values) if is_wide else {**analyse.known, **values}
-        yield [Cases(rows, {name: values[name] for name in lacking}, weights)]
+        yield [WeightedRows(rows, {name: values[name] for name in lacking}, weights)]
 
 
 def _of_heckman(model: Any) -> Population:
@@ -143,7 +143,7 @@ def _of_heckman(model: Any) -> Population:
     values = values_on(model.design, model.source.take(np.flatnonzero(model.used)))
     rows = np.flatnonzero(~np.isnan(sum(values.values(), np.zeros(model.nobs))))
     design = model.design
-    cases = Cases(np.arange(model.nobs), values, model.weights).take(rows)
+    cases = WeightedRows(np.arange(model.nobs), values, model.weights).take(rows)
     cases = cases.take(
         np.isfinite(Filled(design, cases.rows, cases.values).columns(design.terms)).all(axis=0)
     )

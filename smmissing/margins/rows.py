@@ -21,15 +21,15 @@ _VALUES_AT_ONCE = 2**19
 Reduce = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class Cases(NamedTuple):
+class WeightedRows(NamedTuple):
     """Positions in the design, which may repeat, with values for their missing variables."""
 
     rows: np.ndarray
     values: Values
     weights: np.ndarray
 
-    def take(self, at: Any) -> Cases:
-        return Cases(
+    def take(self, at: Any) -> WeightedRows:
+        return WeightedRows(
             self.rows[at], {name: column[at] for name, column in self.values.items()}, self.weights[at]
         )
 
@@ -58,7 +58,7 @@ class Request:
                 return value / mean - (order == 2) * (link.derivative(eta) / mean) ** 2
         return np.broadcast_to(value, eta.shape)
 
-    def chunks(self, cases: Iterable[Cases]) -> Iterator[Cases]:
+    def chunks(self, cases: Iterable[WeightedRows]) -> Iterator[WeightedRows]:
         """Split the cases that have a weight into parts that stay in the processor's cache."""
         size = max(_VALUES_AT_ONCE // (len(self.design.names) + len(self.quantities)), 256)
         for part in cases:
@@ -158,9 +158,9 @@ class Average(NamedTuple):
 
 def average(
     request: Request,
-    cases: Iterable[Cases],
+    cases: Iterable[WeightedRows],
     beta: np.ndarray,
-    watch: Callable[[Cases, np.ndarray], None] | None = None,
+    watch: Callable[[WeightedRows, np.ndarray], None] | None = None,
 ) -> Average:
     """Average the quantities over `cases`. `watch` is shown each part, with its rows' values."""
     value, gradient, total = np.zeros(len(request.quantities)), np.zeros((1, len(beta))), 0.0
@@ -181,7 +181,7 @@ class Spread:
         self._sums, self._squares = np.zeros((count + 1, len(sampling))), np.zeros((count, count))
         self._centre: np.ndarray | None = None
 
-    def __call__(self, cases: Cases, values: np.ndarray) -> None:
+    def __call__(self, cases: WeightedRows, values: np.ndarray) -> None:
         if self._centre is None:
             self._centre = values[:, :1]
         centred = values - self._centre

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
+from smmissing.analysis.equations import GLMCases, GLMTarget, GLMTerms
 from smmissing.errors import SmmissingWarning
-from smmissing.margins.rows import Cases, Reduce, Request, average, summing
+from smmissing.margins.rows import Reduce, Request, WeightedRows, average, summing
 from smmissing.methods.dr import augmented_estimate, fit_glm_working
 from smmissing.methods.ipw import weigh_problem, weighted_estimate
-from smmissing.methods.target import GLMCases, GLMTarget, GLMTerms
 from smmissing.numerics.sandwich import cluster_sums, empty_shares
 
 
@@ -57,7 +57,7 @@ class _Target:
     @classmethod
     def solve(cls, regression: GLMTarget, request: Request) -> _Target:
         rows, beta = np.flatnonzero(regression.problem.complete), regression.transform @ regression.theta
-        cases, sizes = Cases(rows, {}, regression.weights[rows]), []
+        cases, sizes = WeightedRows(rows, {}, regression.weights[rows]), []
         value, *_ = average(
             request, [cases], beta, lambda _, values: sizes.append(np.abs(values).mean(axis=1))
         )
@@ -108,13 +108,15 @@ class _Terms:
     _values: dict[int, np.ndarray] = field(default_factory=dict)
 
     @cached_property
-    def _parts(self) -> list[Cases]:
+    def _parts(self) -> list[WeightedRows]:
         """The valid cases, a few at a time. In place of weights they have their positions, from one."""
         cases, positions = self.cases, np.arange(1, len(self.cases.rows) + 1)
-        whole = Cases(cases.rows, cases.values, positions if cases.valid is None else positions * cases.valid)
+        whole = WeightedRows(
+            cases.rows, cases.values, positions if cases.valid is None else positions * cases.valid
+        )
         return list(cases.target.request.chunks([whole]))
 
-    def _evaluate(self, part: Cases, reduce: Reduce | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def _evaluate(self, part: WeightedRows, reduce: Reduce | None = None) -> tuple[np.ndarray, np.ndarray]:
         target = self.cases.target
         return target.request.evaluate(
             part.rows, part.values, target.regression.transform @ self.gamma, reduce

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from smmissing.analysis.regression import Problem
 from smmissing.data.design import Design, TermCode
-from smmissing.data.previous import read_terms
-from smmissing.data.problem import Problem
 from smmissing.data.subset import columns_of
 from smmissing.data.terms import default_term
+from smmissing.data.visits.previous import read_terms
 from smmissing.errors import FormulaError
-from smmissing.joint.analysis import AnalysisPlan, Models, plan_imputation
+from smmissing.imputation.layout import Layout
+from smmissing.imputation.pooling import check_m, pool_imputations
+from smmissing.imputation.shifts import Delta
+from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_imputation
 from smmissing.joint.plan import Node
 from smmissing.methods.common import describe
-from smmissing.methods.delta import Delta
-from smmissing.methods.imputed import check_m, pool_imputations
 from smmissing.methods.ipw import require_cov_type
-from smmissing.methods.layout import Layout
 from smmissing.methods.mi import CompletedFit
-from smmissing.methods.stages import right_hand_side
-from smmissing.methods.treatment import EffectFit
-from smmissing.results.effects import EffectResults, PooledEffectResults
+from smmissing.models.details.effects import EffectResults, PooledEffectResults
 from smmissing.results.records import Estimates
+from smmissing.weighting.stages import right_hand_side
+from smmissing.weighting.treatment import EffectFit
 
 if TYPE_CHECKING:
     from smmissing.models.ate import ATE

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.identification import require_identified
+from smmissing.analysis.regression import Problem
 from smmissing.errors import ConvergenceWarning, DataError
-from smmissing.joint.analysis import Models
-from smmissing.joint.guards import UndeterminedError
-from smmissing.joint.maximum import likelihood_of, robust_covariance
-from smmissing.joint.model import JointModel, build_model
-from smmissing.joint.parameters import inverse_root
-from smmissing.joint.posterior import sample_posterior
-from smmissing.joint.priors import Priors, set_priors
-from smmissing.joint.readout import Readout
-from smmissing.joint.sampler import State
-from smmissing.joint.search import search
-from smmissing.joint.selection import ByCoefficient, Formulas
+from smmissing.joint.formula_plan import Models
+from smmissing.joint.likelihood.maximum import likelihood_of, robust_covariance
+from smmissing.joint.likelihood.model import JointModel, build_model
+from smmissing.joint.likelihood.priors import Priors, set_priors
+from smmissing.joint.likelihood.readout import Readout
+from smmissing.joint.likelihood.search import search
+from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
+from smmissing.joint.likelihood.undetermined import UndeterminedError
+from smmissing.joint.sampling.parameters import inverse_root
+from smmissing.joint.sampling.posterior import sample_posterior
+from smmissing.joint.sampling.sampler import State
 from smmissing.methods.common import covariance_name, result_arguments
-from smmissing.methods.identification import require_identified
 from smmissing.methods.joint import (
     describe_joint,
     identification_notes,

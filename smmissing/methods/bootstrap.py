@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.regression import Problem
 from smmissing.errors import DataError, IdentificationError, SizeLimitError, SmmissingError, SmmissingWarning
-from smmissing.joint.impute import advance
-from smmissing.joint.parameters import Tuning
-from smmissing.joint.sampler import State
-from smmissing.methods.delta import Departure
-from smmissing.methods.imputed import Analysis
+from smmissing.imputation.pooling import Analysis
+from smmissing.imputation.shifts import Departure
+from smmissing.joint.sampling.impute import advance
+from smmissing.joint.sampling.parameters import Tuning
+from smmissing.joint.sampling.sampler import State
 from smmissing.numerics.pooling import BootstrapImputed
 from smmissing.parallel import map_seeded, resolve_seed
 from smmissing.results.base import Results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.regression import Problem
 from smmissing.methods.common import (
     alpha_statistic,
     covariance_name,

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.regression import Predictor, Problem
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.expression import Expression
-from smmissing.data.problem import Predictor, Problem
 from smmissing.data.source import Source
 from smmissing.errors import IdentificationError
 from smmissing.numerics.families import Family

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.equations import Cases, Leverage, Target
+from smmissing.analysis.regression import Problem
 from smmissing.errors import ConvergenceError
-from smmissing.joint.expect import Cells, Expectation, Rule
+from smmissing.joint.integration.expectation import Expectation, NormalRule, WeightedNodes
 from smmissing.methods.ipw import (
     TARGET,
     WeightedEstimate,
@@ -20,13 +21,12 @@ from smmissing.methods.ipw import (
     weigh_problem,
     weighted_estimate,
 )
-from smmissing.methods.response import Response
-from smmissing.methods.stages import right_hand_side
-from smmissing.methods.target import Cases, Leverage, Target
-from smmissing.methods.working import WorkingModel, fit_working
 from smmissing.numerics.newton import find_root
 from smmissing.numerics.sandwich import Block, invert
 from smmissing.results.weighted import WeightedResults, WeightingOptions
+from smmissing.weighting.response import Response
+from smmissing.weighting.stages import right_hand_side
+from smmissing.weighting.working_sequence import WorkingModel, fit_working
 
 _VALUES_PER_CHUNK = 2**18
 _VALUES_TO_KEEP = 2**25
@@ -116,7 +116,7 @@ def augmented_estimate(
     )
 
 
-Chunk = tuple[Cells, Cases, np.ndarray]
+Chunk = tuple[WeightedNodes, Cases, np.ndarray]
 
 
 @dataclass(eq=False)
@@ -128,10 +128,10 @@ class _Augmentation:
     expectation: Expectation
     multiples: np.ndarray
     target: Target
-    rule: Rule | None = None
+    rule: NormalRule | None = None
     _kept: dict[int, Chunk] = field(default_factory=dict)
 
-    def chunk(self, rows: np.ndarray, rule: Rule) -> Chunk:
+    def chunk(self, rows: np.ndarray, rule: NormalRule) -> Chunk:
         cells = self.expectation.cells(rows, rule)
         cases = self.target.cases(cells.positions, cells.values)
         return cells, cases, cells.probabilities(cases.valid)
@@ -142,7 +142,7 @@ class _Augmentation:
         picks = np.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).astype(int)
         trial = rows[np.argsort(self.multiples[rows])[picks]]
 
-        def integrate(rule: Rule) -> np.ndarray:
+        def integrate(rule: NormalRule) -> np.ndarray:
             _, cases, probabilities = self.chunk(trial, rule)
             scores = cases.at(self.target.theta).scores.T.reshape(len(unit), *probabilities.shape)
             return np.einsum("enr,nr->re", scores, probabilities) / np.where(unit > 0, unit, np.inf)

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.equations import Leverage
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.equations import System
 from smmissing.errors import DataError, IdentificationError
 from smmissing.methods.common import covariance_name, require_complete_rows
 from smmissing.methods.dr import augmented_estimate
 from smmissing.methods.ipw import WeightedEstimate, require_cov_type, total_weights, weighted_estimate
-from smmissing.methods.response import Response, fit_response
-from smmissing.methods.stages import Study
-from smmissing.methods.target import Leverage
-from smmissing.methods.working import fit_working
 from smmissing.numerics.equations import Evaluate, FunctionTerms, solve_equations
 from smmissing.numerics.sandwich import Block, invert, robust_sandwich
 from smmissing.results.base import Results
 from smmissing.results.records import Description, Estimates
 from smmissing.results.weighted import WeightedResults
+from smmissing.weighting.response import Response, fit_response
+from smmissing.weighting.stages import Study
+from smmissing.weighting.working_sequence import fit_working
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,9 +197,9 @@ def fit_mi(
     progress: bool | None = None,
 ) -> Results:
     """Impute each incomplete variable from all the others, solve each completed data set, and pool."""
+    from smmissing.imputation.layout import Layout
+    from smmissing.imputation.pooling import pool_imputations
     from smmissing.joint.plan import Plan, add_variables, read_models
-    from smmissing.methods.imputed import pool_imputations
-    from smmissing.methods.layout import Layout
 
     _require_robust(system, cov_type)
     source, wishes = system.source, read_models(system.source, models)

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from smmissing.analysis.longitudinal import require_offset_known
+from smmissing.analysis.regression import Problem
 from smmissing.data.design import TermCode
-from smmissing.data.longitudinal import require_offset_known
 from smmissing.data.outcome import compile_formula
-from smmissing.data.panel import Panel
-from smmissing.data.previous import read_terms
-from smmissing.data.problem import Problem
 from smmissing.data.subset import columns_of, restrict
-from smmissing.data.visits import Visits, read_visits
+from smmissing.data.visits.layout import Visits, read_visits
+from smmissing.data.visits.panel import Panel
+from smmissing.data.visits.previous import read_terms
 from smmissing.errors import IdentificationError, SizeLimitError
 from smmissing.methods.common import describe, require_complete_rows
-from smmissing.methods.dropout import Dropout, fit_dropout, require_dropout_only
-from smmissing.methods.history import find_histories, read_working
 from smmissing.methods.ipw import require_cov_type
+from smmissing.models.details.gee import DropoutWeighting, GEEResults, WeightedGEEResults
 from smmissing.numerics.augmentation import Augmentation
 from smmissing.numerics.gee import GEEFit, solve_gee
-from smmissing.results.gee import DropoutWeighting, GEEResults, WeightedGEEResults
 from smmissing.results.records import Description, Estimates
 from smmissing.results.weighted import ResponseFit
+from smmissing.weighting.dropout import Dropout, fit_dropout, require_dropout_only
+from smmissing.weighting.dropout_regressions import find_histories, read_working
 
 if TYPE_CHECKING:
     from smmissing.models.gee import GEE

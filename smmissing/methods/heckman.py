@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from smmissing.errors import IdentificationError
+from smmissing.models.details.heckman import HeckmanLikelihoodResults, HeckmanResults, SelectionFit
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, NoMaximumError, maximize
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.heckman import HeckmanLikelihood, mills
@@ -17,7 +18,6 @@ from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import Block, sandwich
 from smmissing.numerics.scaling import gram, whiten
 from smmissing.numerics.separation import SeparationError
-from smmissing.results.heckman import HeckmanLikelihoodResults, HeckmanResults, SelectionFit
 from smmissing.results.likelihood import LikelihoodFit, RatioTest, fingerprint
 
 if TYPE_CHECKING:

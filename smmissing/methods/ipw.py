@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.equations import GLMTarget, Leverage, Target
+from smmissing.analysis.regression import Problem
 from smmissing.errors import DataError, IdentificationError
 from smmissing.methods.common import alpha_statistic, describe, require_complete_rows, result_arguments
-from smmissing.methods.response import Response, fit_response
-from smmissing.methods.stages import Study
-from smmissing.methods.target import GLMTarget, Leverage, Target
 from smmissing.numerics.sandwich import Block, Sandwich, invert, sandwich
 from smmissing.results.records import Estimates
 from smmissing.results.weighted import WeightedResults, Weighting, WeightingOptions
+from smmissing.weighting.response import Response, fit_response
+from smmissing.weighting.stages import Study
 
 TARGET = "target"
 

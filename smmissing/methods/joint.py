@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.joint.model import JointModel
-from smmissing.joint.readout import Readout, read_factor
+from smmissing.joint.likelihood.model import JointModel
+from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.methods.common import describe
 from smmissing.results.base import Results
 from smmissing.results.joint import Helpers

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.identification import require_identified
+from smmissing.analysis.regression import Problem
 from smmissing.data.departure import departs
 from smmissing.data.design import Design
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
-from smmissing.data.problem import Problem
 from smmissing.errors import DataError
-from smmissing.joint.analysis import AnalysisPlan, Models, plan_imputation
+from smmissing.imputation.layout import Layout
+from smmissing.imputation.pooling import pool_imputations
+from smmissing.imputation.shifts import Delta
+from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_imputation
 from smmissing.methods.common import covariance_name, describe, result_arguments
-from smmissing.methods.delta import Delta
-from smmissing.methods.identification import require_identified
-from smmissing.methods.imputed import pool_imputations
-from smmissing.methods.layout import Layout
 from smmissing.numerics.families import Family
 from smmissing.numerics.regression import COV_TYPES, fit_glm
 from smmissing.numerics.scaling import Whitening, whiten

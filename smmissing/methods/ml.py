@@ -6,16 +6,16 @@ import warnings
 
 import numpy as np
 
-from smmissing.data.problem import Problem
+from smmissing.analysis.identification import require_identified
+from smmissing.analysis.regression import Problem
 from smmissing.errors import ConvergenceWarning
-from smmissing.joint.analysis import Models
-from smmissing.joint.maximum import Peak, climb, guard_precision, robust_covariance
-from smmissing.joint.model import JointModel, build_model
-from smmissing.joint.readout import Readout, read_factor
-from smmissing.joint.search import Search, search
-from smmissing.joint.selection import ByCoefficient, Formulas
+from smmissing.joint.formula_plan import Models
+from smmissing.joint.likelihood.maximum import Peak, climb, guard_precision, robust_covariance
+from smmissing.joint.likelihood.model import JointModel, build_model
+from smmissing.joint.likelihood.readout import Readout, read_factor
+from smmissing.joint.likelihood.search import Search, search
+from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
 from smmissing.methods.common import alpha_statistic, covariance_name, result_arguments
-from smmissing.methods.identification import require_identified
 from smmissing.methods.joint import (
     describe_joint,
     identification_notes,

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.regression import Problem, rows_in_use
 from smmissing.data.arguments import read_groups, read_names, read_weights
 from smmissing.data.completion import polars_frame
 from smmissing.data.design import Design, TermCode, parse_formula
 from smmissing.data.expression import Expression
 from smmissing.data.outcome import Outcome, compile_formula, require_in_range
-from smmissing.data.problem import Problem, rows_in_use
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError
 from smmissing.models.options import fit_method

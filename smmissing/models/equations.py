@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.regression import rows_in_use
 from smmissing.data.arguments import read_groups, read_names, read_weights
 from smmissing.data.design import parse_formula
 from smmissing.data.equations import System, read_start
 from smmissing.data.namespace import Portable
-from smmissing.data.problem import rows_in_use
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of
 from smmissing.errors import DataError

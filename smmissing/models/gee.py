@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.data.arguments import read_names
 from smmissing.data.completion import polars_frame
-from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.outcome import compile_formula, require_in_range
 from smmissing.data.source import Source
-from smmissing.data.visits import read_visits
+from smmissing.data.visits.layout import read_visits
 from smmissing.errors import DataError
 from smmissing.models.longitudinal import LongitudinalModel
 from smmissing.numerics.correlation import STRUCTURES
 from smmissing.numerics.families import resolve_family
 
 METHODS = {
-    "mi": "methods.repeated_mi:fit_gee",
+    "mi": "imputation.longitudinal:fit_gee",
     **{name: f"methods.gee:fit_{name}" for name in ("cc", "ipw", "dr")},
 }
 

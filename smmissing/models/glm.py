@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.regression import Problem, rows_in_use
 from smmissing.data.arguments import read_groups, read_names, read_offset, read_weights
 from smmissing.data.checks import find_derived_column
 from smmissing.data.completion import polars_frame
@@ -16,14 +17,13 @@ from smmissing.data.departure import departs
 from smmissing.data.design import parse_formula
 from smmissing.data.names import columns_read
 from smmissing.data.outcome import compile_formula, require_in_range
-from smmissing.data.problem import Problem, rows_in_use
 from smmissing.data.source import Source
 from smmissing.errors import DataError, DataWarning
 from smmissing.models.options import fit_method
 from smmissing.numerics.families import resolve_family
 
 METHODS = {name: f"methods.{name}:fit_{name}" for name in ("mi", "cc", "ipw", "dr", "ml", "bayes")}
-METHODS |= {name: f"methods.baselines:fit_{name}" for name in ("mean", "regression", "hotdeck")}
+METHODS |= {name: f"methods.single_imputation:fit_{name}" for name in ("mean", "regression", "hotdeck")}
 _HELPER_FORMULAS = ("response", "working", "models", "selection")
 
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from smmissing.data.completion import polars_frame
-from smmissing.data.selection import choose_columns
 from smmissing.data.source import Source
+from smmissing.data.usable_columns import choose_columns
 from smmissing.errors import DataError
-from smmissing.joint.analysis import Models
-from smmissing.joint.impute import FEWEST_IMPUTATIONS
-from smmissing.methods.baselines import NAMES, impute_once, stored_cells
-from smmissing.methods.imputed import check_m
+from smmissing.imputation.pmm import impute_pmm
+from smmissing.imputation.pooling import check_m
+from smmissing.joint.formula_plan import Models
+from smmissing.joint.sampling.impute import FEWEST_IMPUTATIONS
 from smmissing.methods.mi import impute_and_fit
-from smmissing.methods.pmm import impute_pmm
+from smmissing.methods.single_imputation import NAMES, impute_once, stored_cells
 from smmissing.models.glm import GLM
 from smmissing.results.imputations import Imputations, Provenance
 

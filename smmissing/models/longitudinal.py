@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.data.arguments import read_groups
-from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.source import Source
 from smmissing.models.options import fit_method
 

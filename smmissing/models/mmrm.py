@@ -7,24 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.data.arguments import read_names
 from smmissing.data.completion import polars_frame
 from smmissing.data.design import parse_formula
-from smmissing.data.longitudinal import Longitudinal
 from smmissing.data.outcome import compile_formula
 from smmissing.data.source import Source
 from smmissing.data.subset import LinearPredictor, columns_of, restrict
-from smmissing.data.visits import read_visits
+from smmissing.data.visits.layout import read_visits
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
+from smmissing.models.details.mmrm import MMRMLikelihoodResults
 from smmissing.models.longitudinal import LongitudinalModel
 from smmissing.numerics.em import FlatLikelihoodError, NoMaximumError
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.repeated import RepeatedDesign, RepeatedFit
 from smmissing.results.likelihood import LikelihoodFit, fingerprint
-from smmissing.results.mmrm import MMRMLikelihoodResults
 from smmissing.results.records import Description, Estimates
 
-METHODS = {"reml": "models.mmrm:fit_reml", "ml": "models.mmrm:fit_ml", "mi": "methods.repeated_mi:fit_mmrm"}
+METHODS = {
+    "reml": "models.mmrm:fit_reml",
+    "ml": "models.mmrm:fit_ml",
+    "mi": "imputation.longitudinal:fit_mmrm",
+}
 MOST_VISITS = 40
 MOST_VISIT_COLUMNS = 6000
 

@@ -12,13 +12,13 @@ from smmissing.data.arguments import read_names
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.source import Source
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.methods.gibbs import run_chains
+from smmissing.models.details.moments import MomentLikelihoodResults, MomentPosteriorResults
 from smmissing.models.options import find_method
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, NoMaximumError, maximize
+from smmissing.numerics.gibbs import run_chains
 from smmissing.numerics.saturated import SaturatedNormal
 from smmissing.parallel import resolve_seed
 from smmissing.results.likelihood import LikelihoodFit, fingerprint
-from smmissing.results.moments import MomentLikelihoodResults, MomentPosteriorResults
 from smmissing.results.records import Description, Estimates
 
 METHODS = {"ml": "models.mvn:fit_ml", "bayes": "models.mvn:fit_bayes"}

@@ -16,14 +16,14 @@ from smmissing.data.checks import require_pairs_observed
 from smmissing.data.columns import Variable
 from smmissing.data.source import Source
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.methods.gibbs import run_chains
+from smmissing.models.details.table import TableLikelihoodResults, TablePosteriorResults
 from smmissing.models.options import find_method
-from smmissing.numerics.cells import PartialCounts
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, maximize
+from smmissing.numerics.gibbs import run_chains
+from smmissing.numerics.partial_counts import PartialCounts
 from smmissing.parallel import resolve_seed
 from smmissing.results.likelihood import LikelihoodFit, fingerprint
 from smmissing.results.records import Description, Estimates
-from smmissing.results.table import TableLikelihoodResults, TablePosteriorResults
 
 METHODS = {"ml": "models.table:fit_ml", "bayes": "models.table:fit_bayes"}
 MOST_CELLS = 2500

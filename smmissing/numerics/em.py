@@ -77,7 +77,7 @@ def maximize(likelihood: Likelihood, start: np.ndarray, *, em_steps: int = 15) -
         for _ in range(_ROUNDS):
             before = history[-1]
             theta = _run_em(likelihood, theta, history, em_steps)
-            solution = newton.maximize(_Objective(likelihood), theta, tol=_TOLERANCE, max_iter=40)
+            solution = newton.maximize(_NewtonObjective(likelihood), theta, tol=_TOLERANCE, max_iter=40)
             history += [llf for llf in np.maximum.accumulate(solution.history) if llf > history[-1]]
             theta = solution.x
             if not solution.converged:
@@ -120,7 +120,7 @@ def _run_em(likelihood: Any, theta: np.ndarray, history: list[float], steps: int
     return theta
 
 
-class _Objective:
+class _NewtonObjective:
     """Feeds the solver. The information is dear, so an old one stands in while it converges quickly."""
 
     def __init__(self, likelihood: Likelihood) -> None:

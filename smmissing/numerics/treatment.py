@@ -70,7 +70,7 @@ class ArmWeights:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ArmRegression:
     """An arm's outcome model, fitted on `rows`, with its whitened design and mean on every row."""
 
     fit: GLMFit
@@ -81,7 +81,7 @@ class Prediction:
     @classmethod
     def of(
         cls, X: np.ndarray, y: np.ndarray, rows: np.ndarray, family: Family, weights: np.ndarray | None
-    ) -> Prediction:
+    ) -> ArmRegression:
         arguments = X[rows], y[rows], family, None if weights is None else weights[rows]
         try:
             fit, was_separated = fit_glm(*arguments, drop_aliased=True), False
@@ -100,7 +100,7 @@ def solve_means(
     treated: np.ndarray,
     weights: ArmWeights,
     target: np.ndarray,
-    predictions: list[Prediction] | None,
+    predictions: list[ArmRegression] | None,
     *,
     normalize: bool,
     sampling: np.ndarray | None,

@@ -16,7 +16,7 @@ from smmissing.results.posterior import PosteriorResults, credible_limits
 Function = Callable[[np.ndarray], np.ndarray]
 
 
-class Scale(NamedTuple):
+class NormalScale(NamedTuple):
     """Where an estimate is nearly normal. `slope` is the derivative of `back`, in terms of the estimate."""
 
     forward: Function
@@ -25,12 +25,12 @@ class Scale(NamedTuple):
     tested: bool
 
 
-FISHER = Scale(np.arctanh, np.tanh, lambda r: 1 - r**2, True)
-LOG = Scale(np.log, np.exp, lambda x: x, True)
-LOGIT = Scale(special.logit, special.expit, lambda p: p * (1 - p), False)
+FISHER = NormalScale(np.arctanh, np.tanh, lambda r: 1 - r**2, True)
+LOG = NormalScale(np.log, np.exp, lambda x: x, True)
+LOGIT = NormalScale(special.logit, special.expit, lambda p: p * (1 - p), False)
 
 
-def scaled_frame(estimate: np.ndarray, error: np.ndarray, scale: Scale, alpha: float) -> pd.DataFrame:
+def scaled_frame(estimate: np.ndarray, error: np.ndarray, scale: NormalScale, alpha: float) -> pd.DataFrame:
     """Normal intervals, and tests of zero, made on `scale` and mapped back."""
     centre, spread = scale.forward(estimate), ratio(error, scale.slope(estimate))
     normal = np.full(len(estimate), np.inf)
@@ -42,7 +42,9 @@ def scaled_frame(estimate: np.ndarray, error: np.ndarray, scale: Scale, alpha: f
     return pd.DataFrame({"estimate": estimate, "std_error": error, **tests, **limits})
 
 
-def derive(result: Results, value: Function, jacobian: Function, scale: Scale, alpha: float) -> pd.DataFrame:
+def derive(
+    result: Results, value: Function, jacobian: Function, scale: NormalScale, alpha: float
+) -> pd.DataFrame:
     """Summarise ``value(params)``: over the draws of a posterior, or else by the delta method.
 
     `value` takes parameters along its last axis. A posterior's ratio is given by its median, since its mean

@@ -22,7 +22,7 @@ class ImputedResults(PooledResults):
     """
 
     analyses: list[Any]
-    #: The `methods.imputed.Analysis` that made this result, and the shift that it was pooled under.
+    #: The `imputation.pooling.Analysis` that made this result, and the shift that it was pooled under.
     analysis: Any
     departure: Any
 

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from smmissing.errors import FormulaError
-from smmissing.joint.integrate import Completed, completions
-from smmissing.joint.model import JointModel
+from smmissing.joint.integration.likelihood import Completed, completions
+from smmissing.joint.likelihood.model import JointModel
 from smmissing.results import layout
 from smmissing.results.base import Results
 from smmissing.results.likelihood import LikelihoodResults, RatioTest

@@ -14,7 +14,7 @@ from smmissing.data.design import quote
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import DataError, FormulaError
-from smmissing.methods.delta import Delta, Departure, read_quantity
+from smmissing.imputation.shifts import Delta, Departure, read_quantity
 from smmissing.methods.mi import CompletedFit
 from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults

@@ -45,7 +45,7 @@ def tipping_values(
     return min((root for root in limits if not np.isnan(root)), key=abs, default=np.nan), sign
 
 
-class Search:
+class GridSearch:
     """Exact fits along one axis, from zero outwards, until they enclose its tipping values.
 
     Attributes

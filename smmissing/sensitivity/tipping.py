@@ -16,7 +16,7 @@ from smmissing.results.hypotheses import critical_value, two_sided_pvalue
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.tipping import TippingResults
 from smmissing.sensitivity.departures import Refits, split_by
-from smmissing.sensitivity.grids import Search, round_down, tipping_values
+from smmissing.sensitivity.grids import GridSearch, round_down, tipping_values
 from smmissing.sensitivity.surface import Inference, Surface
 
 MOST_POINTS = 1001
@@ -159,12 +159,14 @@ def _trace(
         surface, error = refined(grids)
         return surface, grids, error, []
     if len(axes) == 1:
-        search = Search(refits, axes[0], alpha, refits.likely_side())
+        search = GridSearch(refits, axes[0], alpha, refits.likely_side())
         grids = [search.grid(points)]
         surface, error = refined(grids, search.curve.nodes)
         return surface, grids, error, search.notes
     alone = [lambda at: refits((at[0], 0.0)), lambda at: refits((0.0, at[0]))]
-    widths = np.array([Search(fit, axis, alpha).half_width() for fit, axis in zip(alone, axes, strict=True)])
+    widths = np.array(
+        [GridSearch(fit, axis, alpha).half_width() for fit, axis in zip(alone, axes, strict=True)]
+    )
     if axes[0].variable == axes[1].variable:
         widths[:] = widths.max()
     notes: list[str] = []

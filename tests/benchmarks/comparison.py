@@ -25,7 +25,7 @@ def bayes(data):
 
 
 def muscatine():
-    data = pd.read_csv(Path(__file__).parents[1] / "data" / "muscatine.csv")
+    data = pd.read_csv(Path(__file__).parents[1] / "datasets" / "muscatine.csv")
     return data.assign(obese=data.numobese)
 
 

@@ -1,0 +1,1 @@
+"""The interface that every analysis model has, and that every method is written against."""

@@ -1,0 +1,1 @@
+"""Long data on a schedule of subjects and visits."""

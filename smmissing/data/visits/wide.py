@@ -1,0 +1,159 @@
+"""Long data with one row per subject, on which a formula's factors can be evaluated visit by visit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.columns import Variable
+from smmissing.data.design import TermCode, quote
+from smmissing.data.expression import Expression, Values
+from smmissing.data.source import Source
+from smmissing.data.visits.panel import Course, Panel, as_column
+
+
+class AtVisit(Expression):
+    """A factor of the long formula at one visit, with its state and levels, as a function of wide columns."""
+
+    def __init__(
+        self, name: str, long: Expression, visit: int, courses: Mapping[str, Course], wide: Wide
+    ) -> None:
+        vars(self).update(vars(long))
+        self._long, self._visit, self._courses = long.take(np.arange(0)), visit, courses
+        self.name = name
+        self.variables = tuple(dict.fromkeys(c.base for c in courses.values() if c.base is not None))
+        self.is_raw = long.is_raw and all(wide.is_copy(column, visit) for column in courses)
+        self.observed = long.observed[..., visit :: wide.n_visits].copy()
+        gained = self.is_undefined(self.observed) & ~wide.source.any_missing(self.variables)
+        if gained.any():
+            inputs = {column: wide.source.variable(column).values[gained] for column in self.variables}
+            self.observed[..., gained] = self.evaluate(inputs)
+
+    def evaluate(self, values: Values) -> np.ndarray:
+        inputs = {
+            name: c.at(self._visit, values[c.base or self.variables[0]]) for name, c in self._courses.items()
+        }
+        return self._long.evaluate(inputs)
+
+
+class Wide:
+    """A baseline column keeps its name, and one that varies over visits becomes one column for each.
+
+    Parameters
+    ----------
+    panel : Panel
+    variables : iterable of Variable
+        On the rows of the panel.
+
+    Attributes
+    ----------
+    courses : dict
+        For each variable, how it follows from the wide columns at each visit. A variable with one observed
+        value at a visit is taken to have that value there, and one with none is NaN.
+    spread : dict
+        The wide names of each variable that follows no rule; a visit at which it is constant has no column.
+    """
+
+    def __init__(self, panel: Panel, variables: Iterable[Variable]) -> None:
+        self.n_visits, self.labels = panel.n_visits, panel.labels
+        self.courses: dict[str, list[Course]] = {}
+        self.spread: dict[str, list[str]] = {}
+        self.expressions: dict[str, Expression] = {}
+        columns: dict[str, object] = {}
+        for variable in variables:
+            cells, course = variable.values.reshape(panel.rows.shape), panel.courses.get(variable.name)
+            if course is None:
+                self._spread_out(variable, cells, columns, panel.source)
+                continue
+            self.courses[variable.name] = [course] * self.n_visits
+            if course.base is not None:
+                base = panel.source.variable(course.base)
+                columns[course.base] = as_column(base, panel.cells(course.base)[:, 0])
+        self.source = Source(pd.DataFrame(columns, index=panel.ids))
+        self.source.namespace = panel.source.namespace
+
+    def _spread_out(
+        self, variable: Variable, cells: np.ndarray, columns: dict[str, object], long: Source
+    ) -> None:
+        self.spread[variable.name], self.courses[variable.name] = [], []
+        for label, values in zip(self.labels, cells.T, strict=True):
+            name = re.sub(r"\W", "_", f"{variable.name}_{label}")
+            while name in long or name in columns:
+                name += "_"
+            self.spread[variable.name].append(name)
+            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+            course = Course(
+                name if low < high else None, np.full((1, self.n_visits), 0.0 if low < high else low)
+            )
+            if low < high:
+                columns[name] = as_column(variable, values)
+            if low < high and variable.levels is not None:
+                # The wide column keeps only the levels that occur at its visit.
+                codes = np.unique(values[~np.isnan(values)])
+                course = replace(
+                    course, table=np.outer(codes, np.ones(self.n_visits)), keys=np.arange(len(codes))
+                )
+            self.courses[variable.name].append(course)
+
+    @property
+    def baseline(self) -> list[str]:
+        """The wide columns that have one value per subject."""
+        bases = (courses[0].base for name, courses in self.courses.items() if name not in self.spread)
+        return list(dict.fromkeys(base for base in bases if base is not None))
+
+    def column(self, name: str, visit: int) -> str | None:
+        """The wide column that a variable is read from at a visit; None if it is the same for everyone."""
+        return self.courses[name][visit].base
+
+    def is_copy(self, name: str, visit: int) -> bool:
+        """Whether a variable at a visit is a wide column as it stands."""
+        course = self.courses[name][visit]
+        return name in self.spread or (course.keys is None and not course.table[0, visit])
+
+    def at_visit(self, factors: Iterable[Expression], visit: int) -> TermCode:
+        """Return a term at one visit, less the factors that are then the same for everyone."""
+        codes = []
+        for long in factors:
+            courses = {name: self.courses[name][visit] for name in long.variables}
+            bases = [course.base for course in courses.values() if course.base is not None]
+            if not bases:
+                continue
+            code = f"{long.name} at {self.labels[visit]}"
+            if all(c.base == name and self.is_copy(name, visit) for name, c in courses.items()):
+                code = long.name
+            elif long.is_raw and long.variables[0] in self.spread:
+                is_boxed = long.levels is not None and self.source.variable(bases[0]).levels is None
+                code = f"C({quote(bases[0])})" if is_boxed else quote(bases[0])
+            if code not in self.expressions:
+                self.expressions[code] = AtVisit(code, long, visit, courses, self)
+            codes.append(code)
+        return tuple(codes)
+
+    def lengthener(self, names: Iterable[str]) -> Lengthener:
+        """Return what turns completed wide columns back into the long variables `names`."""
+        courses = {name: self.courses[name] for name in names}
+        bases = {course.base for each in courses.values() for course in each if course.base is not None}
+        return Lengthener(
+            courses, {base: self.source.variable(base).values for base in bases}, len(self.source)
+        )
+
+
+class Lengthener:
+    """Gives long variables from completed wide ones. It holds no frame, so it is cheap to pickle."""
+
+    def __init__(self, courses: Mapping[str, list[Course]], known: Values, size: int) -> None:
+        self._courses, self._known, self._size = courses, known, size
+
+    def __call__(self, values: Values) -> dict[str, np.ndarray]:
+        wide: dict[str | None, np.ndarray] = {None: np.empty(self._size)}
+        wide.update((name, values.get(name, known)) for name, known in self._known.items())
+        return {
+            name: np.column_stack(
+                [course.at(visit, wide[course.base]) for visit, course in enumerate(each)]
+            ).ravel()
+            for name, each in self._courses.items()
+        }

@@ -1,0 +1,1 @@
+"""Conditional distributions: the density of one variable given its linear predictors."""

@@ -1,0 +1,222 @@
+"""The laws that users can name, and the one that each kind of variable starts with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from smmissing.distributions.base import Law
+from smmissing.distributions.bins import Bins, cell_edges, with_tails
+from smmissing.distributions.censored import censored_laws
+from smmissing.distributions.counts import LognormalCount, NegativeBinomial, Poisson, count_laws
+from smmissing.distributions.discrete import Discrete
+from smmissing.distributions.family import Logistic
+from smmissing.distributions.location import Location
+from smmissing.distributions.possible_values import PossibleValues
+from smmissing.distributions.scales import Scale
+from smmissing.distributions.ties import commonest, is_count, is_lumpy, is_well_filled
+from smmissing.distributions.two_part import Heaped, TwoPart
+from smmissing.errors import DataError
+from smmissing.numerics.families import Family
+
+_FEWEST_FOR_TAIL = 5
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedVariable:
+    """What is known of a variable before any model is fitted.
+
+    Attributes
+    ----------
+    observed : ndarray
+        Its observed values, without NaN.
+    labels : tuple of str or None
+        The name of each distinct value, if it is used as categories.
+    domain : tuple of float
+        Where the formula's terms are defined.
+    reach : PossibleValues or None
+        The values that the tails of a tilted law may take. Without it, only observed ones.
+    """
+
+    name: str
+    observed: np.ndarray
+    labels: tuple[str, ...] | None = None
+    is_ordered: bool = True
+    domain: tuple[float, float] = (-np.inf, np.inf)
+    reach: PossibleValues | None = None
+
+
+def normal(target: ObservedVariable) -> Location:
+    """Normal errors, on the log scale if the formula needs the variable to be positive."""
+    lower, upper = target.domain
+    inside = Scale(
+        lower if lower < target.observed.min() else -np.inf,
+        upper if upper > target.observed.max() else np.inf,
+    )
+    return Location(inside.standardised(target.observed))
+
+
+def lognormal(target: ObservedVariable) -> Location:
+    count = int((target.observed <= 0).sum())
+    if count:
+        raise DataError(
+            f"{target.name!r} is zero or negative in {count} rows, so not lognormal. Use law='auto'."
+        )
+    return Location(Scale(lower=0.0).standardised(target.observed))
+
+
+def multinomial(target: ObservedVariable) -> Law:
+    distinct = np.unique(target.observed)
+    return Logistic(distinct) if len(distinct) == 2 else Discrete.multinomial(target.observed, target.labels)
+
+
+def tilted(target: ObservedVariable, richness: int = 1) -> Discrete:
+    """The observed distribution, tilted by the value and, when richer, by further summaries of it."""
+    observed, edges = target.observed, None if target.labels else cell_edges(target.observed)
+    cells = Bins(observed, edges) if target.reach is None else with_tails(observed, edges, target.reach)
+    share = cells.counts / cells.counts.sum()
+    scores = ndtri(np.cumsum(share) - share / 2)
+    offered = {"value": cells.means}
+    if share.max() > 0.25 or (edges is not None and is_lumpy(observed)):
+        offered["commonest value"] = np.arange(len(cells)) == cells.locate(commonest(observed))
+    offered |= {"rank": scores, "squared rank": scores**2}
+    names = tuple(offered)[: min(richness, len(cells) - 1)]
+    # Orthonormal statistics nest each model in the next, and suit one prior.
+    weighted = np.sqrt(share)[:, None] * np.column_stack(
+        [np.ones(len(cells)), *(offered[name] for name in names)]
+    )
+    weighted[:, 1:] -= np.outer(weighted[:, 0], weighted[:, 0] @ weighted[:, 1:])
+    basis, triangle = np.linalg.qr(weighted)
+    statistics = (basis * np.where(np.diag(triangle) < 0, -1, 1))[:, 1:] / np.sqrt(share)[:, None]
+    kind = (
+        "ordinal" if target.labels else "observed values" + " with smooth tails" * (cells.basis is not None)
+    )
+    return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
+
+
+def two_part(target: ObservedVariable) -> TwoPart:
+    """A heap at the least or the greatest value, and a lognormal distance from it."""
+    observed, heap = target.observed, float(commonest(target.observed)) + 0.0  # never -0 in a name
+    rest = observed[observed != heap]
+    if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
+        raise DataError(
+            f"A two-part law needs a commonest value at one end and several others, but that of "
+            f"{target.name!r} is {heap:g}, in a range of {observed.min():g} to {observed.max():g}. "
+            "Use law='auto'."
+        )
+    # A draw must not be rounded on to the heap.
+    margin = PossibleValues.learn(observed).step / 2
+    scale = Scale(lower=heap + margin) if heap < rest.min() else Scale(upper=heap - margin)
+    return TwoPart(heap, scale.standardised(rest))
+
+
+def censored(target: ObservedVariable, on_log_scale: bool) -> Law:
+    for law in censored_laws(target.observed):
+        if law.scale.is_linear != on_log_scale:
+            return law
+    raise DataError(
+        f"A censored law needs a heap at an end of {target.name!r}, and over ten other "
+        f"{'positive ' * on_log_scale}values without one. Use law='auto'."
+    )
+
+
+def poisson(target: ObservedVariable) -> Law:
+    return Poisson(_counts(target))
+
+
+def negative_binomial(target: ObservedVariable) -> Law:
+    return NegativeBinomial(_counts(target))
+
+
+def lognormal_count(target: ObservedVariable) -> Law:
+    return LognormalCount(_counts(target))
+
+
+def _counts(target: ObservedVariable) -> np.ndarray:
+    if not is_count(target.observed):
+        raise DataError(f"{target.name!r} has negative or fractional values, so no law for counts suits it.")
+    return target.observed
+
+
+def hurdle(target: ObservedVariable) -> Law:
+    """A heap at the least count, and a negative binomial law for the others."""
+    least = float(_counts(target).min())
+    rest = target.observed[target.observed > least]
+    if rest.min() != least + 1 or np.ptp(rest) == 0:
+        raise DataError(
+            f"A hurdle law needs counts of {least + 1:g} and above, but {target.name!r} runs from "
+            f"{rest.min():g} to {rest.max():g} beside its heap at {least:g}. Use law='auto'."
+        )
+    return Heaped(least, NegativeBinomial(rest), least + 1)
+
+
+def smooth_rivals(target: ObservedVariable) -> list[Law]:
+    """Laws for counts and heaps, which need far fewer parameters than a tilt of the observed values."""
+    observed, laws = target.observed, []
+    if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
+        return []
+    if is_count(observed) and not is_well_filled((observed == observed.max()).sum(), len(observed)):
+        laws += count_laws(observed, 0.0)
+        least = float(observed.min())
+        if (observed == least).sum() > 1.5 * (observed == least + 1).sum() > 0:
+            laws += [
+                Heaped(least, law, least + 1) for law in count_laws(observed[observed > least], least + 1)
+            ]
+    heap = commonest(observed)
+    is_at_end = heap in (observed.min(), observed.max())
+    rest = observed[observed != heap]
+    if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
+        laws.append(two_part(target))
+    return [*laws, *censored_laws(observed)] if is_lumpy(observed) else laws
+
+
+def plain(target: ObservedVariable) -> Law:
+    """Logistic for two values, multinomial for categories, else normal."""
+    return multinomial(target) if target.labels or len(np.unique(target.observed)) == 2 else normal(target)
+
+
+def automatic(target: ObservedVariable) -> Law:
+    """The simplest law that suits the kind of values. The data may then call for a richer one."""
+    if len(np.unique(target.observed)) == 2 or not target.is_ordered:
+        return multinomial(target)
+    return tilted(target) if target.labels or is_lumpy(target.observed) else normal(target)
+
+
+def outside_family(target: ObservedVariable, family: Family, has_offset: bool) -> Law | None:
+    """Return a law for an outcome whose values its family cannot have produced, if there is a better one.
+
+    Such are a binary outcome in a linear model, and an amount in a Poisson one. The analysis needs only
+    their mean, but imputing a covariate needs their distribution.
+    """
+    observed = target.observed
+    is_amount = family.discrete and (observed % 1 != 0).any()
+    if is_amount and family.link.name == "log" and observed.min() > 0 and not is_lumpy(observed):
+        return lognormal(target)
+    if (is_amount or family.linear) and not has_offset and is_lumpy(observed):
+        return automatic(target)
+    return None
+
+
+#: Each name that ``smmissing.covariate(law=...)`` takes.
+LAWS: dict[str, Callable[[ObservedVariable], Law]] = {
+    "auto": automatic,
+    "plain": plain,
+    "normal": normal,
+    "lognormal": lognormal,
+    "flexible": normal,
+    "ordinal": tilted,
+    "tilted": lambda target: tilted(target, richness=2),
+    "multinomial": multinomial,
+    "two_part": two_part,
+    "censored": lambda target: censored(target, on_log_scale=False),
+    "censored_lognormal": lambda target: censored(target, on_log_scale=True),
+    "hurdle": hurdle,
+    "poisson": poisson,
+    "negative_binomial": negative_binomial,
+    "lognormal_count": lognormal_count,
+}
+#: The laws that make sense for categories.
+FOR_CATEGORIES = ("auto", "plain", "ordinal", "tilted", "multinomial")

@@ -1,0 +1,1 @@
+"""Multiple imputation around any analysis."""

@@ -1,0 +1,262 @@
+"""Multiple imputation around any analysis: from a plan to pooled results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from smmissing.data.completion import Cells
+from smmissing.data.expression import Values
+from smmissing.errors import SmmissingError
+from smmissing.imputation.layout import Layout
+from smmissing.imputation.shifts import Delta, Departure
+from smmissing.joint.plan import Plan
+from smmissing.joint.sampling.impute import (
+    FEWEST_IMPUTATIONS,
+    MONTE_CARLO_TARGET,
+    MOST_AUTOMATIC,
+    Analyse,
+    Run,
+    draw_imputations,
+)
+from smmissing.numerics.pooling import Rubin
+from smmissing.parallel import resolve_seed
+from smmissing.results.imputations import Imputations, Provenance
+from smmissing.results.imputed import ImputedResults
+from smmissing.results.pooled import require_several
+from smmissing.results.records import Description
+
+ASSUMPTION = "Values are missing at random given the variables in the models, and the imputation models hold."
+
+
+def check_m(m: int | None) -> None:
+    if m is not None:
+        if not isinstance(m, Integral):
+            raise TypeError(f"m must be a whole number, not {m!r}.")
+        require_several(m)
+
+
+def _stack(analyses: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([analysis[0] for analysis in analyses]), np.array([analysis[1] for analysis in analyses])
+
+
+def _monte_carlo_share(analyses: Sequence[Any]) -> float:
+    """Return the largest Monte Carlo error of a standard error, as a share of it."""
+    rubin = Rubin(*_stack(analyses))
+    return float((rubin.mcse_bse / np.sqrt(np.diag(rubin.total) + np.finfo(float).tiny)).max())
+
+
+def imputations_needed(analyses: Sequence[Any]) -> int:
+    """Return how many imputations bring every standard error's Monte Carlo error down to the target."""
+    _require_fitted(analyses)
+    ratio = _monte_carlo_share(analyses) / MONTE_CARLO_TARGET
+    return len(analyses) if ratio <= 1.05 else int(np.ceil(len(analyses) * ratio**2))
+
+
+def attempt(analyse: Analyse, values: Values, previous: Any) -> Any:
+    """Return an analysis, or the error that stopped it, so that failures can be counted."""
+    try:
+        return analyse(values, None if isinstance(previous, SmmissingError) else previous)
+    except SmmissingError as error:
+        return error
+
+
+def _require_fitted(analyses: Sequence[Any], under: str = "") -> None:
+    errors = [analysis for analysis in analyses if isinstance(analysis, SmmissingError)]
+    if errors:
+        raise type(errors[0])(
+            f"The model could not be fitted to {len(errors)} of the {len(analyses)} completed data "
+            f"sets{under}. Leaving those out would bias the result, so there is none. "
+            f"In the first of them: {errors[0]}"
+        ) from errors[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """Imputations with the analysis of each, ready to be pooled under any shift.
+
+    Attributes
+    ----------
+    run : Run or None
+        None if there was nothing to impute.
+    unshifted : list
+        Each imputation's analysis under missing at random.
+    """
+
+    plan: Plan
+    layout: Layout
+    analyse: Analyse
+    run: Run | None
+    unshifted: list[Any]
+    seed: int
+    is_automatic: bool
+    names: Sequence[str]
+    df: float | Callable[[list[Any]], float]
+    description: Description
+    results: Callable[..., ImputedResults]
+    arguments: Mapping[str, Any]
+
+    def values(self, departure: Departure, number: int) -> Values:
+        """Return the completed targets of one imputation."""
+        if self.run is None:
+            return {}
+        return departure.apply(self.run.chain_of(number), self.run.draws[number], self.seed, number)
+
+    def _cells(self, departure: Departure, number: int) -> Cells:
+        return self.layout.cells(self.plan, self.values(departure, number), number)
+
+    def refit(self, departure: Departure, numbers: Sequence[int]) -> list[Any]:
+        """Analyse shifted imputations. Each starts from its own estimate, moved as the one before moved."""
+        analyses, move = [], 0.0
+        with np.errstate(all="ignore"):
+            for number in numbers:
+                before, *rest = self.unshifted[number]
+                analysis = attempt(self.analyse, self.values(departure, number), (before + move, *rest))
+                move = 0.0 if isinstance(analysis, SmmissingError) else analysis[0] - before
+                analyses.append(analysis)
+        return analyses
+
+    def _analyses(self, departure: Departure, n_jobs: int | None) -> list[Any]:
+        if not departure.shifts:
+            return self.unshifted
+        from joblib import Parallel, delayed
+
+        # Fixed batches give the same warm starts, and so the same digits, for any number of workers.
+        numbers = range(len(self.unshifted))
+        batches = [numbers[first : first + 10] for first in numbers[::10]]
+        outputs = Parallel(n_jobs=n_jobs)(delayed(self.refit)(departure, batch) for batch in batches)
+        analyses = [analysis for output in outputs for analysis in output]
+        _require_fitted(analyses, f" after shifting {departure.text}")
+        return analyses
+
+    def read(self, delta: Delta, subgroups: dict[str, np.ndarray] | None = None) -> Departure:
+        return Departure.read(delta, self.plan, self.layout, subgroups)
+
+    def pool(self, departure: Departure, n_jobs: int | None = None) -> ImputedResults:
+        """Return the pooled result under `departure`."""
+        analyses = self._analyses(departure, n_jobs)
+        description = self._describe(departure, analyses)
+        provenance = Provenance(
+            "Multiple imputation, compatible with the formula",
+            {"Formula": description.formula or "", **description.helpers},
+            description.assumption,
+            description.notes,
+            self.seed,
+            *(() if self.run is None else (self.run.traces, self._trace_names(self.run), self.run.spacing)),
+        )
+        cells, source = partial(self._cells, departure), self.layout.source
+        imputations = Imputations(source.frame, len(analyses), cells, provenance, self.layout.original)
+        df = self.df(analyses) if callable(self.df) else self.df
+        result = self.results(
+            self.names, *_stack(analyses), df, description, imputations=imputations, **self.arguments
+        )
+        result.analyses, result.analysis, result.departure = analyses, self, departure
+        return result
+
+    def _shown(self, target: str) -> str:
+        """Return the outcome's name for the stand-in that a transformed outcome has in the plan."""
+        node = next(node for node in self.plan.nodes if node.name == target)
+        is_stand_in = (
+            not isinstance(node.law, str) and target not in self.layout.source and not self.layout.wide
+        )
+        return (self.description.outcome or target) if is_stand_in else target
+
+    def _trace_names(self, run: Run) -> list[str]:
+        parts = [name.partition(" ~ ") for name in run.trace_names]
+        return [(self._shown(target) if tilde else target) + tilde + term for target, tilde, term in parts]
+
+    def _describe(self, departure: Departure, analyses: list[Any]) -> Description:
+        given = self.description
+        if self.run is None:
+            note = "Nothing needed imputing, so this is the ordinary fit."
+            return replace(given, assumption=None, notes=[*given.notes, note])
+        helpers, chain = dict(given.helpers), self.run.chains[0]
+        for position, factor in enumerate(chain.factors):
+            clusters = "; random intercepts" * (chain.groups is not None)
+            helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
+                "; one value per cluster" if factor.per_cluster else clusters
+            )
+            others = [own.factors[position] for own in self.run.chains if own.factors[position] is not factor]
+            if others:
+                helpers[f"Near tie for {factor.target}"] = "; ".join(
+                    f"{text}, in {count} of the {len(self.run.chains)} chains"
+                    for text, count in Counter(other.describe() for other in others).items()
+                )
+        assumption, notes = given.assumption or ASSUMPTION, [*given.notes, *self.run.notes]
+        if departure.text:
+            helpers["Shift of the imputed values"] = departure.text
+        if departure.shifts:
+            assumption = (
+                "Values are missing not at random: they differ by exactly the stated shift from what the "
+                "imputation models predict for similar rows, and in no other way."
+            )
+        share = _monte_carlo_share(analyses)
+        if self.is_automatic and imputations_needed(self.unshifted) > len(analyses) >= MOST_AUTOMATIC:
+            notes.append(
+                f"The number of imputations stopped at its automatic limit of {MOST_AUTOMATIC}, before "
+                f"the Monte Carlo error fell to {MONTE_CARLO_TARGET:.0%}. Give a larger m for more digits."
+            )
+        statistics = {
+            "Sweeps between imputations": self.run.spacing,
+            "Monte Carlo error of SEs": f"up to {share:.1%}",
+            **given.statistics,
+        }
+        return replace(
+            given, helpers=helpers, seed=self.seed, assumption=assumption, notes=notes, statistics=statistics
+        )
+
+
+def pool_imputations(
+    plan: Plan,
+    analyse: Analyse,
+    names: Sequence[str],
+    df: float | Callable[[list[Any]], float],
+    description: Description,
+    *,
+    layout: Layout,
+    m: int | None = None,
+    delta: Delta = None,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    results: Callable[..., ImputedResults] = ImputedResults,
+    **arguments: Any,
+) -> Any:
+    """Impute by `plan`, analyse each completed data set, and pool.
+
+    Parameters
+    ----------
+    analyse : callable
+        Takes the completed targets and an earlier answer of its own (or None) as a warm start. Returns the
+        estimates, their covariance, and anything further. It must pickle.
+    df : float or callable
+        The complete-data degrees of freedom, or a function of the analyses that gives them.
+    description : Description
+        The imputation models, the seed, and the sampler's notes are added to it.
+    results, **arguments
+        The result's class, and further keywords for it: ``model``, ``terms``, ``predictor``.
+
+    Notes
+    -----
+    The number of imputations is set before any shift, so that every shift uses the same ones.
+    """
+    check_m(m)
+    departure = Departure.read(delta, plan, layout)
+    seeds, seed = resolve_seed(rng)
+    if any(plan.is_incomplete(node.name) for node in plan.nodes):
+        work = partial(attempt, analyse)
+        run = draw_imputations(
+            plan, seeds, m=m, analyse=work, needed=imputations_needed, n_jobs=n_jobs, progress=progress
+        )
+        unshifted = [each.analysis for each in run.draws]
+        _require_fitted(unshifted)
+    else:
+        run, unshifted = None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
+    parts = names, df, description, results, arguments
+    return Analysis(plan, layout, analyse, run, unshifted, seed, m is None, *parts).pool(departure, n_jobs)

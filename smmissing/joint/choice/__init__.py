@@ -1,0 +1,1 @@
+"""Choosing each conditional model's terms and distribution from the data."""

@@ -1,0 +1,1 @@
+"""Sums and quadrature over the missing values."""

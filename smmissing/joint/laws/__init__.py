@@ -1,1 +1,0 @@
-"""Conditional laws: the density of one variable given its linear predictors."""

@@ -1,0 +1,205 @@
+"""The joint model that ml and bayes share: covariates, the analysis model, auxiliaries and selection."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from smmissing.analysis.regression import Problem
+from smmissing.distributions.family import law_of_family
+from smmissing.distributions.possible_values import PossibleValues
+from smmissing.errors import DataError
+from smmissing.joint.build import Builder
+from smmissing.joint.choice.warmup import warm_up
+from smmissing.joint.formula_plan import Models, plan_likelihood
+from smmissing.joint.integration.likelihood import spans_of
+from smmissing.joint.integration.unknowns import stand_ins
+from smmissing.joint.likelihood.readout import Readout, read_factor
+from smmissing.joint.likelihood.selection_models import (
+    ByCoefficient,
+    Formulas,
+    Selection,
+    build_selections,
+    hold,
+)
+from smmissing.joint.plan import Node, Plan
+from smmissing.joint.sampling.parameters import Tuning, inverse_root
+from smmissing.joint.sampling.sampler import State
+from smmissing.joint.sequential import Factor, SequentialModel
+
+_ROWS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class JointModel:
+    """A chain on the problem's rows, in the order `order`, with a state near its posterior.
+
+    Attributes
+    ----------
+    analysis : int
+        The position of the analysis model.
+    selections : tuple of Selection
+        They describe the last factors. The plan holds the others.
+    """
+
+    problem: Problem
+    order: np.ndarray
+    plan: Plan
+    chain: SequentialModel
+    state: State
+    analysis: int
+    selections: tuple[Selection, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return spans_of(self.chain)
+
+    @property
+    def start(self) -> np.ndarray:
+        return np.concatenate(self.state.params)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return None if self.problem.groups is None else self.problem.groups[self.order]
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """What each factor is a model for, in the user's words."""
+        titles = [node.name for node in self.plan.nodes]
+        titles[self.analysis] = self.problem.outcome.name
+        return titles + [f"observing {selection.variable}" for selection in self.selections]
+
+    @cached_property
+    def coefficients(self) -> Readout:
+        """The analysis coefficients, as a function of that factor's parameters."""
+        return read_factor(self.chain.factors[self.analysis]).select(self.problem.design.names)
+
+    @cached_property
+    def selection_slopes(self) -> np.ndarray:
+        """The positions of the free selection coefficients of unseen values."""
+        marks = np.zeros(self.spans[-1].stop, dtype=bool)
+        for selection in self.selections:
+            free = self.chain.factors[selection.position].regression.free
+            marks[self.spans[selection.position]] = selection.unseen[free]
+        return np.flatnonzero(marks)
+
+    def split(self, theta: np.ndarray) -> list[np.ndarray]:
+        return [theta[span] for span in self.spans]
+
+    def at(self, theta: np.ndarray) -> JointModel:
+        """Return the model with `theta` as its starting point."""
+        return replace(self, state=replace(self.state, params=self.split(theta)))
+
+    def adopt(self, other: JointModel, theta: np.ndarray) -> list[np.ndarray]:
+        """Return this model's parameters at `theta` of `other`, which holds more coefficients fixed."""
+        pairs = zip(other.chain.factors, self.chain.factors, other.split(theta), strict=True)
+        return [held.regression.expand(params)[free.regression.free] for held, free, params in pairs]
+
+    def with_factor(self, position: int, factor: Factor, params: np.ndarray) -> JointModel:
+        state = replace(self.state, params=list(self.state.params))
+        state.params[position] = params
+        return replace(self, chain=self.chain.with_factor(position, factor), state=state)
+
+    def holding(self, position: int, values: dict[int, float]) -> JointModel:
+        """Return the model with some of a factor's columns given fixed coefficients, in the user's units."""
+        old = self.chain.factors[position]
+        factor = hold(old, values)
+        full = old.regression.expand(self.state.params[position])
+        return self.with_factor(position, factor, full[factor.regression.free])
+
+    def with_fixed(self, fixed: ByCoefficient | None) -> JointModel:
+        """Return the model with the selection coefficients of the ``fixed`` option held."""
+        model = self
+        for selection, values in Selection.match(self.selections, fixed, "fixed"):
+            model = model.holding(selection.position, selection.check_fixed(values))
+        return model
+
+    def with_analysis(self, terms: tuple[tuple[str, ...], ...]) -> JointModel:
+        """Return the model with other terms in the formula, and every other factor as it is."""
+        nodes, old = list(self.plan.nodes), self.chain.factors[self.analysis]
+        node = nodes[self.analysis] = replace(nodes[self.analysis], terms=terms)
+        builder = Builder(replace(self.plan, nodes=tuple(nodes)))
+        observed = builder.targets[node.name].observed
+        law = law_of_family(self.problem.family, observed, centred=() in terms, adaptive=False)
+        factor = replace(builder.factor(node, builder.columns(terms), law), possible=old.possible)
+        model = replace(self, problem=replace(self.problem, design=self.problem.helper_design(terms)))
+        return model.with_factor(self.analysis, factor, factor.regression.initial)
+
+    def mean_squares(self, position: int) -> np.ndarray:
+        """Return the mean cross-product of a factor's columns, with stand-ins for missing values."""
+        factor, count = self.chain.factors[position], self.chain.nobs
+        total = np.zeros((factor.width, factor.width))
+        for rows in np.array_split(np.arange(count), -(-count // _ROWS_AT_ONCE)):
+            columns = factor.cases(rows, stand_ins(self.chain, rows, factor.parents), np.empty(0)).columns
+            columns = columns[:, np.isfinite(columns.sum(axis=0))]
+            total += columns @ columns.T
+        return total / count
+
+    @cached_property
+    def basis(self) -> np.ndarray:
+        """Directions in which parameters are far from collinear, even for ``year + I(year ** 2)``."""
+        basis = np.eye(self.spans[-1].stop)
+        for position, (factor, span) in enumerate(zip(self.chain.factors, self.spans, strict=True)):
+            uses = Counter(name for term in factor.terms for name in term.variables)
+            if max(uses.values(), default=0) > 1 or not factor.columns.has_intercept:
+                free = factor.regression.free[: factor.width]
+                first = slice(span.start, span.start + int(free.sum()))
+                squares = self.mean_squares(position)[np.ix_(free, free)]
+                # Only the analysis model is known to have independent columns.
+                squares += np.eye(len(squares)) * (1e-15 if position == self.analysis else 1e-8)
+                basis[first, first] = inverse_root(squares)
+        return basis
+
+
+def canonical_order(problem: Problem) -> np.ndarray:
+    """Return an order of the rows that depends neither on how they came, nor on units or origins."""
+    columns = [problem.source.variable(name).values for name in problem.variables + problem.auxiliary]
+    columns += [array for array in (problem.weights, problem.offset) if array is not None]
+    key = np.zeros(problem.nobs)
+    for k, column in enumerate(columns):
+        low, high = np.fmin.reduce(column), np.fmax.reduce(column)
+        if high > low:
+            key += np.fmax((column - low) / (high - low), -0.618) * np.log(k + np.pi)
+    return np.argsort(key, kind="stable")
+
+
+def _stated_bounds(node: Node, factor: Factor) -> Factor:
+    """Drop the bounds and rounding that imputation learns from the data: they are no part of a likelihood."""
+    lower, upper = node.bounds
+    stated = PossibleValues(-np.inf if lower is None else lower, np.inf if upper is None else upper)
+    return replace(factor, possible=stated)
+
+
+def _require_likelihood(problem: Problem, has_selection: bool) -> None:
+    is_fraction = np.nan_to_num(problem.outcome.observed) % 1 != 0
+    is_used = has_selection or problem.auxiliary or set(problem.incomplete) & set(problem.design.variables)
+    if problem.family.discrete and is_fraction.any() and is_used and problem.incomplete:
+        raise DataError(
+            f"{problem.outcome.name!r} is not a whole number in {problem.source.name_rows(is_fraction)}, "
+            f"so the {problem.family.name} family gives it no likelihood. Use method='mi', or another family."
+        )
+
+
+def build_model(
+    problem: Problem, models: Models, selection: Formulas | None, fixed: ByCoefficient | None
+) -> JointModel:
+    """Choose the chain for `problem`. The choice is the same for every fit to the same data."""
+    _require_likelihood(problem, bool(selection))
+    order = canonical_order(problem)
+    planned = plan_likelihood(problem.take(order), models)
+    plan = planned.plan
+    assert planned.outcome is not None
+    selections, extra = build_selections(planned, problem.outcome, selection)
+    # Selection is left out of the choice, so that a coefficient fixed at zero gives the ordinary fit.
+    choice = warm_up(plan, np.random.default_rng(0))
+    chain, state = choice.chain, choice.state
+    chain = replace(chain, factors=(*map(_stated_bounds, plan.nodes, chain.factors), *extra))
+    state.params += [factor.regression.initial for factor in extra]
+    state.tunings += [Tuning() for _ in extra]
+    analysis = chain.position(planned.outcome)
+    model = JointModel(problem, order, plan, chain, state, analysis, selections, planned.notes)
+    return model.with_fixed(fixed)

@@ -1,0 +1,1 @@
+"""The sequential model for repeated measures."""

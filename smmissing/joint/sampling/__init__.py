@@ -1,0 +1,1 @@
+"""Markov chain Monte Carlo for the missing values and the parameters."""

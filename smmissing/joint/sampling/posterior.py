@@ -1,0 +1,148 @@
+"""Sampling a joint model's posterior by data augmentation, until the chains have mixed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from smmissing.joint.choice.warmup import settled
+from smmissing.joint.likelihood.priors import Stated
+from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root
+from smmissing.joint.sampling.sampler import Sampler, State
+from smmissing.joint.sampling.slice_sampling import SlicedBlock
+from smmissing.joint.sampling.stretch import stretches
+from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.mixing import MIN_ESS, Mixing, diagnose
+from smmissing.parallel import map_seeded
+
+_WARM_UP, _RETUNINGS = 120, 4
+_MOST_THINNING = 64
+_DISPERSION = 3.0  # of the starts, in sds of the posterior given completed data
+Others = Mapping[int, Sequence[Stated]]
+
+
+@dataclass(frozen=True, eq=False)
+class Walker:
+    """One chain between runs. `directions` is None until it has warmed up."""
+
+    state: State
+    directions: dict[int, np.ndarray] | None = None
+    draws: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Draws of all the parameters, of shape (chains, draws, parameters), `thinning` sweeps apart."""
+
+    draws: np.ndarray
+    mixing: Mixing
+    thinning: int
+
+
+def _disperse(block: GibbsBlock, rng: np.random.Generator) -> None:
+    """Move a block well away from its mode, but not past a wall of its posterior."""
+    regression, cases = block.regression, block.cases
+    noise = _DISPERSION * rng.standard_normal(len(block.params))
+    step = inverse_root(regression.information(block.params, cases)) @ noise
+    floor = regression.evaluate(block.params, cases)[0] - noise @ noise
+    for _ in range(10):
+        if regression.evaluate(block.params + step, cases)[0] > floor:
+            block.set(block.params + step)
+            return
+        step /= 2
+
+
+class _Sweeper:
+    """A sampler in which the factors with priors that are not normal take their own kind of step."""
+
+    def __init__(self, sampler: Sampler, others: Others, directions: Mapping[int, np.ndarray]) -> None:
+        self.sampler = sampler
+        self.sliced = {k: SlicedBlock(sampler.blocks[k], own, directions.get(k)) for k, own in others.items()}
+        self._steps = [self.sliced.get(k, block) for k, block in enumerate(sampler.blocks)]
+        self._find_stretches()
+
+    def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
+        for step in self._steps:
+            step.draw(rng, adapt)
+        self.sampler.update_cells(rng, adapt, self._stretches)
+
+    def _find_stretches(self) -> None:
+        # A stretch moves coefficients, and knows only their normal priors.
+        self._stretches = [] if self.sliced else stretches(self.sampler)
+
+    def warm_up(self, rng: np.random.Generator) -> None:
+        """Tune each block to the average curvature along the chain's path, which suits skewed posteriors."""
+        blocks = {
+            k: b for k, b in enumerate(self.sampler.blocks) if not b.is_conjugate and k not in self.sliced
+        }
+        for _ in range(_RETUNINGS - 1):
+            curvatures: dict[int, list[np.ndarray]] = {k: [] for k in blocks}
+            for sweep in range(_WARM_UP // _RETUNINGS):
+                self.sweep(rng, adapt=True)
+                for k, block in blocks.items() if sweep % 6 == 5 else ():
+                    curvatures[k].append(block.regression.information(block.params, block.cases))
+            for k, block in blocks.items():
+                block.tuning.root = inverse_root(np.mean(curvatures[k], axis=0))
+            for sliced in self.sliced.values():
+                sliced.tune()
+            self._find_stretches()
+        for _ in range(_WARM_UP // _RETUNINGS):
+            self.sweep(rng, adapt=True)
+
+
+def _advance(
+    chain: SequentialModel,
+    others: Others,
+    count: int,
+    thinning: int,
+    walker: Walker,
+    rng: np.random.Generator,
+) -> Walker:
+    """Run one chain for `count` more draws."""
+    with np.errstate(all="ignore"):
+        sampler = Sampler(chain, walker.state)
+        if walker.directions is None:
+            for block in settled(sampler, rng).blocks:
+                _disperse(block, rng)
+            sampler.update_cells(rng)
+        sweeper = _Sweeper(sampler, others, walker.directions or {})
+        if walker.directions is None:
+            sweeper.warm_up(rng)
+        draws = np.empty((count, sum(len(block.params) for block in sampler.blocks)))
+        for draw in draws:
+            for _ in range(thinning):
+                sweeper.sweep(rng)
+            np.concatenate([block.params for block in sampler.blocks], out=draw)
+    return Walker(sampler.state(), {k: sliced.directions for k, sliced in sweeper.sliced.items()}, draws)
+
+
+def sample_posterior(
+    chain: SequentialModel,
+    states: Sequence[State],
+    others: Others,
+    watched: Callable[[np.ndarray], np.ndarray],
+    seeds: np.random.SeedSequence,
+    *,
+    draws: int,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> Sample:
+    """Run a chain from each of `states`, until the `watched` functions of the parameters have mixed.
+
+    Each further run doubles the chains' length and their thinning, so the number of draws stays as asked.
+    """
+    walkers = [Walker(replace(state, is_settled=True)) for state in states]
+    kept, thinning = np.empty((len(states), 0, sum(map(len, states[0].params)))), 1
+    while True:
+        advance = partial(_advance, chain, others, draws - kept.shape[1], thinning)
+        walkers = map_seeded(advance, walkers, seeds, n_jobs=n_jobs, progress=progress, label="Chains")
+        kept = np.concatenate([kept, [walker.draws for walker in walkers]], axis=1)
+        mixing = diagnose(watched(kept))
+        # Too few draws cannot reach the target however far apart they are.
+        if mixing.mixed or thinning >= _MOST_THINNING or len(states) * draws < 2 * MIN_ESS:
+            return Sample(kept, mixing, thinning)
+        # Slow chains needed a longer warm-up too, so their first draws go.
+        kept, thinning = kept[:, : draws // 8 : -2][:, ::-1], 2 * thinning

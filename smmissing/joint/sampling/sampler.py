@@ -1,0 +1,140 @@
+"""Data augmentation: draw each factor's parameters, then each variable's missing values, in turn."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from smmissing.data.design import ALL_ROWS
+from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.missing_values import CellUpdater
+from smmissing.joint.sampling.outcomes import draw_covariate
+from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
+from smmissing.joint.sampling.random_intercepts import Effects, RandomIntercepts
+from smmissing.joint.sequential import SequentialModel
+
+Moves = Sequence[Callable[[np.random.Generator], None]]
+
+
+@dataclass
+class State:
+    """All that is needed to go on sampling: small, and safe to send between processes.
+
+    Attributes
+    ----------
+    params, tunings : list
+        One for each factor.
+    cells : dict
+        For each incomplete target, its current values in the rows that lack it.
+    effects : dict
+        Random intercepts, by position of the factor.
+    is_settled : bool
+        False when the parameters come from a sample of the rows and the cells are placeholders.
+    """
+
+    params: list[np.ndarray]
+    tunings: list[Tuning]
+    cells: dict[str, np.ndarray]
+    effects: dict[int, Effects] = field(default_factory=dict)
+    is_settled: bool = True
+
+
+class Sampler:
+    """A Markov chain on a chain's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
+
+    A target that no factor reads is integrated out: its missing cells hold placeholders until `draw_leaf`.
+    """
+
+    def __init__(self, chain: SequentialModel, state: State) -> None:
+        self.chain, state = chain, copy.deepcopy(state)
+        self.values = chain.fill(state.cells)
+        self.matrices: dict[int, np.ndarray] = {}
+        self.blocks: list[GibbsBlock] = []
+        for position, factor in enumerate(chain.factors):
+            if id(factor.columns) not in self.matrices:
+                self.matrices[id(factor.columns)] = factor.columns.build(ALL_ROWS, self.values)
+            columns = self.matrices[id(factor.columns)][: factor.width]
+            y = self.values.get(factor.target, factor.observed)
+            cases = Observations(y, columns, chain.fitting_weights(position), factor.offset)
+            self.blocks.append(
+                GibbsBlock(factor, cases, state.params[position], state.tunings[position], self.values)
+            )
+        self.intercepts = self._random_intercepts(state.effects)
+        self.updaters = {
+            position: CellUpdater(self, position)
+            for position, factor in enumerate(chain.factors)
+            if chain.children[position] and len(factor.missing_rows)
+        }
+
+    def _random_intercepts(self, effects: dict[int, Effects]) -> dict[int, RandomIntercepts]:
+        chain, groups = self.chain, self.chain.groups
+        if groups is None:
+            return {}
+        first, intercepts = chain.first_of_cluster, {}
+        varying = {factor.target for factor in chain.factors if not factor.per_cluster}
+        for position, block in enumerate(self.blocks):
+            if block.factor.per_cluster:
+                continue
+            layout = block.factor.columns
+            constant = [
+                k
+                for k, column in enumerate(block.cases.columns)
+                if varying.isdisjoint(layout.terms[layout.term_of[k]].variables)
+                and (column == column[first][groups]).all()
+            ]
+            start = effects.get(position) or Effects.start(block, len(first))
+            intercepts[position] = RandomIntercepts(
+                block, start, groups, chain.counted(position), np.array(constant, int)
+            )
+        return intercepts
+
+    def state(self) -> State:
+        effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}
+        params, tunings = [block.params for block in self.blocks], [block.tuning for block in self.blocks]
+        return State(params, copy.deepcopy(tunings), self.cells(), copy.deepcopy(effects))
+
+    def cells(self) -> dict[str, np.ndarray]:
+        return {
+            f.target: self.values[f.target][f.missing_rows]
+            for f in self.chain.factors
+            if f.target in self.values
+        }
+
+    def update_cells(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
+        """Update each variable's missing values, and then make the joint moves in `also`."""
+        for updater in self.updaters.values():
+            updater.update(rng, adapt)
+        for move in also:
+            move(rng)
+
+    def sweep(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
+        """Update everything once. With `adapt`, proposals are tuned too, which only warm-up may do."""
+        for position, block in enumerate(self.blocks):
+            if position in self.intercepts:
+                self.intercepts[position].draw(rng)
+            block.draw(rng, adapt)
+        self.update_cells(rng, adapt, also)
+
+    def settle(self, rng: np.random.Generator) -> None:
+        """Move every factor to its posterior for the current completed data, and tune its proposals."""
+        for block in self.blocks:
+            if block.is_conjugate:
+                block.draw(rng, adapt=True)
+                continue
+            block.settle()
+            for _ in range(0 if self.chain.nobs > 100 * len(block.params) else 4):
+                block.draw(rng, adapt=True)
+
+    def draw_leaf(self, position: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the missing values of a target that no factor reads."""
+        block = self.blocks[position]
+        factor, rows = block.factor, block.factor.missing_rows
+        drawn = draw_covariate(block, rng)
+        if factor.per_cluster:
+            assert self.chain.groups is not None
+            _, first, unit = np.unique(self.chain.groups[rows], True, True)
+            return drawn[first][unit]
+        return drawn

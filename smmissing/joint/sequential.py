@@ -1,0 +1,190 @@
+"""The joint law of the incomplete variables: a product of conditional models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.design import ALL_ROWS, Rows, Term
+from smmissing.data.expression import Values
+from smmissing.distributions.base import Law
+from smmissing.distributions.possible_values import PossibleValues
+from smmissing.distributions.regression import ConditionalModel, Observations
+from smmissing.joint.columns import Columns
+from smmissing.numerics.families import Family
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One conditional model: `target` given the leading ``regression.width`` of `columns`.
+
+    Attributes
+    ----------
+    observed : ndarray
+        The target, NaN where missing.
+    offset : ndarray or None
+        On the scale of the first linear predictor.
+    per_cluster : bool
+        Whether the target has one value per cluster, so that each cluster counts once.
+    family : Family or None
+        The analysis family, if the target is an outcome.
+    unseen : tuple of str
+        Levels of its predictors that never occur with the target, and so rest on the prior.
+    """
+
+    target: str
+    observed: np.ndarray
+    columns: Columns
+    regression: ConditionalModel
+    possible: PossibleValues = field(default_factory=PossibleValues)
+    offset: np.ndarray | None = None
+    per_cluster: bool = False
+    family: Family | None = None
+    unseen: tuple[str, ...] = ()
+
+    @property
+    def law(self) -> Law:
+        return self.regression.law
+
+    @property
+    def width(self) -> int:
+        return self.regression.width
+
+    @cached_property
+    def missing_rows(self) -> np.ndarray:
+        return np.flatnonzero(np.isnan(self.observed))
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return not (self.observed % 1 > 0).any()
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.columns.terms[: self.columns.term_of[self.width - 1] + 1]
+
+    @cached_property
+    def parents(self) -> tuple[str, ...]:
+        """The raw variables that the predictors read."""
+        return tuple(dict.fromkeys(name for term in self.terms for name in sorted(term.variables)))
+
+    def cases(self, rows: Rows, values: Values, weights: np.ndarray) -> Observations:
+        """Return the target and its predictors on `rows`, with `values` in place of variables."""
+        y = values[self.target] if self.target in values else self.observed[rows]
+        offset = None if self.offset is None else self.offset[rows]
+        return Observations(y, self.columns.build(rows, values, len(self.terms)), weights, offset)
+
+    def describe(self) -> str:
+        """Return the law and the right-hand side, for a summary."""
+        names = [term.name for term in self.terms if term.factors]
+        text = f"{self.law.name}, given {' + '.join(names)}" if names else self.law.name
+        if self.unseen:
+            more = f" and {len(self.unseen) - 3} more levels" * (len(self.unseen) > 3)
+            text += (
+                f"; never observed at {', '.join(self.unseen[:3])}{more}, where it is assumed near average"
+            )
+        return text
+
+
+@dataclass(frozen=True, eq=False)
+class SequentialModel:
+    """Factors in an order in which each depends only on complete variables and on earlier targets.
+
+    Attributes
+    ----------
+    weights : ndarray or None
+        Sampling weights.
+    groups : ndarray or None
+        Cluster codes. With them, each row-level factor has a random intercept.
+    finish : callable or None
+        Given the chain, a state and a generator, redraws in place every cell that is not `counted`, and
+        returns the means of discrete outcomes. With it, the sampler ignores all that follows dropout.
+    """
+
+    factors: tuple[Factor, ...]
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    finish: Callable[..., dict[str, np.ndarray]] | None = None
+
+    @property
+    def nobs(self) -> int:
+        return len(self.factors[0].observed)
+
+    def position(self, target: str) -> int:
+        return [factor.target for factor in self.factors].index(target)
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        """For each factor, the positions of the factors that read its target."""
+        return [
+            [k for k, other in enumerate(self.factors) if f.target in other.parents] for f in self.factors
+        ]
+
+    @cached_property
+    def first_of_cluster(self) -> np.ndarray:
+        """The first row of each cluster."""
+        assert self.groups is not None
+        return np.unique(self.groups, return_index=True)[1]
+
+    @cached_property
+    def _informed(self) -> list[np.ndarray]:
+        """For each factor, the rows in which its target, or one that depends on it, is observed."""
+        informed = [~np.isnan(factor.observed) for factor in self.factors]
+        for position in reversed(range(len(informed))):
+            for child in self.children[position]:
+                informed[position] |= informed[child]
+        return informed
+
+    def counted(self, position: int) -> np.ndarray:
+        """Mark the rows in which a factor is part of the likelihood.
+
+        Where a target that nothing reads is missing, its density integrates to one and drops out.
+        """
+        if self.finish is not None:
+            return self._informed[position]
+        factor = self.factors[position]
+        counted = np.ones(self.nobs, dtype=bool) if self.children[position] else ~np.isnan(factor.observed)
+        if factor.per_cluster:
+            counted &= np.isin(np.arange(self.nobs), self.first_of_cluster)
+        return counted
+
+    def fitting_weights(self, position: int) -> np.ndarray:
+        """Return a factor's row weights, which sum to the effective sample size, as a posterior needs."""
+        weights = self.counted(position).astype(float)
+        if self.weights is not None:
+            weights *= self.weights
+            weights *= weights.sum() / (weights @ weights)
+        return weights
+
+    def fill(self, cells: Values, rows: Rows = ALL_ROWS) -> dict[str, np.ndarray]:
+        """Return each incomplete target with `cells` in its missing rows."""
+        filled = {}
+        for factor in self.factors:
+            if factor.target in cells:
+                values = factor.observed.copy()
+                values[factor.missing_rows] = cells[factor.target]
+                filled[factor.target] = values[rows]
+        return filled
+
+    def with_factor(self, position: int, factor: Factor) -> SequentialModel:
+        return replace(self, factors=(*self.factors[:position], factor, *self.factors[position + 1 :]))
+
+    def take(self, rows: np.ndarray) -> SequentialModel:
+        """Return the same models on the given rows."""
+        columns = {id(factor.columns): factor.columns for factor in self.factors}
+        taken = {key: shared.take(rows) for key, shared in columns.items()}
+        factors = tuple(
+            replace(
+                factor,
+                observed=factor.observed[rows],
+                columns=taken[id(factor.columns)],
+                offset=None if factor.offset is None else factor.offset[rows],
+            )
+            for factor in self.factors
+        )
+        weights = None if self.weights is None else self.weights[rows]
+        groups = None if self.groups is None else pd.factorize(self.groups[rows])[0]
+        return SequentialModel(factors, weights, groups, self.finish)

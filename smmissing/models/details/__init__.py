@@ -1,0 +1,1 @@
+"""What the results of particular models add to those of their method."""

@@ -1,0 +1,1 @@
+"""Inverse-probability weights for nonresponse, dropout and treatment, and their augmentation."""

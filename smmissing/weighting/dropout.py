@@ -1,0 +1,185 @@
+"""Weights for dropout from a study with repeated visits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from smmissing.analysis.regression import Problem
+from smmissing.data.design import Design, TermCode, quote
+from smmissing.data.names import columns_read
+from smmissing.data.terms import default_term
+from smmissing.data.visits.panel import Panel
+from smmissing.data.visits.previous import design_at, looks_back, readable
+from smmissing.errors import IdentificationError
+from smmissing.numerics.response import Step, logistic_step
+from smmissing.numerics.sandwich import Block, cluster_sums
+from smmissing.weighting.overlap import find_cap, judge_positivity, judge_separation
+from smmissing.weighting.stages import right_hand_side
+
+_REMEDY = "or use method='mi', which extrapolates"
+
+
+@dataclass(frozen=True, eq=False)
+class StayingModel:
+    """A logistic model on the `cells` of the grid that are at risk."""
+
+    cells: np.ndarray
+    design: Design
+    step: Step
+
+    @property
+    def text(self) -> str:
+        return f"logit, {readable(right_hand_side(self.design))}"
+
+
+@dataclass(eq=False)
+class Dropout:
+    """Each subject's probability of still being in at each visit. Made by `fit_dropout`.
+
+    Attributes
+    ----------
+    seen, staying, weights : ndarray of shape (subjects, visits)
+        Where the outcome is observed, the probability of that given the visit before, and the inverse of
+        the cumulative probability, which is zero after dropout.
+    """
+
+    seen: np.ndarray
+    staying: np.ndarray
+    weights: np.ndarray
+    cap: float = np.inf
+    models: list[StayingModel] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def at_risk(self) -> np.ndarray:
+        return np.column_stack([np.ones(len(self.seen), dtype=bool), self.seen[:, :-1]])
+
+    @property
+    def probability(self) -> np.ndarray:
+        """The cumulative probability; NaN where it depends on an unseen value."""
+        return np.where(self.at_risk, np.cumprod(self.staying, axis=1), np.nan)
+
+    def blocks(self) -> list[Block]:
+        """The models' scores, summed by subject."""
+        count, visits = self.seen.shape
+        return [
+            replace(
+                block, scores=cluster_sums(block.scores, m.cells[m.step.rows] // visits, count), rows=None
+            )
+            for m in self.models
+            for block in m.step.blocks
+        ]
+
+    def jacobian(self, in_log_weights: np.ndarray) -> dict[str, np.ndarray]:
+        """The derivative of some equations in each model, from that in each cell's log weight."""
+        free = in_log_weights * (self.weights < self.cap)[:, :, None]
+        # A visit's probability is a factor of its own weight and of all later ones.
+        later = np.cumsum(free[:, ::-1], axis=1)[:, ::-1].reshape(self.seen.size, -1)
+        return {m.step.name: later[m.cells[m.step.rows]].T @ m.step.gradient for m in self.models}
+
+
+def require_dropout_only(panel: Panel, problem: Problem, method: str) -> np.ndarray:
+    """Return where the outcome is observed, refusing any other pattern than dropout."""
+    panel.visits.require_order(f"method={method!r}")
+    seen = ~np.isnan(problem.outcome.observed).reshape(panel.rows.shape)
+    returns = (seen[:, 1:] & ~seen[:, :-1]).any(axis=1)
+    if returns.any():
+        raise IdentificationError(
+            f"{panel.name_subjects(returns)} missed a visit and had {problem.outcome.name!r} observed at a "
+            f"later one. method={method!r} needs monotone dropout. Use method='mi', which allows any pattern."
+        )
+    needed = seen | (np.arange(panel.n_visits) == 0)
+    for name in problem.design.variables:
+        gaps = np.isnan(panel.cells(name)) & (needed if name in panel.courses else seen)
+        if gaps.any():
+            raise IdentificationError(
+                f"The covariate {name!r} is missing for {panel.name_subjects(gaps.any(axis=1))}, and "
+                f"method={method!r} weights only for missed visits. Use method='mi', which imputes "
+                "covariates."
+            )
+    return seen
+
+
+def default_terms(panel: Panel, problem: Problem, at_risk: np.ndarray) -> list[TermCode]:
+    """The visit, the last outcome, and the formula's terms and the auxiliaries as far as they are known."""
+    source, expressions, cells = panel.source, problem.design.expressions, np.flatnonzero(at_risk)
+    visit = f"C({quote(panel.time)})"
+    terms: list[TermCode] = [(), (visit,), (f"previous({problem.outcome.name})",)]
+    if problem.family.name not in ("gaussian", "binomial"):
+        # On its own scale alone, a skewed outcome's largest values would get absurd weights.
+        terms.append(
+            (f"previous(np.{'log1p' if problem.family.discrete else 'log'}({problem.outcome.name}))",)
+        )
+    for term in problem.design.terms:
+        if not source.any_missing(term.variables)[cells].any() and not panel.by_visit_alone(term.variables):
+            is_visit = (panel.by_visit_alone(expressions[code].variables) for code in term.factors)
+            codes = (
+                visit if same and expressions[code].levels is not None else code
+                for code, same in zip(term.factors, is_visit, strict=True)
+            )
+            terms.append(tuple(dict.fromkeys(codes)))
+    for name in (*problem.design.variables, *problem.auxiliary):
+        code, missing = default_term(name, source, expressions.values()), source.variable(name).missing
+        if name in problem.auxiliary and not missing[cells].any():
+            terms.append((code,))
+        if name not in panel.courses and not missing[cells - 1].any():
+            terms.append((f"previous({code})",))
+    return list(dict.fromkeys(terms))
+
+
+def at_one_visit(panel: Panel, terms: Sequence[TermCode], visit: int) -> list[TermCode]:
+    """Drop the factors that the visit fixes and, at the first visit, the terms that need an earlier one."""
+
+    def reads(code: str) -> tuple[str, ...]:
+        return columns_read(code, panel.source)
+
+    if not visit:
+        terms = [term for term in terms if not looks_back(term, panel.source)]
+        terms = [
+            t for t in terms if not any(np.isnan(panel.cells(v)[:, 0]).any() for c in t for v in reads(c))
+        ]
+    varying = (tuple(code for code in term if not panel.by_visit_alone(reads(code))) for term in terms)
+    return list(dict.fromkeys([(), *varying]))
+
+
+def fit_dropout(
+    panel: Panel, problem: Problem, seen: np.ndarray, terms: list[TermCode] | None, truncate: float | None
+) -> Dropout:
+    """Fit one pooled model for staying in after the first visit, and one for the first if any missed it."""
+    dropout = Dropout(seen, np.ones(seen.shape), seen * 1.0)
+    first = np.broadcast_to(np.arange(panel.n_visits) == 0, seen.shape)
+    later = dropout.at_risk & ~first
+    default = default_terms(panel, problem, later)
+    if not seen[:, 0].all():
+        _add_model(
+            dropout, panel, "First-visit model", at_one_visit(panel, default + (terms or []), 0), first
+        )
+    if not seen[later].all():
+        _add_model(dropout, panel, "Dropout model", terms or default, later)
+    read = [readable(name) for model in dropout.models for name in model.design.variables]
+    unused = [v for v in problem.auxiliary if v not in read and f"previous({v})" not in read]
+    if terms is None and dropout.models and unused:
+        dropout.notes.append(f"The dropout model leaves out the incomplete auxiliaries {', '.join(unused)}.")
+    probability = dropout.probability
+    for visit, at_risk in enumerate(dropout.at_risk.T):
+        event = f"staying until {panel.name_visit(visit)}"
+        dropout.notes += judge_positivity(
+            probability[at_risk, visit], event, list(dict.fromkeys(read)), _REMEDY
+        )
+    weights = np.divide(1.0, probability, out=np.zeros(seen.shape), where=seen)
+    dropout.cap, notes = find_cap(weights, truncate)
+    dropout.weights = np.minimum(weights, dropout.cap)
+    dropout.notes += notes
+    return dropout
+
+
+def _add_model(dropout: Dropout, panel: Panel, name: str, terms: list[TermCode], at_risk: np.ndarray) -> None:
+    cells, design = np.flatnonzero(at_risk), design_at(panel, terms, at_risk, "response")
+    step = logistic_step(name, design.matrix(), dropout.seen[at_risk])[0]
+    fault = "in which everyone drops out"
+    dropout.notes += judge_separation(step, design.names, len(step.stranded), len(cells), fault, _REMEDY)
+    dropout.staying.flat[cells[step.rows]] = step.probability
+    dropout.models.append(StayingModel(cells, design, step))

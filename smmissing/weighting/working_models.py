@@ -1,0 +1,221 @@
+"""Working models for doubly robust estimation, fitted by unweighted maximum likelihood."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from smmissing.data.design import Design
+from smmissing.distributions.base import Law
+from smmissing.distributions.location import Location
+from smmissing.distributions.regression import ConditionalModel, Observations, Prior
+from smmissing.errors import ConvergenceError, IdentificationError, SizeLimitError
+from smmissing.joint.integration.expectation import Branches
+from smmissing.numerics.families import Family
+from smmissing.numerics.regression import fit_glm
+from smmissing.numerics.response import WEAK_PRIOR
+from smmissing.numerics.sandwich import Block
+from smmissing.numerics.scaling import Whitening, whiten
+from smmissing.numerics.separation import SeparationError
+
+MOST_SCORES = 150_000_000
+MOST_PARAMETERS = 3000
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """A working model's design, with an optional `extra` column, whitened on the `rows` that fit it."""
+
+    design: Design
+    extra: np.ndarray | None
+    rows: np.ndarray
+    whitening: Whitening | None = None
+
+    def whitened(self) -> tuple[Inputs, np.ndarray]:
+        """The same inputs with their whitening, and their columns on `rows`."""
+        X = self.columns(self.rows, {}).T
+        whitening = whiten(X, drop_aliased=True)
+        return replace(self, whitening=whitening), whitening.apply(X).T
+
+    def columns(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Shape (columns, rows). A term that is undefined at some node counts as zero there."""
+        X = self.design.matrix(rows, values)
+        if values and not np.isfinite(X.sum()):
+            X = np.where(np.isfinite(X), X, 0.0)
+        if self.extra is not None:
+            X = np.vstack([X.T, self.extra[rows]]).T
+        return (X if self.whitening is None else self.whitening.apply(X)).T
+
+
+@dataclass(frozen=True, eq=False)
+class LawModel:
+    """A variable's whole conditional law. `repaired` says that separation called for a weak prior."""
+
+    name: str
+    inputs: Inputs
+    regression: ConditionalModel
+    params: np.ndarray
+    block: Block
+    repaired: bool
+    tilts_itself = False
+
+    @classmethod
+    def fit(cls, name: str, values: np.ndarray, law: Law, inputs: Inputs) -> LawModel:
+        inputs, columns = inputs.whitened()
+        size = len(law.predictors) * len(columns)
+        if size > MOST_PARAMETERS or size * len(inputs.rows) > MOST_SCORES:
+            raise SizeLimitError(
+                f"The working model for {name!r} would have {size:,} coefficients on {len(inputs.rows):,} "
+                f"rows; the limits are {MOST_PARAMETERS:,}, and {MOST_SCORES:,} for the product. Merge "
+                "levels, or give it fewer terms through working=."
+            )
+        cases = Observations(values[inputs.rows], columns, np.ones(len(inputs.rows)))
+        regression = ConditionalModel.start(law, cases, inputs.design.has_intercept)
+        if isinstance(law, Location):
+            standard = law.scale.forward(cases.y)[0]
+            products = columns @ columns.T
+            slopes = np.linalg.solve(products, columns @ standard)
+            params = np.append(slopes, np.log(max(np.mean((standard - slopes @ columns) ** 2), 1e-12)) / 2)
+            # The observed information, in a form that survives an exact fit's floored variance.
+            information = block_diag(products * np.exp(-2 * params[-1]), 2.0 * len(standard))
+        else:
+            params = regression.fit(cases, tol=1e-8)
+            information = regression.information(params, cases)
+        # On whitened columns only separation leaves a direction with next to no information.
+        repaired = law.support is not None and not np.linalg.eigvalsh(information)[0] > 1e-5
+        if repaired:
+            regression = replace(
+                regression, prior=Prior(regression.initial, WEAK_PRIOR * np.eye(len(params)))
+            )
+            params = regression.fit(cases, tol=1e-8)
+            information = regression.information(params, cases)
+        label = f"Working model for {name}"
+        block = Block(label, regression.scores(params, cases).T, {label: -information}, inputs.rows)
+        return cls(name, inputs, regression, params, block, repaired)
+
+    @property
+    def law_name(self) -> str:
+        return self.regression.law.name
+
+    @property
+    def free(self) -> np.ndarray:
+        return self.regression.free
+
+    @property
+    def branching(self) -> int:
+        support = self.regression.law.support
+        return 0 if support is None else len(support)
+
+    def branch(
+        self,
+        rows: np.ndarray,
+        values: Mapping[str, np.ndarray],
+        normal: np.ndarray | None,
+        tilt: np.ndarray | None,
+    ) -> Branches:
+        law, columns = self.regression.law, self.inputs.columns(rows, values)
+        coefficients, shape = self.regression.unpack(self.params)
+        count = self.branching if normal is None else len(normal)
+        eta, layout = np.tile(coefficients @ columns, count), (count, len(rows))
+        if normal is None:
+            y = np.repeat(np.asarray(law.support), len(rows))
+            mass = np.exp(law.log_density(y, eta, shape)).reshape(layout)
+        else:
+            y, mass = law.quantile(np.broadcast_to(normal, layout).ravel(), eta, shape), np.ones((1, 1))
+
+        def scores() -> tuple[np.ndarray, np.ndarray]:
+            found = law.scores(y, eta, shape)
+            # A far node can round onto the edge of a transformed scale, where it has no score and no weight.
+            in_eta, in_shape = (np.where(np.isfinite(part), part, 0.0) for part in (found.eta, found.shape))
+            return in_eta.reshape(len(in_eta), *layout), in_shape.reshape(len(in_shape), *layout)
+
+        return Branches(y.reshape(layout), mass, columns, scores)
+
+
+@dataclass(frozen=True, eq=False)
+class MeanModel:
+    """A GLM for a variable in which the equations are linear, so that only its mean matters.
+
+    Two values either side of the mean then give the expectation and its derivatives exactly.
+    """
+
+    name: str
+    inputs: Inputs
+    family: Family
+    offset: np.ndarray | None
+    gamma: np.ndarray
+    dispersion: float
+    spread: float
+    block: Block
+    repaired: bool
+    branching, tilts_itself, free = 2, True, slice(None)
+
+    @classmethod
+    def fit(
+        cls, name: str, values: np.ndarray, family: Family, inputs: Inputs, offset: np.ndarray | None
+    ) -> MeanModel:
+        """Fit with the family's own link, or with its natural one if that link gives impossible means."""
+        if not family.always_valid:
+            family, inputs = replace(family, link=family.natural), replace(inputs, extra=offset)
+            offset = None
+        X, y = inputs.columns(inputs.rows, {}).T, values[inputs.rows]
+        known, repaired = None if offset is None else offset[inputs.rows], False
+        try:
+            fit = fit_glm(X, y, family, offset=known, drop_aliased=True)
+        except (SeparationError, ConvergenceError):
+            fit, repaired = fit_glm(X, y, family, offset=known, penalty=WEAK_PRIOR, drop_aliased=True), True
+        label, scores = f"Working model for {name}", fit.Z * fit.family.score(y, fit.eta)[:, None]
+        jacobian, dispersion = -fit.information, 1.0
+        if family.has_dispersion:
+            # A tilt also needs the dispersion: the mean squared Pearson residual, on the log scale.
+            mu = family.mean(fit.eta)
+            pearson = (y - mu) ** 2 / family.variance(mu)
+            dispersion = max(float(pearson.mean()), 1e-300)
+            bend = (family.variance(1.0001 * mu) - family.variance(0.9999 * mu)) / np.where(
+                mu, 2e-4 * mu, 1.0
+            )
+            in_mean = -(2 * (y - mu) + pearson * bend) / family.variance(mu)
+            slope = (in_mean * family.link.derivative(fit.eta)) @ fit.Z / dispersion
+            scores = np.vstack([scores.T, pearson / dispersion - 1]).T
+            jacobian = np.block([[jacobian, np.zeros((len(slope), 1))], [slope, -len(y)]])
+        block, inputs = (
+            Block(label, scores, {label: jacobian}, inputs.rows),
+            replace(inputs, whitening=fit.whitening),
+        )
+        return cls(name, inputs, fit.family, offset, fit.gamma, dispersion, float(y.std()), block, repaired)
+
+    @property
+    def law_name(self) -> str:
+        return (
+            "normal"
+            if self.family.linear
+            else f"{self.family.name.replace('_', ' ')}, {self.family.link.name} link"
+        )
+
+    def branch(
+        self,
+        rows: np.ndarray,
+        values: Mapping[str, np.ndarray],
+        normal: np.ndarray | None,
+        tilt: np.ndarray | None,
+    ) -> Branches:
+        family, columns = self.family, self.inputs.columns(rows, values)
+        eta = self.gamma @ columns + (0.0 if self.offset is None else self.offset[rows])
+        mean, slope, in_dispersion = family.mean(eta), family.link.derivative(eta), np.zeros(len(rows))
+        if tilt is not None:
+            before, mean = family.variance(mean), family.shifted_mean(mean, -tilt * self.dispersion)
+            if np.isnan(mean).any():
+                raise IdentificationError(
+                    f"With this delta the {self.law_name} working model gives the missing {self.name!r} an "
+                    "infinite mean. Use a delta nearer to zero, or method='ipw'."
+                )
+            slope = slope * family.variance(mean) / np.maximum(before, 1e-300)
+            in_dispersion = -tilt * self.dispersion * family.variance(mean)
+        sides = np.array([[-1e-3], [1e-3]]) * self.spread
+        in_shape = (in_dispersion / sides)[None][: int(family.has_dispersion)]
+        return Branches(
+            mean + sides, np.full((2, 1), 0.5), columns, lambda: ((slope / sides)[None], in_shape)
+        )
