@@ -16,11 +16,15 @@ from smmissing.errors import (
     SmmissingWarning,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each name is imported when it is first used, so that a fit loads only what it needs.
 _HOMES = {
     "glm": "models.glm",
+    "ols": "models.glm",
+    "logit": "models.glm",
+    "probit": "models.glm",
+    "poisson": "models.glm",
     "ate": "models.ate",
     "gee": "models.gee",
     "mmrm": "models.mmrm",
@@ -64,9 +68,13 @@ __all__ = [
     "heckman",
     "impute",
     "little_test",
+    "logit",
     "mmrm",
     "mvn",
+    "ols",
+    "poisson",
     "pool",
+    "probit",
     "report",
     "table",
     "tipping_point",
@@ -81,7 +89,7 @@ if TYPE_CHECKING:
     from smmissing.models.ate import ate
     from smmissing.models.equations import estimating_equations
     from smmissing.models.gee import gee
-    from smmissing.models.glm import glm
+    from smmissing.models.glm import glm, logit, ols, poisson, probit
     from smmissing.models.heckman import heckman
     from smmissing.models.impute import impute
     from smmissing.models.mmrm import mmrm

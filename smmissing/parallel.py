@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +13,11 @@ Task = TypeVar("Task")
 Output = TypeVar("Output")
 
 
-def resolve_seed(rng: int | np.random.Generator | None) -> tuple[np.random.SeedSequence, int]:
+#: The option ``rng``.
+Seed = int | np.random.Generator | None
+
+
+def resolve_seed(rng: Seed) -> tuple[np.random.SeedSequence, int]:
     """Turn the `rng` option into a seed sequence, and the integer that repeats the fit as ``rng=``."""
     seed = int(rng) if isinstance(rng, Integral) else int(np.random.default_rng(rng).integers(2**53))
     return np.random.SeedSequence(seed), seed
@@ -38,7 +42,7 @@ def map_seeded(
 
     streams = [np.random.default_rng(child) for child in seeds.spawn(len(tasks))]
     calls = (delayed(function)(task, stream) for task, stream in zip(tasks, streams, strict=True))
-    outputs: Any = Parallel(n_jobs=n_jobs, return_as="generator")(calls)
     shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
     delay = 2 if progress is None else 0
-    return list(tqdm(outputs, total=len(tasks), desc=label, disable=not shown, delay=delay, leave=False))
+    with tqdm(calls, total=len(tasks), desc=label, disable=not shown, delay=delay, leave=False) as bar:
+        return list(Parallel(n_jobs=n_jobs)(bar))

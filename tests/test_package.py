@@ -18,8 +18,8 @@ def test_every_public_name_exists_and_is_typed():
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="module 'smmissing' has no attribute 'ols'"):
-        _ = smm.ols
+    with pytest.raises(AttributeError, match="module 'smmissing' has no attribute 'lasso'"):
+        _ = smm.lasso
 
 
 def test_importing_loads_nothing_heavy():
@@ -31,10 +31,13 @@ LAYERS = [
     {"errors", "parallel", "plots"},
     {"numerics", "datasets"},
     {"data"},
+    {"distributions", "results"},
+    {"analysis"},
     {"joint"},
-    {"results"},
+    {"weighting", "imputation"},
     {"methods"},
-    {"models", "margins"},
+    {"margins"},
+    {"models"},
     {"explore", "sensitivity"},
     {"reporting"},
 ]

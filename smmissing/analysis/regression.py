@@ -1,126 +1,179 @@
-"""A regression formula with its data, on the rows that one fit uses."""
+"""Analyses that are written as ``outcome ~ terms``."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.base import Analysis
 from smmissing.data.arguments import read_offset
-from smmissing.data.design import Design, TermCode
-from smmissing.data.outcome import Outcome
+from smmissing.data.design import Design, Rows, TermCode
+from smmissing.data.expression import Expression, Values
+from smmissing.data.outcome import Outcome, compile_formula, require_in_range
+from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.errors import DataError
-from smmissing.numerics.families import Family
+from smmissing.numerics.families import Family, resolve_family
+from smmissing.results.prediction import Predictor
+from smmissing.results.records import Description
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """What every method of `smmissing.glm` is given. Wholly empty rows and zero weights are gone.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Regression(Analysis):
+    """An outcome explained by a design, with one coefficient for each column.
 
     Attributes
     ----------
-    weights : ndarray or None
-        Sampling weights, scaled to a mean of one.
-    groups : ndarray or None
-        Cluster codes 0 to G - 1.
+    family : Family
+        The outcome's distribution in the imputation model. Its link gives predictions and margins.
     offset : ndarray or None
         The offset plus the log of the exposure.
     offset_arguments : mapping
         ``offset`` and ``exposure`` as the user gave them, for predictions on new data.
-    model : object
-        The model that results refer to.
     """
 
     formula: str
-    source: Source
     outcome: Outcome
     design: Design
-    family: Family
-    auxiliary: tuple[str, ...] = ()
-    weights: np.ndarray | None = None
-    groups: np.ndarray | None = None
+    family: Family = field(default_factory=partial(resolve_family, "gaussian"))
     offset: np.ndarray | None = None
-    offset_arguments: Mapping[str, Any] | None = None
-    model: Any = None
+    offset_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def compile(cls, formula: str, source: Source, **fields: Any) -> Self:
+        """Compile `formula` on all the rows of `source`. `fields` are the subclass's own settings."""
+        outcome, design = compile_formula(formula, source)
+        analysis = cls(source=source, formula=formula, outcome=outcome, design=design, **fields)
+        require_in_range(outcome, analysis.family, source)
+        if analysis.offset_arguments.get("exposure") is not None and analysis.family.link.name != "log":
+            raise DataError(
+                f"exposure needs the log link, not {analysis.family.link.name}. Use offset= instead."
+            )
+        return analysis
 
     @property
-    def nobs(self) -> int:
-        return len(self.source)
+    def names(self) -> Sequence[str]:
+        return self.design.names
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
-        """The raw columns that the formula reads."""
         return tuple(dict.fromkeys(self.outcome.variables + self.design.variables))
 
-    @cached_property
-    def incomplete(self) -> tuple[str, ...]:
-        """Those of `variables` that have missing values."""
-        return tuple(name for name in self.variables if self.source.variable(name).missing.any())
+    @property
+    def outcome_name(self) -> str:
+        return self.outcome.name
 
-    @cached_property
-    def complete(self) -> np.ndarray:
-        """R: true where every column that the formula reads is observed."""
-        return ~self.source.any_missing(self.incomplete)
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        return self.design.variables
 
-    def helper_design(self, terms: str | Iterable[TermCode]) -> Design:
-        """Compile a helper model's right-hand side, reusing the formula's own factors."""
-        terms = terms if isinstance(terms, str) else list(terms)
-        return Design(terms, self.source, [*self.design.expressions.values(), self.outcome.expression])
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.outcome.expression, *self.design.expressions.values()
 
-    def take(self, rows: np.ndarray) -> Problem:
-        """Return the problem on the given positions, which may repeat. Term names and state stay."""
+    @property
+    def own_terms(self) -> tuple[TermCode, ...]:
+        return (self.outcome.name,), *(term.factors for term in self.design.terms if term.factors)
+
+    @property
+    def scores_are_linear(self) -> bool:
+        """Whether the scores are linear in the outcome's column, so that dr needs only its mean."""
+        return False
+
+    def arrays(self, rows: Rows, values: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the design, the outcome and the offset on `rows`, with `values` in place of variables."""
+        offset = None if self.offset is None else self.offset[rows]
+        return self.design.matrix(rows, values), self.outcome.values(rows, values), offset
+
+    def nuisance_design(self, terms: str | Iterable[TermCode]) -> Design:
+        """Compile another right-hand side on these rows, reusing the formula's own factors."""
+        return Design(terms if isinstance(terms, str) else list(terms), self.source, self.expressions)
+
+    def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
+        given = self.offset_arguments
+        offset = read_offset(self.source, given.get("offset"), given.get("exposure"), used)
+        return Analysis.on_rows(replace(self, offset=offset), used, sampling)
+
+    def take(self, rows: np.ndarray, sampling: Sampling | None = None) -> Self:
         return replace(
-            self,
-            source=self.source.take(rows),
+            super().take(rows, sampling),
             outcome=self.outcome.take(rows),
             design=self.design.take(rows),
-            weights=None if self.weights is None else self.weights[rows] / self.weights[rows].mean(),
-            groups=None if self.groups is None else pd.factorize(self.groups[rows])[0],
             offset=None if self.offset is None else self.offset[rows],
         )
 
-
-@dataclass(frozen=True, eq=False)
-class Predictor:
-    """Turns data into a design and an offset, for predictions."""
-
-    problem: Problem
+    @property
+    def complete_case_assumption(self) -> str:
+        return "Given the covariates, whether a row is complete does not depend on its outcome."
 
     @property
-    def family(self) -> Family:
-        return self.problem.family
+    def row_name(self) -> str:
+        """What margins call the rows that they average over."""
+        return "rows"
+
+    def describe(self, method: str) -> Description:
+        event = None if self.outcome.event is None else str(self.outcome.event)
+        return replace(super().describe(method), formula=self.formula, outcome=self.outcome.name, event=event)
+
+    def describe_family(self, description: Description) -> Description:
+        """Add the family, the link and the name of an exponentiated coefficient."""
+        family = self.family
+        ratio = ("rate ratio" if family.discrete else "mean ratio") if family.link.name == "log" else None
+        if family.name == "binomial":
+            ratio = {"logit": "odds ratio", "log": "risk ratio", "cloglog": "hazard ratio"}.get(
+                family.link.name
+            )
+        return replace(
+            description, family=family.name.replace("_", " "), link=family.link.name, exponentiated=ratio
+        )
+
+    @property
+    def terms(self) -> Mapping[str, slice] | None:
+        return self.design.term_slices
+
+    @property
+    def predictor(self) -> Predictor | None:
+        return FormulaPredictor(self.design, self.source, self.family, self.offset_arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaPredictor(Predictor):
+    """Predicts for new data, or for the frame of `source`. `is_on_source` says that `design` has its rows."""
+
+    design: Design
+    source: Source
+    family: Family | None = None
+    offset_arguments: Mapping[str, Any] = field(default_factory=dict)
+    is_on_source: bool = True
 
     def linear(
         self, data: Any = None, *, offset: Any = None, exposure: Any = None
     ) -> tuple[pd.Index, np.ndarray, np.ndarray]:
-        """Return the index, design and offset of `data`, or of the fitted data. Missing inputs give NaN."""
-        problem = self.problem
-        source = Source(problem.source.frame if data is None else data)
-        if data is None:
-            exog = np.full((len(source), len(problem.design.names)), np.nan)
-            exog[problem.source.rows] = problem.design.matrix()
+        source = Source(self.source.frame if data is None else data)
+        if data is None and self.is_on_source:
+            exog = np.full((len(source), len(self.design.names)), np.nan)
+            exog[self.source.rows] = self.design.matrix()
         else:
-            exog = problem.design.on(source)
+            exog = self.design.on(source)
         arguments = {"offset": offset, "exposure": exposure}
-        for role, fitted in (problem.offset_arguments or {}).items():
+        for role, fitted in self.offset_arguments.items():
             if arguments[role] is not None or fitted is None:
                 continue
             if data is not None and not (isinstance(fitted, str) and fitted in source):
                 raise DataError(f"The model has an {role}, and the new data do not. Pass {role}= to predict.")
             arguments[role] = fitted
         for role, value in arguments.items():
+            if value is not None and role not in self.offset_arguments:
+                raise TypeError(f"This model's predictions take no {role}.")
             if isinstance(value, (int, float)):
                 arguments[role] = np.full(len(source), value)
         total = read_offset(source, arguments["offset"], arguments["exposure"], needed=False)
         return source.index, exog, np.zeros(len(source)) if total is None else total
-
-
-def rows_in_use(source: Source, names: Iterable[str], weights: np.ndarray | None = None) -> np.ndarray:
-    """Mark the rows that have a value in any of `names`, and a weight other than zero."""
-    used = ~source.all_missing(names)
-    return used if weights is None else used & (weights != 0)

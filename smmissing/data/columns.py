@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from smmissing.errors import DataError, DataWarning
+from smmissing.errors import DataError, DataWarning, warn
 
 _MISSING_WORDS = {".", "-", "?", "na", "n/a", "#n/a", "nan", "<na>", "null"}
 _NUMBER_LIKE = r"\s*[-+<>$€£]?\s*(?:\d[\d.,' ]*|[.,]\d+)(?:[eE][-+]?\d+)?\s*%?\s*"
@@ -119,12 +118,11 @@ def _warn_of_sentinels(name: str, values: np.ndarray) -> None:
         gap = np.abs(others - extreme).min()
         impossible_sign = extreme < -10 and others.min() >= 0
         if gap > (1 if abs(extreme) > 10 else 3) * np.ptp(others) or impossible_sign:
-            warnings.warn(
+            warn(
                 f"Column {name!r} holds {extreme:.0f} in {count} rows, far outside its other values "
                 f"({others.min():g} to {others.max():g}). It is used as a number. If it is a code for "
                 f"missing, recode it first: data[{name!r}].replace({extreme:.0f}, np.nan).",
                 DataWarning,
-                stacklevel=2,
             )
 
 
@@ -204,19 +202,17 @@ def _warn_of_suspect_levels(name: str, levels: list[str]) -> None:
         printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", level)))
         spellings.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", printable.strip()).casefold(), []).append(level)
     if twins := [group for group in spellings.values() if len(group) > 1]:
-        warnings.warn(
+        warn(
             f"Column {name!r} has levels that differ only by case, outer spaces, a final stop or encoding: "
             f"{'; '.join(map(ascii, twins[:5]))}. They are kept apart. To merge them, use "
             f"data[{name!r}].str.normalize('NFKC').str.strip(' .').str.lower().",
             DataWarning,
-            stacklevel=2,
         )
     codes = [group[0] for key, group in spellings.items() if key in _MISSING_WORDS - {"-"}]
     # Among numbers the same token gives an error instead, which says more.
     if codes and not any(re.fullmatch(_NUMBER_LIKE, level) for level in levels):
-        warnings.warn(
+        warn(
             f"Column {name!r} has the level {codes[0]!r}, which is used as a category. If it means missing, "
             f"recode it first: data[{name!r}].replace({codes[0]!r}, None).",
             DataWarning,
-            stacklevel=2,
         )

@@ -59,11 +59,6 @@ def complete_frame(frame: pd.DataFrame, cells: Cells) -> pd.DataFrame:
     return frame
 
 
-def polars_frame(data: Any) -> Any:
-    """Return `data` if it is a polars frame, and else None."""
-    return data if type(data).__module__.startswith("polars.dataframe") else None
-
-
 def as_polars(original: Any, frame: pd.DataFrame, cells: Cells) -> Any:
     """Return the polars frame `original` with the columns of `cells` taken from the completed `frame`."""
     import polars

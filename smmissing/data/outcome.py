@@ -44,11 +44,18 @@ class Outcome:
         self.event: Any = None if levels is None else levels[1]
         self.observed = self._as_number(self.expression.observed)
 
+    @property
+    def key(self) -> str:
+        """The name under which `values` may be given the outcome itself, in place of its columns."""
+        return f"~{self.name}"
+
     def _as_number(self, encoded: np.ndarray) -> np.ndarray:
         return encoded[0] if self.event is None else np.where(encoded < 0, np.nan, encoded)
 
     def values(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
         """Return the outcome on `rows`, with `values` replacing variables as in `Design.matrix`."""
+        if values and self.key in values:
+            return values[self.key]
         if not values or not any(name in values for name in self.variables):
             return self.observed[rows]
         inputs = {name: values[name] if name in values else raw[rows] for name, raw in self._raw.items()}

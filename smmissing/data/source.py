@@ -37,10 +37,13 @@ class Source:
         The whole input.
     rows : ndarray
         Positions in `frame` of the rows that this source holds.
+    polars : polars.DataFrame or None
+        The input, if completed data are to be polars frames like it.
     """
 
     def __init__(self, data: Any) -> None:
         self.frame = as_frame(data)
+        self.polars = data if type(data).__module__.startswith("polars.dataframe") else None
         if self.frame.empty:
             raise DataError("data has no rows or no columns.")
         self.rows = np.arange(len(self.frame))
@@ -121,6 +124,12 @@ class Source:
         taken = copy.copy(self)
         taken.rows, taken._is_whole, taken._taken = self.rows[rows], False, {}
         return taken
+
+    def narrowed(self) -> Source:
+        """Return the source with only the columns that have been read."""
+        narrowed, labels = copy.copy(self), {self._labels[name] for name in self._read}
+        narrowed.frame, narrowed.polars = self.frame.loc[:, [c in labels for c in self.frame.columns]], None
+        return narrowed
 
     def with_variable(self, name: str, values: np.ndarray) -> tuple[Source, str]:
         """Return a source that also holds `values`, and the name, free of clashes, that formulas can use."""

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from smmissing.data.design import Design, TermCode
+from smmissing.data.design import TermCode
 from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.errors import DataError
@@ -34,18 +31,3 @@ def restrict(source: Source, rows: np.ndarray, names: Iterable[str]) -> Source:
     part = Source(source.frame[labels or source.frame.columns[:1]].iloc[np.flatnonzero(rows)])
     part.namespace = source.namespace
     return part
-
-
-@dataclass(frozen=True, eq=False)
-class LinearPredictor:
-    """Turns data into a design, for a model with no offset. Without a family, the mean is linear."""
-
-    design: Design
-    frame: pd.DataFrame
-    family: Any = None
-
-    def linear(self, data: Any = None, **inputs: Any) -> tuple[pd.Index, np.ndarray, None]:
-        if inputs:
-            raise TypeError(f"This model's predictions take no {', '.join(inputs)}.")
-        source = Source(self.frame if data is None else data)
-        return source.index, self.design.on(source), None

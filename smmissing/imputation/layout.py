@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.analysis.regression import Problem
 from smmissing.data.completion import Cells, decode_cells, invert_outcome, outcome_function
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
 from smmissing.data.source import Source
 from smmissing.distributions.possible_values import PossibleValues
-from smmissing.joint.formula_plan import AnalysisPlan
 from smmissing.joint.plan import Plan
 from smmissing.numerics.families import Family
 
@@ -45,8 +42,6 @@ class Layout:
         The family of an outcome column whose nodes do not state it.
     columns : tuple of str
         Columns that may be filled in without being a target, such as those known from a cluster's other rows.
-    original : object
-        The input, if completed data are to be polars frames like it.
     rounds_hidden : bool
         Whether to round a hidden column to its recorded precision even where that moves the outcome.
     """
@@ -58,19 +53,7 @@ class Layout:
     families: Mapping[str, Family] = field(default_factory=dict)
     hidden: Hidden | None = None
     columns: tuple[str, ...] = ()
-    original: Any = None
     rounds_hidden: bool = False
-
-    @classmethod
-    def of(cls, problem: Problem, planned: AnalysisPlan) -> Layout:
-        """Return the layout of a plan from `plan_imputation`."""
-        hidden = None
-        if planned.hidden is not None and planned.outcome is not None:
-            hidden = Hidden(planned.hidden, planned.outcome, problem.outcome)
-        original = getattr(problem.model, "polars_frame", None)
-        return cls(
-            problem.source, hidden=hidden, columns=problem.variables + problem.auxiliary, original=original
-        )
 
     def targets(self, column: str) -> Sequence[str]:
         """Return the plan's names for a column."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from smmissing.data.checks import find_derived_column, require_pairs_observed
 from smmissing.data.columns import Variable
 from smmissing.data.design import MOST_CELLS, MOST_COLUMNS
 from smmissing.data.source import Source
-from smmissing.errors import ConvergenceWarning, DataWarning, IdentificationError, SizeLimitError
+from smmissing.errors import ConvergenceWarning, DataWarning, IdentificationError, SizeLimitError, warn
 from smmissing.joint.sampling.impute import (
     CHAINS,
     FEWEST_IMPUTATIONS,
@@ -83,7 +82,7 @@ def impute_pmm(
             f"The chains had not mixed with {spacing} sweeps between imputations: some columns all but "
             "determine each other, or are rarely observed together. See rhat, and leave such columns out."
         )
-        warnings.warn(notes[-1], ConvergenceWarning, stacklevel=3)
+        warn(notes[-1], ConvergenceWarning)
     elif spacing > first_spacing:
         notes.append(
             f"The chains mixed slowly, so imputations are {spacing} sweeps apart, not {first_spacing}."
@@ -112,10 +111,10 @@ def _inspect(
         require_pairs_observed(source, names)
     except IdentificationError as error:
         notes.append(f"{str(error).split(' Remove')[0]} Do not use both in one analysis.")
-        warnings.warn(notes[-1], DataWarning, stacklevel=4)
+        warn(notes[-1], DataWarning)
     if derived := find_derived_column(source, names):
         notes.append(derived)
-        warnings.warn(derived, DataWarning, stacklevel=4)
+        warn(derived, DataWarning)
     chain = ChainedEquations(columns, random_donors(columns, rng))
     complete = [k for k, column in enumerate(columns) if not len(column.missing)]
     if complete:

@@ -1,13 +1,13 @@
-"""Multiple imputation around any analysis: from a plan to pooled results."""
+"""Multiple imputation around any analysis: from a setup to pooled results."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -15,24 +15,26 @@ from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
 from smmissing.errors import SmmissingError
 from smmissing.imputation.layout import Layout
+from smmissing.imputation.setup import CompletedFit, Setup
 from smmissing.imputation.shifts import Delta, Departure
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampling.impute import (
     FEWEST_IMPUTATIONS,
     MONTE_CARLO_TARGET,
     MOST_AUTOMATIC,
-    Analyse,
     Run,
     draw_imputations,
 )
 from smmissing.numerics.pooling import Rubin
-from smmissing.parallel import resolve_seed
+from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.imputations import Imputations, Provenance
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.pooled import require_several
-from smmissing.results.records import Description
+from smmissing.results.records import Description, Estimate
 
 ASSUMPTION = "Values are missing at random given the variables in the models, and the imputation models hold."
+
+Attempt = Estimate | SmmissingError
 
 
 def check_m(m: int | None) -> None:
@@ -42,24 +44,23 @@ def check_m(m: int | None) -> None:
         require_several(m)
 
 
-def _stack(analyses: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([analysis[0] for analysis in analyses]), np.array([analysis[1] for analysis in analyses])
+def _stack(analyses: Sequence[Estimate]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([each.params for each in analyses]), np.array([each.cov for each in analyses])
 
 
-def _monte_carlo_share(analyses: Sequence[Any]) -> float:
+def _monte_carlo_share(analyses: Sequence[Estimate]) -> float:
     """Return the largest Monte Carlo error of a standard error, as a share of it."""
     rubin = Rubin(*_stack(analyses))
     return float((rubin.mcse_bse / np.sqrt(np.diag(rubin.total) + np.finfo(float).tiny)).max())
 
 
-def imputations_needed(analyses: Sequence[Any]) -> int:
+def imputations_needed(analyses: Sequence[Attempt]) -> int:
     """Return how many imputations bring every standard error's Monte Carlo error down to the target."""
-    _require_fitted(analyses)
-    ratio = _monte_carlo_share(analyses) / MONTE_CARLO_TARGET
+    ratio = _monte_carlo_share(_require_fitted(analyses)) / MONTE_CARLO_TARGET
     return len(analyses) if ratio <= 1.05 else int(np.ceil(len(analyses) * ratio**2))
 
 
-def attempt(analyse: Analyse, values: Values, previous: Any) -> Any:
+def attempt(analyse: CompletedFit, values: Values, previous: Attempt | None) -> Attempt:
     """Return an analysis, or the error that stopped it, so that failures can be counted."""
     try:
         return analyse(values, None if isinstance(previous, SmmissingError) else previous)
@@ -67,7 +68,7 @@ def attempt(analyse: Analyse, values: Values, previous: Any) -> Any:
         return error
 
 
-def _require_fitted(analyses: Sequence[Any], under: str = "") -> None:
+def _require_fitted(analyses: Sequence[Attempt], under: str = "") -> list[Estimate]:
     errors = [analysis for analysis in analyses if isinstance(analysis, SmmissingError)]
     if errors:
         raise type(errors[0])(
@@ -75,10 +76,11 @@ def _require_fitted(analyses: Sequence[Any], under: str = "") -> None:
             f"sets{under}. Leaving those out would bias the result, so there is none. "
             f"In the first of them: {errors[0]}"
         ) from errors[0]
+    return cast("list[Estimate]", analyses)
 
 
 @dataclass(frozen=True, eq=False)
-class Analysis:
+class AnalysedImputations:
     """Imputations with the analysis of each, ready to be pooled under any shift.
 
     Attributes
@@ -89,18 +91,21 @@ class Analysis:
         Each imputation's analysis under missing at random.
     """
 
-    plan: Plan
-    layout: Layout
-    analyse: Analyse
+    setup: Setup
+    analyse: CompletedFit
     run: Run | None
-    unshifted: list[Any]
+    unshifted: list[Estimate]
     seed: int
     is_automatic: bool
-    names: Sequence[str]
-    df: float | Callable[[list[Any]], float]
     description: Description
-    results: Callable[..., ImputedResults]
-    arguments: Mapping[str, Any]
+
+    @property
+    def plan(self) -> Plan:
+        return self.setup.plan
+
+    @property
+    def layout(self) -> Layout:
+        return self.setup.layout
 
     def values(self, departure: Departure, number: int) -> Values:
         """Return the completed targets of one imputation."""
@@ -111,18 +116,19 @@ class Analysis:
     def _cells(self, departure: Departure, number: int) -> Cells:
         return self.layout.cells(self.plan, self.values(departure, number), number)
 
-    def refit(self, departure: Departure, numbers: Sequence[int]) -> list[Any]:
+    def refit(self, departure: Departure, numbers: Sequence[int]) -> list[Attempt]:
         """Analyse shifted imputations. Each starts from its own estimate, moved as the one before moved."""
-        analyses, move = [], 0.0
+        analyses, move = [], np.zeros(1)
         with np.errstate(all="ignore"):
             for number in numbers:
-                before, *rest = self.unshifted[number]
-                analysis = attempt(self.analyse, self.values(departure, number), (before + move, *rest))
-                move = 0.0 if isinstance(analysis, SmmissingError) else analysis[0] - before
-                analyses.append(analysis)
+                before = self.unshifted[number]
+                start = before._replace(params=before.params + move)
+                found = attempt(self.analyse, self.values(departure, number), start)
+                move = np.zeros(1) if isinstance(found, SmmissingError) else found.params - before.params
+                analyses.append(found)
         return analyses
 
-    def _analyses(self, departure: Departure, n_jobs: int | None) -> list[Any]:
+    def _analyses(self, departure: Departure, n_jobs: int | None) -> list[Estimate]:
         if not departure.shifts:
             return self.unshifted
         from joblib import Parallel, delayed
@@ -132,11 +138,13 @@ class Analysis:
         batches = [numbers[first : first + 10] for first in numbers[::10]]
         outputs = Parallel(n_jobs=n_jobs)(delayed(self.refit)(departure, batch) for batch in batches)
         analyses = [analysis for output in outputs for analysis in output]
-        _require_fitted(analyses, f" after shifting {departure.text}")
-        return analyses
+        return _require_fitted(analyses, f" after shifting {departure.text}")
 
     def read(self, delta: Delta, subgroups: dict[str, np.ndarray] | None = None) -> Departure:
-        return Departure.read(delta, self.plan, self.layout, subgroups)
+        departure = Departure.read(delta, self.plan, self.layout, subgroups)
+        if departure.text and self.setup.no_shift:
+            raise TypeError(self.setup.no_shift)
+        return departure
 
     def pool(self, departure: Departure, n_jobs: int | None = None) -> ImputedResults:
         """Return the pooled result under `departure`."""
@@ -151,12 +159,18 @@ class Analysis:
             *(() if self.run is None else (self.run.traces, self._trace_names(self.run), self.run.spacing)),
         )
         cells, source = partial(self._cells, departure), self.layout.source
-        imputations = Imputations(source.frame, len(analyses), cells, provenance, self.layout.original)
-        df = self.df(analyses) if callable(self.df) else self.df
-        result = self.results(
-            self.names, *_stack(analyses), df, description, imputations=imputations, **self.arguments
+        analysis = self.setup.analysis
+        result = ImputedResults(
+            analysis.names,
+            *_stack(analyses),
+            analysis.sampling.df(analysis.nobs - len(analysis.names)),
+            description,
+            df_rule=analyses[0].df,
+            **analysis.result_parts,
         )
-        result.analyses, result.analysis, result.departure = analyses, self, departure
+        result.imputations = Imputations(source.frame, len(analyses), cells, provenance, source.polars)
+        result.completions = _Shifted(analyses, self, departure)
+        result.extras, result.unpooled, result.departure = [a.extras for a in analyses], self, departure
         return result
 
     def _shown(self, target: str) -> str:
@@ -171,7 +185,7 @@ class Analysis:
         parts = [name.partition(" ~ ") for name in run.trace_names]
         return [(self._shown(target) if tilde else target) + tilde + term for target, tilde, term in parts]
 
-    def _describe(self, departure: Departure, analyses: list[Any]) -> Description:
+    def _describe(self, departure: Departure, analyses: list[Estimate]) -> Description:
         given = self.description
         if self.run is None:
             note = "Nothing needed imputing, so this is the ordinary fit."
@@ -212,51 +226,50 @@ class Analysis:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class _Shifted:
+    """The completed data sets under one shift."""
+
+    analyses: Sequence[Estimate]
+    imputations: AnalysedImputations
+    departure: Departure
+
+    def values(self, number: int) -> Values:
+        return self.imputations.setup.translate(self.imputations.values(self.departure, number))
+
+
 def pool_imputations(
-    plan: Plan,
-    analyse: Analyse,
-    names: Sequence[str],
-    df: float | Callable[[list[Any]], float],
+    setup: Setup,
     description: Description,
+    cov_type: str,
     *,
-    layout: Layout,
     m: int | None = None,
     delta: Delta = None,
-    rng: Any = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-    results: Callable[..., ImputedResults] = ImputedResults,
-    **arguments: Any,
-) -> Any:
-    """Impute by `plan`, analyse each completed data set, and pool.
+) -> ImputedResults:
+    """Impute, fit each completed data set, and pool by Rubin's (1987) rules.
 
-    Parameters
-    ----------
-    analyse : callable
-        Takes the completed targets and an earlier answer of its own (or None) as a warm start. Returns the
-        estimates, their covariance, and anything further. It must pickle.
-    df : float or callable
-        The complete-data degrees of freedom, or a function of the analyses that gives them.
-    description : Description
-        The imputation models, the seed, and the sampler's notes are added to it.
-    results, **arguments
-        The result's class, and further keywords for it: ``model``, ``terms``, ``predictor``.
-
-    Notes
-    -----
     The number of imputations is set before any shift, so that every shift uses the same ones.
     """
     check_m(m)
-    departure = Departure.read(delta, plan, layout)
+    plan, analysis = setup.plan, setup.analysis
+    departure = Departure.read(delta, plan, setup.layout)
     seeds, seed = resolve_seed(rng)
+    analyse = CompletedFit(analysis.detached(), setup.translate, cov_type)
     if any(plan.is_incomplete(node.name) for node in plan.nodes):
         work = partial(attempt, analyse)
         run = draw_imputations(
             plan, seeds, m=m, analyse=work, needed=imputations_needed, n_jobs=n_jobs, progress=progress
         )
-        unshifted = [each.analysis for each in run.draws]
-        _require_fitted(unshifted)
+        unshifted = _require_fitted([each.analysis for each in run.draws])
     else:
         run, unshifted = None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
-    parts = names, df, description, results, arguments
-    return Analysis(plan, layout, analyse, run, unshifted, seed, m is None, *parts).pool(departure, n_jobs)
+    description = replace(
+        description.adding(notes=setup.notes),
+        cov_type=analysis.covariance_name(cov_type),
+        assumption=setup.assumption or description.assumption,
+    )
+    imputations = AnalysedImputations(setup, analyse, run, unshifted, seed, m is None, description)
+    return imputations.pool(departure, n_jobs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column, require_pairs_observed
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.clusters import cluster_context
@@ -35,26 +35,29 @@ class AnalysisPlan:
     notes: tuple[str, ...] = ()
 
 
-def _pivot(problem: Problem) -> str | None:
+def _pivot(analysis: Regression) -> str | None:
     """Return the column whose absence is exactly the outcome's, so that the outcome can stand in for it."""
-    lacking = np.isnan(problem.outcome.observed)
-    for name in reversed(problem.outcome.variables):
-        if name not in problem.design.variables and (problem.source.variable(name).missing == lacking).all():
+    lacking = np.isnan(analysis.outcome.observed)
+    for name in reversed(analysis.outcome.variables):
+        if (
+            name not in analysis.design.variables
+            and (analysis.source.variable(name).missing == lacking).all()
+        ):
             return name
     return None
 
 
-def _start(problem: Problem, models: Models) -> tuple[AnalysisPlan, dict[str, Covariate], list[str]]:
+def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str, Covariate], list[str]]:
     """Return an empty plan, the user's wishes, and the auxiliaries with the outcome's other columns."""
-    source, outcome = problem.source, problem.outcome
-    wishes, pivot = read_models(source, models), _pivot(problem)
-    unknown = [name for name in wishes if name not in problem.variables + problem.auxiliary]
+    source, outcome = analysis.source, analysis.outcome
+    wishes, pivot = read_models(source, models), _pivot(analysis)
+    unknown = [name for name in wishes if name not in analysis.variables + analysis.auxiliary]
     if unknown:
         raise FormulaError(
             f"models names {unknown[0]!r}, which is neither in the formula nor an auxiliary. Remove it."
         )
-    require_pairs_observed(source, problem.variables)
-    if derived := find_derived_column(source, problem.design.variables + problem.auxiliary):
+    require_pairs_observed(source, analysis.variables)
+    if derived := find_derived_column(source, analysis.design.variables + analysis.auxiliary):
         raise DataError(derived)
     target, hidden, is_missing = pivot, None, np.isnan(outcome.observed).any()
     is_column = pivot is not None and np.array_equal(
@@ -64,88 +67,94 @@ def _start(problem: Problem, models: Models) -> tuple[AnalysisPlan, dict[str, Co
         source, target = source.with_variable("outcome", outcome.observed)
         hidden = pivot if is_missing else None
     # A column that an observed outcome is made of would only restate it.
-    others = [v for v in outcome.variables if is_missing and v != pivot and v not in problem.design.variables]
+    others = [
+        v for v in outcome.variables if is_missing and v != pivot and v not in analysis.design.variables
+    ]
     varying = [
-        v for v in problem.auxiliary if np.ptp(source.variable(v).values[~source.variable(v).missing]) > 0
+        v for v in analysis.auxiliary if np.ptp(source.variable(v).values[~source.variable(v).missing]) > 0
     ]
     notes = tuple(
-        f"The auxiliary {v!r} is constant and was left out." for v in problem.auxiliary if v not in varying
+        f"The auxiliary {v!r} is constant and was left out." for v in analysis.auxiliary if v not in varying
     )
-    plan = Plan(source, (), tuple(problem.design.expressions.values()), problem.weights)
+    plan = Plan(source, (), tuple(analysis.design.expressions.values()), analysis.sampling.weights)
     return AnalysisPlan(plan, target, hidden, notes), wishes, others * (pivot is not None) + varying
 
 
 def _add_covariates(
     plan: Plan,
-    problem: Problem,
+    analysis: Regression,
     names: Sequence[str],
     wishes: Mapping[str, Covariate],
     cluster_level: Sequence[str] = (),
 ) -> Plan:
     given = [name for name in names if not plan.is_incomplete(name)]
-    if problem.offset is not None and np.ptp(problem.offset) > 0:
-        source, name = plan.source.with_variable("offset", problem.offset)
+    if analysis.offset is not None and np.ptp(analysis.offset) > 0:
+        source, name = plan.source.with_variable("offset", analysis.offset)
         plan, given = replace(plan, source=source), [*given, name]
     targets = [name for name in names if plan.is_incomplete(name)]
-    forbidden = [name for name in problem.outcome.variables if name not in names]
+    forbidden = [name for name in analysis.outcome.variables if name not in names]
     return add_variables(plan, targets, given, wishes, forbidden=forbidden, cluster_level=cluster_level)
 
 
-def plan_imputation(problem: Problem, models: Models) -> AnalysisPlan:
+def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
     """Return the chain for mi: covariates and auxiliaries, then the outcome given all of them."""
-    start, wishes, auxiliary = _start(problem, models)
+    start, wishes, auxiliary = _start(analysis, models)
     plan, notes = start.plan, start.notes
-    if problem.weights is not None and weights_predict_missingness(problem):
-        source, name = plan.source.with_variable("log_weight", np.log(problem.weights))
+    if analysis.sampling.weights is not None and weights_predict_missingness(analysis):
+        source, name = plan.source.with_variable("log_weight", np.log(analysis.sampling.weights))
         plan, auxiliary = replace(plan, source=source), [*auxiliary, name]
         notes += ("The sampling weights predict missingness, so their logarithm is used as an auxiliary.",)
-    covariates = [*problem.design.variables, *auxiliary]
+    covariates = [*analysis.design.variables, *auxiliary]
     cluster_level: list[str] = []
     # Clusters of one row cannot tell a random intercept from the error.
-    if problem.groups is not None and problem.nobs > problem.groups.max() + 5:
-        source, cluster_level, means = cluster_context(plan.source, problem.groups, covariates)
-        carried = set(cluster_level) & set(problem.incomplete)
+    if analysis.sampling.groups is not None and analysis.nobs > analysis.sampling.groups.max() + 5:
+        source, cluster_level, means = cluster_context(plan.source, analysis.sampling.groups, covariates)
+        carried = set(cluster_level) & set(analysis.incomplete)
         expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
-        plan = replace(plan, source=source, expressions=expressions, groups=problem.groups)
+        plan = replace(plan, source=source, expressions=expressions, groups=analysis.sampling.groups)
         covariates += means
-    plan = _add_covariates(plan, problem, covariates, wishes, cluster_level)
+    plan = _add_covariates(plan, analysis, covariates, wishes, cluster_level)
 
-    terms = (*(term.factors for term in problem.design.terms), *plan.main_effects(auxiliary)[1:])
+    terms = (*(term.factors for term in analysis.design.terms), *plan.main_effects(auxiliary)[1:])
     if start.outcome is None:
-        raw = [name for name in problem.outcome.variables if name not in problem.design.variables]
+        raw = [name for name in analysis.outcome.variables if name not in analysis.design.variables]
         raw.sort(key=lambda name: plan.source.variable(name).missing.sum())
         for k, name in enumerate(raw):
             wish, given = wishes.get(name, Covariate()), terms + plan.main_effects(raw[:k])[1:]
             plan = plan.then(Node(name, given, wish.law, False, True, wish.law == "auto", wish.bounds))
         return replace(start, plan=plan, notes=notes)
-    own = [wishes[name] for name in problem.outcome.variables if name in wishes and name not in covariates]
+    own = [wishes[name] for name in analysis.outcome.variables if name in wishes and name not in covariates]
     if own and (own[0].terms or own[0].law != "auto"):
         raise FormulaError(
-            f"models describes the outcome {problem.outcome.name!r}, whose model is the formula and the "
+            f"models describes the outcome {analysis.outcome.name!r}, whose model is the formula and the "
             "family. Give it only bounds, and name further predictors in auxiliary=."
         )
     # When the user has written out every model, the joint law is theirs, family included.
-    is_open = np.isnan(problem.outcome.observed).any() or any(node.may_change_law for node in plan.nodes)
-    bounds = own[0].bounds if own and start.outcome in problem.outcome.variables else (None, None)
+    is_open = np.isnan(analysis.outcome.observed).any() or any(node.may_change_law for node in plan.nodes)
+    bounds = own[0].bounds if own and start.outcome in analysis.outcome.variables else (None, None)
     node = Node(
-        start.outcome, terms, problem.family, False, bool(is_open), bool(is_open), bounds, problem.offset
+        start.outcome, terms, analysis.family, False, bool(is_open), bool(is_open), bounds, analysis.offset
     )
     # Random intercepts on another scale than the family's could not be used to impute the outcome.
-    if is_open and plan.nodes and (problem.groups is None or not np.isnan(problem.outcome.observed).any()):
+    if (
+        is_open
+        and plan.nodes
+        and (analysis.sampling.groups is None or not np.isnan(analysis.outcome.observed).any())
+    ):
         node = replace(node, may_leave_family=True)
     return replace(start, plan=plan.then(node), notes=notes)
 
 
-def plan_likelihood(problem: Problem, models: Models) -> AnalysisPlan:
+def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
     """Return the chain for ml and bayes: covariates, the analysis model as written, then auxiliaries."""
-    start, wishes, auxiliary = _start(problem, models)
+    start, wishes, auxiliary = _start(analysis, models)
     if start.outcome is None:
         raise DataError(
-            f"The columns of the outcome {problem.outcome.name!r} are missing in different rows, which this "
+            f"The columns of the outcome {analysis.outcome.name!r} are missing in different rows, which this "
             "method cannot use. Use method='mi', or smmissing.mvn for a difference of means."
         )
-    plan = _add_covariates(start.plan, problem, problem.design.variables, wishes)
-    terms = tuple(term.factors for term in problem.design.terms)
-    plan = plan.then(Node(start.outcome, terms, problem.family, offset=problem.offset))
-    given = [*problem.design.variables, start.outcome]
-    return replace(start, plan=add_variables(plan, auxiliary if problem.incomplete else [], given, wishes))
+    plan = _add_covariates(start.plan, analysis, analysis.design.variables, wishes)
+    terms = tuple(term.factors for term in analysis.design.terms)
+    plan = plan.then(Node(start.outcome, terms, analysis.family, offset=analysis.offset))
+    given = [*analysis.design.variables, start.outcome]
+    return replace(start, plan=add_variables(plan, auxiliary if analysis.incomplete else [], given, wishes))

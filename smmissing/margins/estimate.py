@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,15 +10,18 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from smmissing.data.counterfactual import Filled
-from smmissing.errors import ConvergenceWarning
-from smmissing.margins.population import Population, find_population
+from smmissing.errors import silenced
+from smmissing.margins.joint import joint_covariance
+from smmissing.margins.population import Population
 from smmissing.margins.quantities import effects, is_binary, is_categorical, margins, read_scenarios
 from smmissing.margins.rows import Request, Spread, WeightedRows, average
+from smmissing.margins.weighted import stack_margins
 from smmissing.numerics.pooling import Rubin
-from smmissing.results.margins import Margins, PooledMargins, PosteriorMargins
+from smmissing.results.base import MarginsRequest, ResultParts, Results
+from smmissing.results.margins import Margins
 from smmissing.results.pooled import PooledResults
 from smmissing.results.posterior import PosteriorResults
-from smmissing.results.records import Description, Estimates
+from smmissing.results.records import Description, Estimate, Estimates
 
 LABELS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 _CURVATURE_CASES, _DRAWS_AT_ONCE = 500, 100
@@ -42,13 +44,10 @@ class Linearised(NamedTuple):
         return cls(estimates[p:] + slope @ (beta - estimates[:p]), slope, residual)
 
 
-def get_margeff(
-    result: Any, at: Any, method: str | None, variables: Any, dummy: bool, unconditional: bool
-) -> Margins:
+def get_margeff(result: Results, population: Population, asked: MarginsRequest) -> Results:
     """Do the work of `Results.get_margeff`."""
-    population = find_population(result)
-    request, label, notes = _read_request(population, at, method, variables, dummy)
-    unconditional = unconditional or population.kind in ("stacked", "reweighted")
+    request, label, notes = _read_request(population, asked.at, asked.method, asked.variables, asked.dummy)
+    unconditional = asked.unconditional or population.weighted is not None
     notes.append(
         "The standard errors include the sampling of the covariates."
         if unconditional
@@ -57,29 +56,26 @@ def get_margeff(
     description = _describe(result.description, population, label, notes)
     names, groups = [q.name for q in request.quantities], [q.group for q in request.quantities]
     terms = {g: slice(groups.index(g), groups.index(g) + groups.count(g)) for g in dict.fromkeys(groups)}
-    shared: dict[str, Any] = {"label": label, "terms": terms}
+    shared = ResultParts(terms=terms, details=(Margins,))
     estimates, p = result.estimates, len(result.estimates.names)
-    if population.kind == "imputed":
-        rubin = _over_imputations(request, population, result.analyses, unconditional)
+    if population.completions is not None:
+        rubin = _over_imputations(request, population, population.completions.analyses, unconditional)
         if isinstance(result, PooledResults):
             own = rubin.params[:, p:], rubin.covs[:, p:, p:], result.rubin.df_complete
-            return PooledMargins(names, *own, description, **shared)
+            return PooledResults(names, *own, description, **shared)
         found = Linearised.of(rubin.mean, rubin.total, estimates.params)
-    elif population.kind == "stacked":
-        from smmissing.margins.weighted import stack_margins
-
-        found = Linearised.of(*stack_margins(result, request), estimates.params)
+    elif population.weighted is not None:
+        found = Linearised.of(*stack_margins(population.weighted, request), estimates.params)
     else:
         found = _over_cases(result, request, population, unconditional)
     if isinstance(result, PosteriorResults):
-        with warnings.catch_warnings():
+        with silenced():
             # The fit has given that warning. The summary still shows the margins' own diagnostics.
-            warnings.simplefilter("ignore", ConvergenceWarning)
             draws = _posterior(result, request, population, found)
-            return PosteriorMargins(names, draws, description, priors={}, **shared)
+            return PosteriorResults(names, draws, description, priors={}, **shared)
     cov = found.slope @ estimates.cov @ found.slope.T + found.residual
     df = float(estimates.df_rule.each(found.slope).min())
-    return Margins(Estimates(names, found.value, (cov + cov.T) / 2, df), description, **shared)
+    return Results(Estimates(names, found.value, (cov + cov.T) / 2, df), description, **shared)
 
 
 def _read_request(
@@ -133,18 +129,17 @@ def _describe(fit: Description, population: Population, label: str, notes: Seque
         notes=[*fit.notes, *notes],
         statistics={},
         exponentiated=None,
+        heading=label,
     )
 
 
 def _over_imputations(
-    request: Request, population: Population, analyses: Sequence[Any], unconditional: bool
+    request: Request, population: Population, analyses: Sequence[Estimate], unconditional: bool
 ) -> Rubin:
     """Pool the coefficients and then the margins, on the outcome's scale."""
     estimates, covs = [], []
     for cases, (beta, cov, *_) in zip(population.samples(), analyses, strict=True):
-        spread = (
-            Spread(len(request.quantities), population.weights, population.groups) if unconditional else None
-        )
+        spread = Spread(len(request.quantities), population.sampling) if unconditional else None
         value, gradient, _ = average(request, cases, beta, spread)
         jacobian = np.vstack([np.eye(len(beta)), gradient])
         estimates.append(np.r_[beta, value])
@@ -152,24 +147,26 @@ def _over_imputations(
     return Rubin(np.array(estimates), np.array(covs))
 
 
-def _over_cases(result: Any, request: Request, population: Population, unconditional: bool) -> Linearised:
+def _over_cases(result: Results, request: Request, population: Population, unconditional: bool) -> Linearised:
     beta, count = result.estimates.params, len(request.quantities)
     (cases,) = population.samples()
-    if population.kind != "integrated":
-        spread = Spread(count, population.weights, population.groups) if unconditional else None
+    if population.joint is None:
+        spread = Spread(count, population.sampling) if unconditional else None
         value, gradient, _ = average(request, cases, beta, spread)
         return Linearised(value, gradient, spread.sampled() if spread else np.zeros((count, count)))
-    from smmissing.margins.joint import joint_covariance
-
-    spread = Spread(count, population.weights, population.groups)
+    spread = Spread(count, population.sampling)
     value, gradient, _ = average(request, cases, beta, spread)
-    found = Linearised.of(np.r_[beta, value], joint_covariance(result, request, gradient), beta)
+    found = Linearised.of(
+        np.r_[beta, value], joint_covariance(population.joint, beta, request, gradient), beta
+    )
     # The unseen values vary about their expectations, and once more if the rows are a sample.
     extra = 2 * spread.unseen() + spread.sampled() if unconditional else spread.unseen()
     return found._replace(residual=found.residual + extra)
 
 
-def _posterior(result: Any, request: Request, population: Population, found: Linearised) -> np.ndarray:
+def _posterior(
+    result: PosteriorResults, request: Request, population: Population, found: Linearised
+) -> np.ndarray:
     """Return draws of the margins. What a straight line misses is small, and is averaged over few rows."""
     beta, draws = result.estimates.params, result.draws.to_numpy()
     values = found.value + (draws - beta) @ found.slope.T
@@ -187,13 +184,13 @@ def _posterior(result: Any, request: Request, population: Population, found: Lin
     variances, axes = np.linalg.eigh(found.residual / np.outer(unit, unit))
     noise = np.random.default_rng(0).standard_normal(values.shape)
     values += (noise - noise.mean(axis=0)) @ (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T * unit
-    return values.reshape(result.description.statistics["Chains"], -1, len(unit))
+    return values.reshape(len(result.chains), -1, len(unit))
 
 
 def _thinned(population: Population) -> WeightedRows:
     """Return a systematic sample of the population, with probabilities proportional to its weights."""
     (parts,), design = population.samples(), population.design
-    step, passed, chosen = population.weights.sum() / _CURVATURE_CASES, 0.0, []
+    step, passed, chosen = population.sampling.size / _CURVATURE_CASES, 0.0, []
     for part in parts:
         ends = passed + np.r_[0.0, np.cumsum(part.weights)]
         is_small = design.nobs <= _CURVATURE_CASES and not part.values

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from smmissing.joint.integration.batches import Batch, Placement
@@ -12,26 +10,26 @@ from smmissing.joint.integration.nodes import first_sections
 from smmissing.joint.integration.unknowns import Unknowns
 from smmissing.joint.likelihood.model import JointModel
 from smmissing.margins.rows import Request
-from smmissing.methods.joint import widened
+from smmissing.methods.joint import JointFit, widened
 
 # This derivative only enters a standard error, so a few thousand rows give it closely enough.
 _MOST_ROWS, _OBSERVED_ROWS = 4000, 50
 
 
-def joint_covariance(result: Any, request: Request, gradient: np.ndarray) -> np.ndarray:
+def joint_covariance(joint: JointFit, beta: np.ndarray, request: Request, gradient: np.ndarray) -> np.ndarray:
     """Return the covariance of the coefficients and then the margins, whose `gradient` in those is given."""
-    model = result._joint
-    coefficients = widened(model, model.analysis, model.coefficients).matrix
+    model = joint.model
+    coefficients = widened(model, model.position, model.coefficients).matrix
     with np.errstate(all="ignore"):
-        drift = _drift(model, request, result.estimates.params)
+        drift = _drift(model, request, beta)
     jacobian = np.vstack([coefficients, gradient @ coefficients + drift])
-    return jacobian @ result._joint_cov @ jacobian.T
+    return jacobian @ joint.cov @ jacobian.T
 
 
 def _drift(model: JointModel, request: Request, beta: np.ndarray) -> np.ndarray:
     """Return the derivative through the law of the missing covariates: their covariance with the score."""
-    names, params, whole = model.problem.design.variables, model.state.params, model.chain
-    lacking = model.problem.source.any_missing(names)[model.order]
+    names, params, whole = model.analysis.design.variables, model.state.params, model.chain
+    lacking = model.analysis.source.any_missing(names)[model.order]
     # The rules of integration are chosen from observed values, so each variable brings some.
     seen = [_spaced(~np.isnan(factor.observed), _OBSERVED_ROWS) for factor in whole.factors]
     rows = np.unique(np.concatenate([_spaced(lacking, _MOST_ROWS), *seen]))

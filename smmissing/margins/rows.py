@@ -12,6 +12,7 @@ import numpy as np
 from smmissing.data.counterfactual import Filled
 from smmissing.data.design import Design
 from smmissing.data.expression import Values
+from smmissing.data.sampling import Sampling
 from smmissing.errors import DataError
 from smmissing.margins.quantities import Quantity
 from smmissing.numerics.families import Family
@@ -176,9 +177,9 @@ def average(
 class Spread:
     """Watches an `average`, to tell how it varies with the rows sampled and with their unseen values."""
 
-    def __init__(self, count: int, sampling: np.ndarray, groups: np.ndarray | None) -> None:
-        self._sampling, self._groups = sampling, groups
-        self._sums, self._squares = np.zeros((count + 1, len(sampling))), np.zeros((count, count))
+    def __init__(self, count: int, sampling: Sampling) -> None:
+        self._sampling, self._groups = sampling.row_weights, sampling.groups
+        self._sums, self._squares = np.zeros((count + 1, sampling.size)), np.zeros((count, count))
         self._centre: np.ndarray | None = None
 
     def __call__(self, cases: WeightedRows, values: np.ndarray) -> None:

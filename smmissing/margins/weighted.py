@@ -3,80 +3,58 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from smmissing.analysis.equations import GLMCases, GLMTarget, GLMTerms
-from smmissing.errors import SmmissingWarning
+from smmissing.analysis.fit import Cases, SolvedEquations, Terms
+from smmissing.errors import silenced
 from smmissing.margins.rows import Reduce, Request, WeightedRows, average, summing
-from smmissing.methods.dr import augmented_estimate, fit_glm_working
-from smmissing.methods.ipw import weigh_problem, weighted_estimate
+from smmissing.methods.weighted import stack
 from smmissing.numerics.sandwich import cluster_sums, empty_shares
+from smmissing.results.weighted import WeightedResults
+from smmissing.weighting.weigh import weigh
 
 
-def stack_margins(result: Any, request: Request) -> tuple[np.ndarray, np.ndarray]:
+def stack_margins(result: WeightedResults, request: Request) -> tuple[np.ndarray, np.ndarray]:
     """Return the coefficients and then the margins, with their stacked sandwich.
 
-    A result is too small to hold the scores of its helper models, so these are fitted again.
+    A result is too small to hold the scores of its nuisance models, so these are fitted again.
     """
-    problem, options = result.predictor.problem, result._options
-    source = copy.copy(problem.source)
+    assert result.analysis is not None
+    source = copy.copy(result.analysis.source)
     source.namespace = source.namespace.frozen()
-    problem, cov_type = replace(problem, source=source), options.cov_type
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SmmissingWarning)
-        model, regression = weigh_problem(problem, options)
-        solved = regression.whitening.inverse @ result.estimates.params
-        target = _Target.solve(
-            replace(regression, theta=solved) if result.method == "dr" else regression, request
-        )
-        if result.method == "ipw":
-            found = weighted_estimate(model, target, cov_type)
-        else:
-            found = augmented_estimate(
-                model, fit_glm_working(problem, model, options.working), target, cov_type
-            )
-    return found.params, found.sandwich.cov
+    with silenced():
+        weights = weigh(replace(result.analysis, source=source), result.options)
+        regression = weights.solve()
+        if result.method == "dr":
+            regression.theta = np.linalg.solve(regression.transform, result.estimates.params)
+        rows = np.flatnonzero(weights.analysis.complete)
+        found = stack(weights, _WithMargins(regression, request, rows), result.options)
+    return found.params, found.cov
 
 
-@dataclass(frozen=True, eq=False)
-class _Target:
+class _WithMargins(SolvedEquations):
     """The regression's score, and then each row's quantities less their means, in multiples of `unit`."""
 
-    regression: GLMTarget
-    request: Request
-    theta: np.ndarray
-    unit: np.ndarray
-
-    @classmethod
-    def solve(cls, regression: GLMTarget, request: Request) -> _Target:
-        rows, beta = np.flatnonzero(regression.problem.complete), regression.transform @ regression.theta
-        cases, sizes = WeightedRows(rows, {}, regression.weights[rows]), []
+    def __init__(self, regression: SolvedEquations, request: Request, rows: np.ndarray) -> None:
+        cases, sizes = WeightedRows(rows, {}, regression.weights), []
         value, *_ = average(
-            request, [cases], beta, lambda _, values: sizes.append(np.abs(values).mean(axis=1))
+            request, [cases], regression.params, lambda _, values: sizes.append(np.abs(values).mean(axis=1))
         )
-        unit = np.mean(sizes, axis=0)
-        unit[unit == 0] = 1.0
-        return cls(regression, request, np.r_[regression.theta, value / unit], unit)
-
-    @property
-    def transform(self) -> np.ndarray:
-        return block_diag(self.regression.transform, np.diag(self.unit))
+        self.unit = np.mean(sizes, axis=0)
+        self.unit[self.unit == 0] = 1.0
+        self.regression, self.request, self.weights = regression, request, regression.weights
+        self.theta = np.r_[regression.theta, value / self.unit]
+        self.transform = block_diag(regression.transform, np.diag(self.unit))
+        self.fitted = _Cases(self, regression.fitted, rows, {})
 
     @property
     def spread(self) -> np.ndarray:
-        weights = self.regression.weights
-        return block_diag(self.regression.spread, weights @ weights * np.eye(len(self.unit)))
-
-    @property
-    def complete(self) -> _Cases:
-        return _Cases(self, self.regression.complete, np.flatnonzero(self.regression.problem.complete), {})
+        return block_diag(self.regression.spread, self.weights @ self.weights * np.eye(len(self.unit)))
 
     def cases(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> _Cases:
         return _Cases(self, self.regression.cases(rows, values), rows, values)
@@ -84,8 +62,8 @@ class _Target:
 
 @dataclass(frozen=True, eq=False)
 class _Cases:
-    target: _Target
-    regression: GLMCases
+    target: _WithMargins
+    regression: Cases
     rows: np.ndarray
     values: Mapping[str, np.ndarray]
 
@@ -101,7 +79,7 @@ class _Cases:
 @dataclass(frozen=True, eq=False)
 class _Terms:
     cases: _Cases
-    regression: GLMTerms
+    regression: Terms
     gamma: np.ndarray
     means: np.ndarray
     #: Each part's quantities, where `jacobian` has found them already.

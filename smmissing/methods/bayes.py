@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from smmissing.analysis.identification import require_identified
-from smmissing.analysis.regression import Problem
-from smmissing.errors import ConvergenceWarning, DataError
+from smmissing.analysis.regression import Regression
+from smmissing.errors import DataError, silenced
 from smmissing.joint.formula_plan import Models
 from smmissing.joint.likelihood.maximum import likelihood_of, robust_covariance
 from smmissing.joint.likelihood.model import JointModel, build_model
@@ -25,24 +24,26 @@ from smmissing.joint.likelihood.undetermined import UndeterminedError
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.joint.sampling.posterior import sample_posterior
 from smmissing.joint.sampling.sampler import State
-from smmissing.methods.common import covariance_name, result_arguments
 from smmissing.methods.joint import (
+    JointDetails,
+    JointFit,
     describe_joint,
     identification_notes,
+    joint_parts,
     report_helpers,
     selection_readout,
     widened,
 )
+from smmissing.numerics.gibbs import require_draws
 from smmissing.numerics.mixing import Mixing
-from smmissing.parallel import resolve_seed
+from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
-from smmissing.results.joint import JointPosteriorResults
 from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Description, Estimates
 
 
 def fit_bayes(
-    problem: Problem,
+    analysis: Regression,
     *,
     models: Models = None,
     priors: Mapping[str, Any] | None = None,
@@ -51,22 +52,20 @@ def fit_bayes(
     selection_priors: ByCoefficient | None = None,
     draws: int = 1000,
     chains: int = 4,
-    rng: Any = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-) -> JointPosteriorResults:
+) -> PosteriorResults:
     """Sample the posterior of a joint model that contains the formula."""
-    for name, value, least in (("draws", draws, 10), ("chains", chains, 1)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    require_identified(problem, allow_separation=True)
-    plain = build_model(problem, models, selection, fixed)
+    require_draws(draws, chains)
+    require_identified(analysis, allow_separation=True)
+    plain = build_model(analysis, models, selection, fixed)
     chosen = set_priors(plain, priors, selection_priors)
-    model, is_robust = chosen.model, problem.weights is not None or problem.groups is not None
+    model, is_robust = chosen.model, not analysis.sampling.is_simple
     if is_robust:
         _require_unbounded(chosen)
     seeds, seed = resolve_seed(rng)
-    coefficients = widened(model, model.analysis, model.coefficients)
+    coefficients = widened(model, model.position, model.coefficients)
     watched = [coefficients, *([selection_readout(model)[0]] if model.selections else [])]
     starts = _starts(plain, chosen)
     sample = sample_posterior(
@@ -97,32 +96,28 @@ def fit_bayes(
         return Results(Estimates(readout.names, values.mean(axis=0), cov), description)
 
     def report_selection(readout: Readout, description: Description) -> Results:
-        with warnings.catch_warnings():
-            # One warning is enough.
-            warnings.simplefilter("default" if own.mixed else "ignore", ConvergenceWarning)
+        with nullcontext() if own.mixed else silenced():  # One warning is enough.
             return PosteriorResults(readout.names, readout.values(theta), description, priors={}, mixing=rest)
 
-    robust = covariance_name("nonrobust", problem.weights is not None, problem.groups is not None)
-    description = describe_joint(
-        model,
-        "bayes",
-        notes,
-        {},
+    description = replace(
+        describe_joint(model, "bayes", notes, {}).adding(statistics={"Thinning": sample.thinning}),
         seed=seed,
-        cov_type=robust if is_robust else None,
-        statistics={"Thinning": sample.thinning},
+        cov_type=analysis.sampling.covariance_name("nonrobust") if is_robust else None,
     )
-    return JointPosteriorResults(
+    result = PosteriorResults(
         coefficients.names,
         coefficients.values(theta),
         description,
         priors=chosen.texts,
         mixing=own,
-        joint=model.at(theta.mean(axis=(0, 1))),
-        joint_cov=np.atleast_2d(np.cov(theta.reshape(chains * draws, -1), rowvar=False)),
-        helpers=report_helpers(model, "bayes", report, report_selection),
-        **result_arguments(problem),
+        **joint_parts(model, JointDetails),
     )
+    result.joint = JointFit(
+        model.at(theta.mean(axis=(0, 1))),
+        np.atleast_2d(np.cov(theta.reshape(chains * draws, -1), rowvar=False)),
+        report_helpers(model, "bayes", report, report_selection),
+    )
+    return result
 
 
 def _starts(model: JointModel, priors: Priors) -> list[State]:

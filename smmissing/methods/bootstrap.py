@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -13,95 +12,65 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from smmissing.analysis.regression import Problem
-from smmissing.errors import DataError, IdentificationError, SizeLimitError, SmmissingError, SmmissingWarning
-from smmissing.imputation.pooling import Analysis
+from smmissing.analysis.base import Analysis
+from smmissing.data.design import ALL_ROWS
+from smmissing.data.sampling import Sampling
+from smmissing.errors import (
+    DataError,
+    IdentificationError,
+    SizeLimitError,
+    SmmissingError,
+    silenced,
+)
+from smmissing.imputation.pooling import AnalysedImputations
 from smmissing.imputation.shifts import Departure
 from smmissing.joint.sampling.impute import advance
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import State
+from smmissing.methods.options import Method
 from smmissing.numerics.pooling import BootstrapImputed
-from smmissing.parallel import map_seeded, resolve_seed
+from smmissing.parallel import Seed, map_seeded, resolve_seed
 from smmissing.results.base import Results
+from smmissing.results.imputed import ImputedResults
+from smmissing.results.pooled import PooledResults
 from smmissing.results.records import Estimates
 
 RESAMPLES, RESAMPLES_IMPUTED, IMPUTATIONS_EACH = 500, 200, 2
 FEWEST_RESAMPLES, MOST_RESAMPLES = 10, 100_000
 #: When more resamples than this fail, the rest do not show how the estimate varies.
 MOST_FAILED = 0.1
-Resample = Callable[[Any, np.ndarray, np.ndarray | None], Any]
-Replicate = Callable[[np.ndarray, np.ndarray | None, np.random.Generator], np.ndarray]
-
-
-@dataclass(frozen=True, eq=False)
-class Units:
-    """What is drawn with replacement: rows, or else whole clusters."""
-
-    nobs: int
-    groups: np.ndarray | None
-
-    def __len__(self) -> int:
-        return self.nobs if self.groups is None else len(np.unique(self.groups))
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the rows of a resample, and their cluster codes. A cluster drawn twice counts as two."""
-        if self.groups is None:
-            return np.sort(rng.integers(self.nobs, size=self.nobs)), None
-        order, sizes = np.argsort(self.groups, kind="stable"), np.unique(self.groups, return_counts=True)[1]
-        chosen = np.sort(rng.integers(len(sizes), size=len(sizes)))
-        groups = np.repeat(np.arange(len(sizes)), sizes[chosen])
-        moves = np.cumsum(sizes)[chosen] - np.cumsum(sizes[chosen])
-        return order[np.arange(len(groups)) + moves[groups]], groups
-
-
-def resample_problem(problem: Problem, rows: np.ndarray, groups: np.ndarray | None) -> Problem:
-    """Return the problem on a resample."""
-    taken = problem.take(rows)
-    taken.source.namespace = problem.source.namespace.frozen()
-    return replace(taken, groups=groups)
+Replicate = Callable[[np.ndarray, Sampling, np.random.Generator], np.ndarray]
 
 
 def bootstrap(
-    fit: Callable[..., Any],
-    takes: Sequence[str],
-    data: Any,
+    method: Method,
+    analysis: Analysis,
     *,
-    resample: Resample = resample_problem,
     resamples: int | None = None,
-    rng: Any = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
     **options: Any,
-) -> Any:
-    """Return ``fit(data, **options)``, with the covariance of its estimates over resamples.
+) -> Results:
+    """Return the method's fit, with the covariance of its estimates over resamples.
 
     Under multiple imputation each resample is imputed anew, and the estimates are the mean over all of those.
-
-    Parameters
-    ----------
-    takes : sequence of str
-        The options that `fit` has.
-    data : object
-        Has ``nobs`` and ``groups``.
-    resample : callable
-        Takes `data`, the rows of a resample and their cluster codes, and returns data for `fit`.
     """
     _check(resamples, options)
-    seed = resolve_seed(rng)[1]
+    seed, takes = resolve_seed(rng)[1], method.allowed({})
     whole = {"rng": seed, "n_jobs": n_jobs, "progress": progress, "m": 20}
-    result = fit(data, **{name: value for name, value in whole.items() if name in takes}, **options)
-    analysis = getattr(result, "analysis", None)
-    is_imputed = isinstance(analysis, Analysis) and analysis.run is not None
+    result = method.fit(
+        analysis, **{name: value for name, value in whole.items() if name in takes}, **options
+    )
+    imputed = result if isinstance(result, ImputedResults) and result.unpooled.run is not None else None
+    units, is_imputed = analysis.resampling, imputed is not None
     replicate: Replicate
-    if isinstance(analysis, Analysis) and is_imputed and hasattr(analysis.analyse, "take"):
-        units = Units(len(analysis.plan.source), data.groups if analysis.layout.unit is None else None)
-        replicate = partial(_impute_resample, analysis, result.departure)
+    if imputed is not None and analysis.has_every_row:
+        replicate = partial(_impute_resample, imputed.unpooled, imputed.departure)
     else:
-        units = Units(data.nobs, data.groups)
         cheapest = {"m": IMPUTATIONS_EACH, "progress": False}
         options = {**options, **{name: value for name, value in cheapest.items() if name in takes}}
-        names = list(result.estimates.names)
-        replicate = partial(_refit, fit, "rng" in takes, resample, data, options, names, is_imputed)
+        replicate = partial(_refit, method, analysis, options, list(result.estimates.names), is_imputed)
 
     count = resamples or (RESAMPLES_IMPUTED if is_imputed else RESAMPLES)
     # The fit itself has used the first streams of this seed.
@@ -132,16 +101,15 @@ def _check(resamples: int | None, options: dict[str, Any]) -> None:
 
 
 def _run_batch(
-    replicate: Replicate, units: Units, count: int, rng: np.random.Generator
+    replicate: Replicate, units: Sampling, count: int, rng: np.random.Generator
 ) -> list[np.ndarray | str]:
     """Return the estimates from each of `count` resamples, or the reason why there are none."""
     outputs: list[np.ndarray | str] = []
     for _ in range(count):
         try:
             # The fit to the whole data has given whatever warning applies.
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore", SmmissingWarning)
-                params = replicate(*units.draw(rng), rng)
+            with silenced(), np.errstate(all="ignore"):
+                params = replicate(*units.resample(rng), rng)
             outputs.append(params if np.isfinite(params).all() else "An estimate was not finite.")
         except (SmmissingError, np.linalg.LinAlgError) as error:
             outputs.append(str(error))
@@ -149,45 +117,48 @@ def _run_batch(
 
 
 def _refit(
-    fit: Callable[..., Any],
-    is_random: bool,
-    resample: Resample,
-    data: Any,
+    method: Method,
+    analysis: Analysis,
     options: dict[str, Any],
     names: list[str],
     is_imputed: bool,
     rows: np.ndarray,
-    groups: np.ndarray | None,
+    sampling: Sampling,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    result = fit(resample(data, rows, groups), **options, **({"rng": rng} if is_random else {}))
+    seeded = {"rng": rng} if "rng" in method.allowed({}) else {}
+    result = method.fit(analysis.resample(rows, sampling), **options, **seeded)
     if list(result.estimates.names) != names:
         raise IdentificationError("A resample lacked a level, and so had other coefficients.")
-    return result.rubin.params if is_imputed else result.estimates.params
+    return (
+        result.rubin.params if is_imputed and isinstance(result, PooledResults) else result.estimates.params
+    )
 
 
 def _impute_resample(
-    analysis: Analysis,
+    imputed: AnalysedImputations,
     departure: Departure,
     rows: np.ndarray,
-    groups: np.ndarray | None,
+    sampling: Sampling,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Impute a resample under the laws chosen for the whole data, starting from one of its imputations."""
-    run = analysis.run
+    """Impute a resample under the models chosen for the whole data, starting from one of its imputations."""
+    run = imputed.run
     assert run is not None
     origin = int(rng.integers(len(run.draws)))
     source, start = run.chain_of(origin), run.draws[origin].state
-    chain = replace(source.take(rows), groups=None if source.groups is None else groups)
+    chain = replace(source.take(rows), groups=None if source.groups is None else sampling.groups)
     filled = source.fill(start.cells, rows)
     cells = {f.target: filled[f.target][f.missing_rows] for f in chain.factors if f.target in filled}
     state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
     draws = advance(run.spacing, run.spacing, IMPUTATIONS_EACH, None, (chain, state), rng)[1]
-    whole: Any = analysis.analyse
-    analyse, departure = whole.take(rows, groups), departure.take(rows)
+    analysis, translate = imputed.analyse.analysis.take(rows, sampling), imputed.analyse.translate.take(rows)
+    departure, near = departure.take(rows), imputed.unshifted[0].params
     seed = int(rng.integers(2**53))
     values = (departure.apply(chain, draw, seed, number) for number, draw in enumerate(draws))
-    return np.array([analyse(each, analysis.unshifted[0])[0] for each in values])
+    return np.array(
+        [analysis.fit(ALL_ROWS, translate(each), sampling.weights, near).params for each in values]
+    )
 
 
 def _successes(outputs: list[np.ndarray | str]) -> tuple[np.ndarray, list[str]]:
@@ -202,13 +173,15 @@ def _successes(outputs: list[np.ndarray | str]) -> tuple[np.ndarray, list[str]]:
     return np.array([output for output in outputs if not isinstance(output, str)]), notes
 
 
-def _with_replicates(result: Any, replicates: np.ndarray, units: Units, seed: int, notes: list[str]) -> Any:
+def _with_replicates(
+    result: Results, replicates: np.ndarray, units: Sampling, seed: int, notes: list[str]
+) -> Results:
     names, given = list(result.estimates.names), result.description
     statistics = {**given.statistics, "Resamples": len(replicates)}
     kind = "bootstrap" if given.clusters is None else "cluster bootstrap"
     # Resampling k units understates a variance by (k - 1) / k, which matters when clusters are few.
-    inflation = len(units) / max(len(units) - 1, 1)
-    df = len(units) - (len(names) if units.groups is None else 1)
+    inflation = units.n_units / max(units.n_units - 1, 1)
+    df = units.n_units - (len(names) if units.groups is None else 1)
     if replicates.ndim == 2:
         cov = np.atleast_2d(np.cov(replicates, rowvar=False)) * inflation
         estimates = Estimates(names, result.estimates.params, cov, max(min(df, len(replicates) - 1), 1))
@@ -217,11 +190,8 @@ def _with_replicates(result: Any, replicates: np.ndarray, units: Units, seed: in
     else:
         rule = _Capped(replicates, max(df, 1))
         estimates = Estimates(names, rule.mean, rule.total * inflation, rule)
-        changed = Results(
-            estimates, given, model=result.model, terms=result.terms, predictor=result.predictor
-        )
-        changed.imputations, changed.analysis = result.imputations, result.analysis
-        changed.analyses, changed.departure = result.analyses, result.departure
+        changed = Results(estimates, given, **result.parts)
+        changed.imputations, changed.completions = result.imputations, result.completions
         statistics = {"Resamples": len(replicates), "Imputations of each": IMPUTATIONS_EACH}
         index = pd.MultiIndex.from_product(map(range, replicates.shape[:2]), names=["resample", "imputation"])
     changed.estimates, changed.replicates = (

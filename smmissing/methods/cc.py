@@ -1,47 +1,39 @@
-"""Complete-case analysis."""
+"""Complete-case analysis, also called listwise deletion."""
 
 from __future__ import annotations
 
-import numpy as np
+from dataclasses import replace
 
-from smmissing.analysis.regression import Problem
-from smmissing.methods.common import (
-    alpha_statistic,
-    covariance_name,
-    describe,
-    fit_complete_rows,
-    require_complete_rows,
-    result_arguments,
-)
+from smmissing.analysis.base import Analysis
+from smmissing.analysis.identification import require_complete_rows, sound_advice
+from smmissing.data.design import Rows
+from smmissing.data.expression import Values
 from smmissing.results.base import Results
-from smmissing.results.records import Estimates
+from smmissing.results.records import Description, Estimates
 
 
-def fit_cc(problem: Problem, *, cov_type: str = "nonrobust") -> Results:
-    """Fit the model to the complete rows alone.
+def fit_cc(analysis: Analysis, *, cov_type: str | None = None) -> Results:
+    """Fit the model to the complete rows alone."""
+    analysis = analysis.available()
+    with sound_advice(analysis):
+        require_complete_rows(analysis)
+    description = replace(analysis.describe("cc"), assumption=analysis.complete_case_assumption)
+    return ordinary_fit(analysis, analysis.complete_rows, {}, analysis.read_cov_type(cov_type), description)
 
-    Parameters
-    ----------
-    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
-        Sampling weights make the default HC0. With groups the covariance is clustered.
-    """
-    design = problem.design
-    require_complete_rows(problem.source, problem.variables, design.expressions.values(), len(design.names))
-    fit = fit_complete_rows(problem, problem.weights)
-    groups = None if problem.groups is None else problem.groups[problem.complete]
-    clusters = None if groups is None else int(np.count_nonzero(np.bincount(groups)))
-    cov = fit.covariance(cov_type, groups)
-    df = (fit.df_resid if clusters is None else clusters - 1) if problem.family.linear else np.inf
-    statistics = alpha_statistic(fit.family)
-    if problem.family.has_dispersion:
-        statistics["Dispersion"] = fit.dispersion
-    description = describe(
-        problem,
-        "cc",
-        cov_type=covariance_name(cov_type, problem.weights is not None, groups is not None),
-        nobs=len(fit.y),
-        clusters=clusters,
-        statistics=statistics,
-        assumption="Given the covariates, whether a row is complete does not depend on its outcome.",
+
+def ordinary_fit(
+    analysis: Analysis, rows: Rows, values: Values, cov_type: str, description: Description
+) -> Results:
+    """Fit `rows`, with `values` in their gaps, as if they were all the data."""
+    sampling = analysis.sampling.take(rows)
+    fit = analysis.fit(rows, values, sampling.weights)
+    cov, df = fit.covariance(cov_type, sampling), fit.df or analysis.df(sampling, cov_type)
+    description = replace(
+        fit.describe(description),
+        cov_type=analysis.covariance_name(cov_type),
+        nobs=sampling.size,
+        clusters=description.clusters and sampling.n_clusters,
     )
-    return Results(Estimates(design.names, fit.params, cov, df), description, **result_arguments(problem))
+    result = Results(Estimates(analysis.names, fit.params, cov, df), description, **analysis.result_parts)
+    result.extras = [fit.extras]
+    return result

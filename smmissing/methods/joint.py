@@ -2,21 +2,157 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pandas as pd
 
+from smmissing.errors import FormulaError
+from smmissing.joint.integration.likelihood import Completed, completions
 from smmissing.joint.likelihood.model import JointModel
 from smmissing.joint.likelihood.readout import Readout, read_factor
-from smmissing.methods.common import describe
-from smmissing.results.base import Results
-from smmissing.results.joint import Helpers
-from smmissing.results.records import Description
+from smmissing.results import layout
+from smmissing.results.base import Details, ResultParts, Results
+from smmissing.results.likelihood import LikelihoodResults, RatioTest
+from smmissing.results.posterior import PosteriorResults
+from smmissing.results.records import Description, Table
 
 #: Makes the results for some quantities, which are functions of all the model's parameters.
 Report = Callable[[Readout, Description], Results]
+
+
+@dataclass(frozen=True, eq=False)
+class NuisanceResults:
+    """The fitted models around the analysis, and each selection coefficient's fixed value or NaN."""
+
+    covariates: Mapping[str, Results]
+    selection: Results | None = None
+    coefficients: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class JointFit:
+    """A joint model at its estimate, with the covariance of all its parameters.
+
+    `refit` maximises another model's likelihood from its starting point; a posterior has none.
+    """
+
+    model: JointModel
+    cov: np.ndarray
+    nuisance: NuisanceResults
+    refit: Callable[[JointModel], LikelihoodResults] | None = None
+    integration_error: float = 0.0
+    selection_test: RatioTest | None = None
+
+    def completed(self) -> Iterator[Completed]:
+        """Yield the population that the fit implies: the analysis's rows, with their covariates filled in.
+
+        Each row's weights, over all that is yielded, sum to its sampling weight.
+        """
+        model = self.model
+        for rows, values, weights in completions(model.chain, model.state.params, model.analysis.covariates):
+            yield Completed(model.order[rows], values, weights)
+
+    def comparable(self, own: LikelihoodResults, smaller: LikelihoodResults) -> LikelihoodResults:
+        """Return a smaller fit beside this one's covariate models, if it came with others."""
+        if smaller.joint is None or self.refit is None:
+            return smaller
+        mine, theirs = self.model, smaller.joint.model
+        is_chosen = any(node.may_add_terms or node.may_change_law for node in theirs.plan.nodes)
+        data, other_data = own.likelihood.data, smaller.likelihood.data
+        offsets = [np.sum(0 if m.analysis.offset is None else m.analysis.offset) for m in (mine, theirs)]
+        if (
+            (is_chosen or data.keys() != other_data.keys())
+            and len(smaller.params) < len(own.params)
+            and other_data.items() <= data.items()
+            and set(theirs.analysis.variables) <= set(mine.analysis.variables)
+            and [s.formula for s in mine.selections] == [s.formula for s in theirs.selections]
+            and np.isclose(*offsets)
+            and own.spans(smaller)
+        ):
+            return self.refit(
+                mine.with_analysis(tuple(term.factors for term in theirs.analysis.design.terms))
+            )
+        return smaller
+
+
+class JointDetails(Details):
+    """What ml and bayes add for a regression: the models for its covariates, and for selection."""
+
+    result: LikelihoodResults | PosteriorResults
+
+    @property
+    def _joint(self) -> JointFit:
+        assert self.result.joint is not None
+        return self.result.joint
+
+    @property
+    def covariate_results(self) -> dict[str, Results]:
+        """The model of each incomplete covariate and each auxiliary, in the variable's own units."""
+        return dict(self._joint.nuisance.covariates)
+
+    @property
+    def selection_results(self) -> Results | None:
+        """The estimated selection coefficients. With several models, names are ``"variable: term"``."""
+        return self._joint.nuisance.selection
+
+    def _selection(self) -> Results:
+        if self.selection_results is None:
+            raise AttributeError("This fit has no selection model. Ask for one with selection=.")
+        return self.selection_results
+
+    @property
+    def selection_params(self) -> pd.Series:
+        """The log odds of being observed, per unit of each term. Fixed coefficients are included."""
+        return pd.Series(self._joint.nuisance.coefficients, dtype=float).fillna(self._selection().params)
+
+    @property
+    def selection_bse(self) -> pd.Series:
+        """The standard errors of `selection_params`; NaN for a fixed coefficient."""
+        return self._selection().bse.reindex(list(self._joint.nuisance.coefficients))
+
+    def _tables(self, alpha: float) -> Sequence[Table]:
+        if self.selection_results is None:
+            return []
+        tidy = self.selection_results.to_frame(alpha)
+        return [layout.coefficients(tidy, alpha, title="Selection (log odds of being observed)")]
+
+
+class JointMaximumDetails(JointDetails):
+    """What ml adds besides."""
+
+    @property
+    def integration_error(self) -> float:
+        """Roughly how far numerical integration has moved the estimates, in standard errors."""
+        return self._joint.integration_error
+
+    @property
+    def selection_test(self) -> RatioTest | None:
+        """The test of missing at random, if the selection model leaves that open."""
+        return self._joint.selection_test
+
+    def refit(self, *, fixed: Mapping[str, Mapping[str, float]]) -> LikelihoodResults:
+        """Fit again with other values of some selection coefficients, starting from this fit.
+
+        Parameters
+        ----------
+        fixed : dict
+            As for ``fit``. Coefficients that were fixed before and are not named keep their values.
+
+        Returns
+        -------
+        LikelihoodResults
+        """
+        if self.selection_results is None or self._joint.refit is None:
+            raise FormulaError("This fit has no selection model. Ask for one with selection=.")
+        return self._joint.refit(self._joint.model.with_fixed(fixed))
+
+
+def joint_parts(model: JointModel, details: type[JointDetails]) -> ResultParts:
+    parts = model.analysis.result_parts
+    parts["details"] = (*model.analysis.details, details)
+    return parts
 
 
 def widened(model: JointModel, position: int, readout: Readout) -> Readout:
@@ -42,28 +178,30 @@ def selection_readout(model: JointModel) -> tuple[Readout, dict[str, float]]:
     ), values
 
 
-def report_helpers(model: JointModel, method: str, report: Report, report_selection: Report) -> Helpers:
+def report_helpers(
+    model: JointModel, method: str, report: Report, report_selection: Report
+) -> NuisanceResults:
     """Return the results of the covariate, auxiliary and selection models."""
     covariates = {}
     for position, factor in enumerate(model.chain.factors[: len(model.plan.nodes)]):
-        if position != model.analysis:
+        if position != model.position:
             description = Description(
                 title="Covariate model", method=method, outcome=factor.target, formula=factor.describe()
             )
             covariates[factor.target] = report(widened(model, position, read_factor(factor)), description)
     if not model.selections:
-        return Helpers(covariates)
+        return NuisanceResults(covariates)
     readout, values = selection_readout(model)
     description = Description(
         title="Selection model", method=method, link="logit", exponentiated="odds ratio"
     )
-    return Helpers(covariates, report_selection(readout, description), values)
+    return NuisanceResults(covariates, report_selection(readout, description), values)
 
 
 def describe_joint(
-    model: JointModel, method: str, notes: Sequence[str], lines: dict[str, str], **fields: Any
+    model: JointModel, method: str, notes: Sequence[str], lines: dict[str, str]
 ) -> Description:
-    """Return the description of a fit, with a line for each helper model and then `lines`."""
+    """Return the description of a fit, with a line for each nuisance model and then `lines`."""
     helpers = {
         f"Model for {factor.target}": factor.describe()
         for position, factor in enumerate(model.chain.factors[: len(model.plan.nodes)])
@@ -79,12 +217,11 @@ def describe_joint(
         named = " and ".join(selection.variable for selection in model.selections)
         assumption = f"Whether {named} is observed follows the selection model, all else is missing at random"
     assumption += ", and every model above is right, its distribution included."
-    if not model.problem.incomplete:
+    if not model.analysis.incomplete:
         assumption = "Nothing is missing."
     notes = [*model.notes, *notes]
-    return describe(
-        model.problem, method, helpers={**helpers, **lines}, assumption=assumption, notes=notes, **fields
-    )
+    description = model.analysis.describe(method).adding(helpers={**helpers, **lines}, notes=notes)
+    return replace(description, assumption=assumption)
 
 
 def identification_notes(model: JointModel, exempt: Collection[tuple[int, int]] = ()) -> list[str]:

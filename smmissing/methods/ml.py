@@ -1,60 +1,67 @@
-"""Maximum likelihood for a regression, from every observed value."""
+"""Full-information maximum likelihood (FIML) for a regression (Ibrahim, Chen and Lipsitz 1999)."""
 
 from __future__ import annotations
 
-import warnings
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from smmissing.analysis.identification import require_identified
-from smmissing.analysis.regression import Problem
-from smmissing.errors import ConvergenceWarning
+from smmissing.analysis.regression import Regression
+from smmissing.errors import ConvergenceWarning, warn
 from smmissing.joint.formula_plan import Models
 from smmissing.joint.likelihood.maximum import Peak, climb, guard_precision, robust_covariance
 from smmissing.joint.likelihood.model import JointModel, build_model
 from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.joint.likelihood.search import Search, search
 from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
-from smmissing.methods.common import alpha_statistic, covariance_name, result_arguments
 from smmissing.methods.joint import (
+    JointFit,
+    JointMaximumDetails,
     describe_joint,
     identification_notes,
+    joint_parts,
     report_helpers,
     selection_readout,
     widened,
 )
 from smmissing.results.base import Results
 from smmissing.results.formats import format_pvalue
-from smmissing.results.joint import JointLikelihoodResults
-from smmissing.results.likelihood import LikelihoodFit, RatioTest, fingerprint
+from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, RatioTest, fingerprint
 from smmissing.results.records import Description, Estimates
 
 _TOLERABLE_ERROR = 0.1
 
 
 def fit_ml(
-    problem: Problem,
+    analysis: Regression,
     *,
     models: Models = None,
     selection: Formulas | None = None,
     fixed: ByCoefficient | None = None,
-) -> JointLikelihoodResults:
+    cov_type: str | None = None,
+) -> LikelihoodResults:
     """Maximise the observed-data likelihood of a joint model that contains the formula."""
-    require_identified(problem)
-    model = build_model(problem, models, selection, fixed)
-    return _results(model, search(model))
+    cov_type = analysis.read_cov_type(cov_type, ("HC0", "HC1", "nonrobust"))
+    require_identified(analysis)
+    model = build_model(analysis, models, selection, fixed)
+    return _results(model, search(model), cov_type)
 
 
-def _fit_from_start(model: JointModel) -> JointLikelihoodResults:
-    return _results(model, Search(climb(model)))
+def _fit_from_start(cov_type: str, model: JointModel) -> LikelihoodResults:
+    return _results(model, Search(climb(model)), cov_type)
 
 
-def _results(model: JointModel, found: Search) -> JointLikelihoodResults:
-    problem, peak = model.problem, found.peak
-    cov, no_ratio_test = peak.cov, None
-    if problem.weights is not None or problem.groups is not None:
+def _results(model: JointModel, found: Search, cov_type: str) -> LikelihoodResults:
+    analysis, peak = model.analysis, found.peak
+    sampling, cov, no_ratio_test = analysis.sampling, peak.cov, None
+    is_robust = cov_type != "nonrobust" or not sampling.is_simple
+    if is_robust:
         cov = robust_covariance(peak.likelihood, peak.theta, cov, guard_precision(peak), model.groups)
-        no_ratio_test = "it has sampling weights" if problem.groups is None else "its rows are clustered"
+        cov *= analysis.nobs / (analysis.nobs - len(analysis.names)) if cov_type == "HC1" else 1.0
+    if not sampling.is_simple:
+        no_ratio_test = "it has sampling weights" if sampling.groups is None else "its rows are clustered"
 
     def estimates(readout: Readout, df: float = np.inf) -> Estimates:
         jacobian = readout.jacobian(peak.theta)
@@ -67,43 +74,34 @@ def _results(model: JointModel, found: Search) -> JointLikelihoodResults:
     test, lines = _test_at_random(model, found, cov if no_ratio_test else None)
     cautions = _cautions(model, found)
     for caution in cautions:
-        warnings.warn(caution, ConvergenceWarning, stacklevel=4)
-    robust = covariance_name("nonrobust", problem.weights is not None, problem.groups is not None)
-    description = describe_joint(
-        model,
-        "ml",
-        [*cautions, *identification_notes(model), *_guard_notes(model, peak)],
-        lines,
-        cov_type=robust if no_ratio_test else "observed information",
-        statistics=_statistics(model, peak),
+        warn(caution, ConvergenceWarning)
+    notes = [*cautions, *identification_notes(model), *_guard_notes(model, peak)]
+    description = replace(
+        describe_joint(model, "ml", notes, lines).adding(statistics=_statistics(model, peak)),
+        cov_type=sampling.covariance_name(cov_type) if is_robust else "observed information",
     )
     modelled = {factor.target: factor.observed for factor in model.chain.factors}
-    return JointLikelihoodResults(
-        estimates(widened(model, model.analysis, model.coefficients), _df(problem)),
+    result = LikelihoodResults(
+        estimates(widened(model, model.position, model.coefficients), _df(analysis)),
         description,
-        LikelihoodFit(peak.history, len(peak.theta), problem.nobs, fingerprint(modelled), no_ratio_test),
-        joint=model.at(peak.theta),
-        joint_cov=cov,
-        helpers=report_helpers(model, "ml", report, report),
-        fit=_fit_from_start,
-        integration_error=peak.error,
-        selection_test=test,
-        **result_arguments(problem),
+        LikelihoodFit(peak.history, len(peak.theta), analysis.nobs, fingerprint(modelled), no_ratio_test),
+        **joint_parts(model, JointMaximumDetails),
     )
+    nuisance, refit = report_helpers(model, "ml", report, report), partial(_fit_from_start, cov_type)
+    result.joint = JointFit(model.at(peak.theta), cov, nuisance, refit, peak.error, test)
+    return result
 
 
-def _df(problem: Problem) -> float:
+def _df(analysis: Regression) -> float:
     """Student's t allows for a variance that was estimated from few rows or clusters."""
-    if problem.groups is not None:
-        return int(problem.groups.max())
-    outcomes = int(np.count_nonzero(~np.isnan(problem.outcome.observed)))
-    return outcomes - len(problem.design.names) if problem.family.has_dispersion else np.inf
+    outcomes = int(np.count_nonzero(~np.isnan(analysis.outcome.observed)))
+    return analysis.sampling.df(outcomes - len(analysis.names) if analysis.family.has_dispersion else np.inf)
 
 
 def _statistics(model: JointModel, peak: Peak) -> dict[str, float | str]:
-    readout, family = read_factor(model.chain.factors[model.analysis]), model.problem.family
-    values = readout.values(peak.theta[model.spans[model.analysis]])
-    statistics = alpha_statistic(family)
+    readout, family = read_factor(model.chain.factors[model.position]), model.analysis.family
+    values = readout.values(peak.theta[model.spans[model.position]])
+    statistics = dict(family.statistics)
     statistics.update(
         {readout.names[k].capitalize(): float(values[k]) for k in np.flatnonzero(readout.is_log)}
     )
@@ -137,7 +135,7 @@ def _test_at_random(
 def _cautions(model: JointModel, found: Search) -> list[str]:
     cautions = []
     if found.rival is not None:
-        readouts = selection_readout(model)[0], widened(model, model.analysis, model.coefficients)
+        readouts = selection_readout(model)[0], widened(model, model.position, model.coefficients)
         selection, analysis = (
             ", ".join(f"{n} = {v:.4g}" for n, v in zip(r.names, r.values(found.rival.theta), strict=True))
             for r in readouts
@@ -158,13 +156,13 @@ def _cautions(model: JointModel, found: Search) -> list[str]:
 def _guard_notes(model: JointModel, peak: Peak) -> list[str]:
     notes = [
         "The counts are no more variable than Poisson ones, so a weak prior keeps alpha above zero."
-        if guard.position == model.analysis
+        if guard.position == model.position
         else f"The model for {model.titles[guard.position]} has no finite maximum (separation, a rare "
         "level or a thin tail), so it keeps a weak prior."
         for guard in peak.guards
         if not model.chain.factors[guard.position].unseen
     ]
-    rows = widened(model, model.analysis, model.coefficients).matrix
+    rows = widened(model, model.position, model.coefficients).matrix
     pulled = rows @ peak.cov
     shares = np.sum(pulled @ guard_precision(peak) * pulled, axis=1) / np.sum(pulled * rows, axis=1)
     if names := [name for name, share in zip(model.coefficients.names, shares, strict=True) if share > 0.5]:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from smmissing.analysis.identification import require_identified
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.data.columns import Variable
 from smmissing.data.completion import Cells, decode_cells
+from smmissing.data.design import ALL_ROWS
+from smmissing.data.expression import Values
 from smmissing.data.source import Source
 from smmissing.errors import IdentificationError
-from smmissing.methods.common import covariance_name, describe, result_arguments
-from smmissing.methods.mi import CompletedFit, complete_data_df
+from smmissing.methods.cc import ordinary_fit
 from smmissing.numerics.matching import Column, Frame, random_donors, regress
-from smmissing.parallel import resolve_seed
+from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
 from smmissing.results.imputations import Imputations, Provenance
-from smmissing.results.records import Estimates
+from smmissing.results.records import Estimate
 
 NAMES = {
     "mean": "mean imputation (improper)",
@@ -35,7 +36,7 @@ _REGRESSION_SWEEPS = 10
 
 
 def impute_once(
-    method: str, variables: Sequence[Variable], nominal: Collection[str], rng: Any
+    method: str, variables: Sequence[Variable], nominal: Collection[str], rng: Seed
 ) -> tuple[dict[str, np.ndarray], Provenance]:
     """Return the cells of each incomplete variable. Numbers named in `nominal` are treated as levels."""
     columns, levels = [], []
@@ -84,45 +85,51 @@ def stored_cells(source: Source, draws: Sequence[dict[str, np.ndarray]], number:
     return decode_cells(source, draws[number])
 
 
-def _fit(method: str, problem: Problem, cov_type: str, rng: Any = None) -> Results:
-    analyse, source = CompletedFit.of(problem, None, cov_type), problem.source
-    require_identified(problem)
-    variables = [source.variable(name) for name in problem.variables + problem.auxiliary]
-    for name in problem.incomplete:
+@dataclass(frozen=True, eq=False)
+class _Filled:
+    """The one completed data set."""
+
+    analyses: Sequence[Estimate]
+    filled: Values
+
+    def values(self, number: int) -> Values:
+        return self.filled
+
+
+def _fit(method: str, analysis: Regression, cov_type: str | None, rng: Seed = None) -> Results:
+    cov_type, source = analysis.read_cov_type(cov_type), analysis.source
+    require_identified(analysis)
+    variables = [source.variable(name) for name in analysis.variables + analysis.auxiliary]
+    for name in analysis.incomplete:
         if np.nanmin(seen := source.variable(name).values) == np.nanmax(seen):
             raise IdentificationError(
                 f"{name!r} has one value wherever it is observed. Remove it from the model."
             )
     variables = [v for v in variables if np.nanmin(v.values) < np.nanmax(v.values)]
     # A column behind a two-valued outcome, as in I(status == 2), has no meaningful mean.
-    nominal = {*problem.design.nominal, *problem.outcome.variables * (problem.outcome.event is not None)}
+    nominal = {*analysis.design.nominal, *analysis.outcome.variables * (analysis.outcome.event is not None)}
     cells, provenance = impute_once(method, variables, nominal, rng)
     values = {name: source.variable(name).values.copy() for name in cells}
     for name, column in values.items():
         column[np.isnan(column)] = cells[name]
-    estimates = Estimates(problem.design.names, *analyse(values), complete_data_df(problem))
-    covariance = covariance_name(cov_type, problem.weights is not None, problem.groups is not None)
-    description = describe(
-        problem, NAMES[method], cov_type=covariance, seed=provenance.seed, notes=[IMPROPER]
-    )
-    result: Any = Results(estimates, description, **result_arguments(problem))
-    original = getattr(problem.model, "polars_frame", None)
-    result.imputations = Imputations(
-        source.frame, 1, partial(stored_cells, source, [cells]), provenance, original
-    )
+    description = replace(analysis.describe(NAMES[method]), seed=provenance.seed, notes=[IMPROPER])
+    result = ordinary_fit(analysis, ALL_ROWS, values, cov_type, description)
+    result.completions = _Filled([Estimate(result.estimates.params, result.estimates.cov)], values)
+    filled = partial(stored_cells, source, [cells])
+    result.imputations = Imputations(source.frame, 1, filled, provenance, source.polars)
     return result
 
 
-def fit_mean(problem: Problem, *, cov_type: str = "nonrobust") -> Results:
+def fit_mean(analysis: Regression, *, cov_type: str | None = None) -> Results:
     """Fill in each variable's mean, or its commonest level, and fit as if nothing had been missing."""
-    return _fit("mean", problem, cov_type)
+    return _fit("mean", analysis, cov_type)
 
 
-def fit_regression(problem: Problem, *, cov_type: str = "nonrobust") -> Results:
+def fit_regression(analysis: Regression, *, cov_type: str | None = None) -> Results:
     """Fill in linear predictions from the other variables, and fit as if nothing had been missing."""
-    return _fit("regression", problem, cov_type)
+    return _fit("regression", analysis, cov_type)
 
 
-def fit_hotdeck(problem: Problem, *, cov_type: str = "nonrobust", rng: Any = None) -> Results:
+def fit_hotdeck(analysis: Regression, *, cov_type: str | None = None, rng: Seed = None) -> Results:
     """Fill in observed values drawn at random, and fit as if nothing had been missing."""
-    return _fit("hotdeck", problem, cov_type, rng)
+    return _fit("hotdeck", analysis, cov_type, rng)

@@ -1,89 +1,153 @@
-"""The user's own estimating equations on data with missing values."""
+"""The user's own estimating equations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
-from smmissing.analysis.regression import rows_in_use
-from smmissing.data.arguments import read_groups, read_names, read_weights
-from smmissing.data.design import parse_formula
-from smmissing.data.equations import System, read_start
+from smmissing.analysis.base import Analysis
+from smmissing.data.arguments import read_names
+from smmissing.data.design import Rows
+from smmissing.data.expression import Values
+from smmissing.data.intake import DataOptions, Intake
 from smmissing.data.namespace import Portable
-from smmissing.data.source import Source
-from smmissing.data.subset import columns_of
-from smmissing.errors import DataError
-from smmissing.models.options import fit_method
+from smmissing.errors import DataError, FormulaError
+from smmissing.models.base import StandardModel, constructor
+from smmissing.numerics.equations import Evaluate
+from smmissing.results.records import Description
 
-METHODS = {name: f"methods.equations:fit_{name}" for name in ("mi", "cc", "ipw", "dr")}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class EstimatingEquations:
-    """An estimating function with its data, ready to be fitted. Made by `estimating_equations`."""
+class Parameters(np.ndarray):
+    """The array that the user's function is given; it can also be indexed by name."""
 
-    methods = METHODS
+    names: Sequence[str] = ()
 
-    def __init__(self, system: System, weights: Any, groups: Any) -> None:
-        self.source, self.endog_names, self.exog_names = system.source, "equations", list(system.names)
-        self._whole, self._weights, self._groups = replace(system, model=self), weights, groups
-        self._system({})
+    def __getitem__(self, key: Any) -> Any:
+        return np.asarray(self)[self.names.index(key) if isinstance(key, str) else key]
 
-    def __repr__(self) -> str:
-        system = self._system({})
-        return (
-            f"<smmissing estimating equations for {', '.join(system.names)}; "
-            f"{system.nobs} rows, {system.complete.sum()} complete>"
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        plain = (np.asarray(value) if isinstance(value, Parameters) else value for value in inputs)
+        return getattr(ufunc, method)(*plain, **options)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EstimatingEquations(Analysis):
+    """The user's function of a frame and the parameters, which reads `columns` of those `supplied`."""
+
+    title = "Estimating equations"
+
+    code: Portable
+    parameters: tuple[str, ...]
+    initial: np.ndarray
+    columns: tuple[str, ...]
+    supplied: pd.Index
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.parameters
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.columns
+
+    def equations(self, rows: Rows, values: Values) -> Evaluate:
+        return partial(self._evaluate, self._frame(rows, values))
+
+    def start(self, rows: Rows, values: Values) -> np.ndarray:
+        self._require_usable(self._frame(rows, values))
+        return self.initial
+
+    def describe(self, method: str) -> Description:
+        name = getattr(self.code["function"], "__name__", "function").strip("<>")
+        return replace(super().describe(method), formula=f"{name}({', '.join(self.variables)})")
+
+    def _frame(self, rows: Rows, values: Values) -> pd.DataFrame:
+        """Return the variables on `rows`, with `values` in place of some: floats, booleans or categories."""
+        variables = [self.source.variable(name) for name in self.variables]
+        return pd.DataFrame(
+            {
+                self.source.label(v.name): v.decode(values[v.name] if v.name in values else v.values[rows])
+                for v in variables
+            }
         )
 
-    def _system(self, options: Mapping[str, Any]) -> System:
-        """The system on the rows that have a weight, and a value in some column that the fit reads."""
-        source, names = self.source, [*self._whole.variables, *self._whole.auxiliary]
-        for given in map(options.get, ("response", "working", "models")):
-            for text in given.values() if isinstance(given, Mapping) else [given]:
-                names += columns_of(parse_formula(text)[1], source) if isinstance(text, str) else ()
-        used = rows_in_use(source, names)
-        # Not at random, an empty row is evidence, unless a column that everyone else has shows it blank.
-        if options.get("delta") and all(source.variable(name).missing[used].any() for name in names):
-            used[:] = True
-        weights = read_weights(source, self._weights, used)
-        used = used if weights is None else used & (weights != 0)
-        system = replace(self._whole, weights=weights, groups=read_groups(source, self._groups, used))
-        return system.take(np.flatnonzero(used))
+    def _evaluate(self, frame: pd.DataFrame, theta: np.ndarray) -> np.ndarray:
+        """Call the function, and return one row per row of `frame` and one column per equation."""
+        parameters, shape = theta.copy().view(Parameters), (len(frame), len(theta))
+        parameters.names = self.names
+        if shape[0] == shape[1] > 1:
+            # A square answer would not show which way round it is.
+            return self._evaluate(pd.concat([frame, frame[:1]], ignore_index=True), theta)[:-1]
+        with np.errstate(all="ignore"):
+            answer = self.code["function"](frame.copy(deep=False), parameters)
+        if isinstance(answer, Mapping):
+            answer = list(answer.values())
+        if isinstance(answer, (list, tuple)) and all(np.shape(part) in ((), shape[:1]) for part in answer):
+            answer = [np.broadcast_to(part, shape[0]) for part in answer]
+        scores = np.atleast_2d(np.asarray(answer, dtype=float))
+        if scores.shape not in (shape, shape[::-1]):
+            raise FormulaError(
+                f"The function returned shape {scores.shape} for {shape[0]} rows and {shape[1]} parameters. "
+                "It must return one equation per parameter and one value per row, not their sum."
+            )
+        return scores if scores.shape == shape else scores.T
 
-    def fit(self, method: str = "mi", **options: Any) -> Any:
-        """Solve the equations. The model and the data stay as they are.
+    def _require_usable(self, frame: pd.DataFrame) -> None:
+        """Check, on a `frame` without gaps, that the function runs and treats each row by itself."""
+        try:
+            scores = self._evaluate(frame, self.initial)
+        except (KeyError, AttributeError) as error:
+            unlisted = [c for c in self.supplied if c not in frame and repr(c) in str(error)]
+            if not unlisted:
+                raise
+            raise FormulaError(f"The function reads {unlisted[0]!r}. Add it to variables.") from error
+        if count := int((~np.isfinite(scores).all(axis=1)).sum()):
+            raise DataError(
+                f"The function is not finite at start in {count} of {len(frame)} rows. Choose another start, "
+                "or correct values that lie outside its domain."
+            )
+        # The same rows, so that no level is lost, but in another order and with some of them twice.
+        order = np.r_[np.arange(len(frame))[::-1], np.argsort(scores[:, 0])[: len(frame) // 3 + 1]]
+        again = self._evaluate(frame.iloc[order].reset_index(drop=True), self.initial)
+        if (np.abs(again - scores[order]) > 1e-8 * np.abs(scores).max(axis=0)).any():
+            raise FormulaError(
+                "The function's value for a row depends on the other rows, as with x - x.mean(). Make such a "
+                "mean a parameter with an equation of its own, so that it is weighted and its error counted."
+            )
 
-        Parameters
-        ----------
-        method : {"mi", "cc", "ipw", "dr"}
-        **options
-            As for `smmissing.glm`, except that every covariance is a sandwich: ``cov_type`` is HC0 by
-            default under cc and mi.
 
-        Returns
-        -------
-        Results
-        """
-        return fit_method(METHODS, method, self._system(options), options, resample=_resample)
-
-
-def _resample(system: System, rows: np.ndarray, groups: np.ndarray | None) -> System:
-    return replace(system.take(rows), groups=groups)
+def _read_start(start: Any) -> tuple[tuple[str, ...], np.ndarray]:
+    """Return the parameters' names and starting values, from a dict, a Series, a sequence or a number."""
+    if isinstance(start, (Mapping, pd.Series)):
+        names, values = tuple(str(name) for name, _ in start.items()), [value for _, value in start.items()]
+    else:
+        values = list(np.ravel(start))
+        names = tuple(f"theta[{j}]" for j in range(len(values)))
+    numbers = pd.to_numeric(pd.Series(values, dtype=object), errors="coerce").to_numpy(dtype=float)
+    if not (len(numbers) and np.isfinite(numbers).all() and len(set(names)) == len(names)):
+        raise DataError(
+            f"start needs one finite number for each parameter, such as {{'mean': 0}}; got {start!r}."
+        )
+    return names, numbers
 
 
+@constructor
 def estimating_equations(
-    function: Callable[[Any, Any], Any],
+    function: Callable[[pd.DataFrame, Parameters], Any],
     data: Any,
     *,
     start: Any,
     variables: str | Sequence[str],
-    auxiliary: str | Sequence[str] | None = None,
-    weights: Any = None,
-    groups: Any = None,
-) -> EstimatingEquations:
+    **arguments: Unpack[DataOptions],
+) -> StandardModel[EstimatingEquations]:
     """Set up the estimator that solves ``sum(function(data, theta)) = 0`` when no value is missing.
 
     Parameters
@@ -102,7 +166,7 @@ def estimating_equations(
 
     Returns
     -------
-    EstimatingEquations
+    Model
         Call its ``fit(method=...)``.
 
     Examples
@@ -118,10 +182,16 @@ def estimating_equations(
     """
     if not callable(function):
         raise TypeError("function must be a callable of (data, theta). For a formula, use smmissing.glm.")
-    source = Source(data)
-    read = read_names(source, variables, "variables")
-    if not read:
+    intake = Intake(data, **arguments)
+    columns, (names, initial) = read_names(intake.source, variables, "variables"), _read_start(start)
+    if not columns:
         raise DataError("variables must list the columns that the function reads.")
-    extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in read)
-    system = System(Portable(function=function), source, *read_start(start), read, extra)
-    return EstimatingEquations(system, weights, groups)
+    analysis = EstimatingEquations(
+        source=intake.source,
+        code=Portable(function=function),
+        parameters=names,
+        initial=initial,
+        columns=columns,
+        supplied=intake.source.frame.columns,
+    )
+    return StandardModel(analysis, intake)

@@ -1,69 +1,288 @@
-"""Marginal models for repeated outcomes, by generalised estimating equations."""
+"""Marginal models for repeated outcomes, by generalised estimating equations (Liang and Zeger 1986)."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from smmissing.analysis.longitudinal import Longitudinal
-from smmissing.data.arguments import read_names
-from smmissing.data.completion import polars_frame
-from smmissing.data.outcome import compile_formula, require_in_range
-from smmissing.data.source import Source
+import numpy as np
+import pandas as pd
+
+from smmissing.analysis.fit import SolvedEquations
+from smmissing.analysis.identification import require_enough_complete
+from smmissing.analysis.longitudinal import LongData, Longitudinal
+from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.expression import Values
+from smmissing.data.intake import Intake
+from smmissing.data.sampling import Sampling
 from smmissing.data.visits.layout import read_visits
-from smmissing.errors import DataError
+from smmissing.errors import IdentificationError, SizeLimitError
+from smmissing.methods.cc import fit_cc
+from smmissing.methods.mi import fit_mi
+from smmissing.methods.options import (
+    DoublyRobustDropoutOptions,
+    DropoutWeightOptions,
+    FrequentistOptions,
+    Method,
+    VisitImputationOptions,
+)
+from smmissing.methods.weighted import fit_dr, fit_ipw
+from smmissing.models.base import constructor
 from smmissing.models.longitudinal import LongitudinalModel
-from smmissing.numerics.correlation import STRUCTURES
+from smmissing.numerics.augmentation import Augmentation
+from smmissing.numerics.correlation import STRUCTURES, correlation_matrix
 from smmissing.numerics.families import resolve_family
+from smmissing.numerics.gee import GEEFit, solve_gee
+from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams
+from smmissing.results.base import Details, Results
+from smmissing.results.imputed import ImputedResults
+from smmissing.results.records import Description, Extra
+from smmissing.results.weighted import WeightedResults, WeightingOptions
+from smmissing.weighting.augmentation import augment
+from smmissing.weighting.base import TARGET, WeightedEstimate, stacked_covariance
+from smmissing.weighting.dropout import Dropout
+from smmissing.weighting.dropout_regressions import find_histories, read_working
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
 
 METHODS = {
-    "mi": "imputation.longitudinal:fit_gee",
-    **{name: f"methods.gee:fit_{name}" for name in ("cc", "ipw", "dr")},
+    "mi": Method(fit_mi, VisitImputationOptions),
+    "cc": Method(fit_cc, FrequentistOptions),
+    "ipw": Method(fit_ipw, DropoutWeightOptions),
+    "dr": Method(fit_dr, DoublyRobustDropoutOptions),
 }
+MOST_UNSTRUCTURED_VISITS = 40
 
 
-class GEE(LongitudinalModel):
-    """A marginal model with its long data, ready to be fitted by any method. Made by `gee`."""
+class GEEDetails(Details):
+    """What a GEE adds to its result. Under mi these are averages over the imputations."""
 
-    methods = METHODS
+    @property
+    def scale(self) -> float:
+        """The dispersion; 1 for the binomial, Poisson and negative binomial families."""
+        return float(self.result.mean_extra("scale"))
 
-    def __init__(
+    @property
+    def working_correlation(self) -> pd.DataFrame:
+        """The estimated working correlation of the visits."""
+        analysis = self.result.analysis
+        assert isinstance(analysis, GEE)
+        labels = list(analysis.visits.labels)
+        matrix = correlation_matrix(analysis.structure, self.result.mean_extra("correlation"), len(labels))
+        return pd.DataFrame(matrix, index=labels, columns=labels)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GEE(Longitudinal):
+    """A mean model with a working correlation of the kind `structure`."""
+
+    title = "Generalized estimating equations"
+    details = (GEEDetails,)
+
+    structure: str
+
+    def available(self) -> Self:
+        data = self.data
+        if self.source is data.source:
+            # A visit that no one attended is no level, whether or not it has rows.
+            levels = [e for e in self.design.expressions.values() if not _is_time(e.variables, data.time)]
+            require_enough_complete(
+                data.source, self.variables, levels, len(self.names) * (data.available.sum() < 2)
+            )
+        return super().available()
+
+    def _on(self, *arguments: Any) -> Self:
+        analysis = super()._on(*arguments)
+        visits = analysis.visits
+        if self.structure == "ar1":
+            visits.require_order("The AR(1) working correlation")
+        if self.structure == "unstructured" and len(visits.labels) > MOST_UNSTRUCTURED_VISITS:
+            raise SizeLimitError(
+                f"time {visits.name!r} has {len(visits.labels):,} distinct values, and the limit for an "
+                f"unstructured correlation is {MOST_UNSTRUCTURED_VISITS}. Give the scheduled visit, or use "
+                "'exchangeable'."
+            )
+        return analysis
+
+    def fit(
+        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
+    ) -> GEESolution:
+        """The working covariance covers every row, so those outside `rows` stay in with a weight of zero."""
+        if not isinstance(rows, slice) and self.structure != "independence":
+            self.require_covariates_known(f"The {self.structure} working correlation")
+        every = np.zeros(self.nobs)
+        every[rows] = 1.0 if weights is None else weights
+        return self.solve(rows, values, every, tol=1e-14 if start is None else 1e-8)
+
+    def solve(
         self,
-        formula: str,
-        data: Any,
-        *,
-        groups: Any,
-        time: Any,
-        family: Any = "gaussian",
-        cov_struct: Any = "independence",
-        auxiliary: str | Sequence[str] | None = None,
-        offset: Any = None,
-        exposure: Any = None,
-    ) -> None:
-        self.polars_frame = polars_frame(data)
-        self.source = source = data if isinstance(data, Source) else Source(data)
-        self.formula, self.family, self.cov_struct = formula, resolve_family(family), _structure(cov_struct)
-        outcome, self.design = compile_formula(formula, source)
-        require_in_range(outcome, self.family, source)
-        if exposure is not None and self.family.link.name != "log":
-            raise DataError(f"exposure needs the log link, not {self.family.link.name}. Use offset= instead.")
-        read_visits(source, groups, time, ~source.any_missing(outcome.variables))
-        self.endog_names, self.exog_names = outcome.name, list(self.design.names)
-        used = outcome.variables + self.design.variables
-        extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in used)
-        arguments = {"offset": offset, "exposure": exposure}
-        self.data = Longitudinal(formula, source, groups, time, self.family, extra, arguments, self)
+        rows: Rows,
+        values: Values,
+        weights: np.ndarray,
+        augmented: np.ndarray | None = None,
+        tol: float = 1e-14,
+    ) -> GEESolution:
+        """Solve with a weight for every row, and return the equations of `rows`."""
+        X, y, offset = self.arrays(ALL_ROWS, values)
+        subject, visit = self.visits.subject, self.visits.visit
+        order = source = np.argsort(subject * len(self.visits.labels) + visit, kind="stable")
+        if self.structure == "independence" and augmented is None:
+            # A missed visit then counts for nothing, so any valid row can hold its place.
+            source = np.where(weights[order] > 0, order, weights.argmax())
+        fit = solve_gee(
+            X[source],
+            y[order],
+            subject[order],
+            visit[order],
+            self.family,
+            self.structure,
+            offset=None if offset is None else offset[source],
+            weights=weights[order],
+            augmented=augmented,
+            names=self.names,
+            tol=tol,
+        )
+        if self.visits.n_subjects <= len(self.names):
+            raise IdentificationError(
+                f"The model has {len(self.names)} coefficients but only {self.visits.n_subjects} subjects, "
+                "too few to estimate their errors. Use fewer terms, and check that groups= names the subject."
+            )
+        return GEESolution(self, fit, np.argsort(order)[rows], weights[rows])
 
-    def _like(self, source: Source, **arguments: Any) -> GEE:
-        return GEE(self.formula, source, family=self.family, cov_struct=self.cov_struct, **arguments)
+    def require_covariates_known(self, purpose: str) -> None:
+        self.require_offset_known(purpose)
+        for name in self.covariates:
+            if (unknown := self.source.variable(name).missing).any():
+                raise IdentificationError(
+                    f"{purpose} needs the covariates of missed visits too, but {name!r} varies over visits "
+                    f"and is unknown in {self.source.name_rows(unknown)}. Use method='mi', or "
+                    "method='ipw' with cov_struct='independence'."
+                )
 
-    def __repr__(self) -> str:
-        return (
-            f"<smmissing GEE {self.formula!r}, {self.family.name} family, {self.cov_struct} working "
-            f"correlation; {len(self.data.source)} rows, {self.data.available.sum()} complete>"
+    @property
+    def cov_types(self) -> tuple[str, ...]:
+        return COV_TYPES
+
+    def df(self, sampling: Sampling, cov_type: str) -> float:
+        return np.inf if cov_type == "nonrobust" else sampling.df(np.inf)
+
+    @property
+    def complete_case_assumption(self) -> str:
+        return "Whether a visit is missed does not depend on any outcome, earlier ones included."
+
+    def describe(self, method: str) -> Description:
+        name = self.structure.replace("ar1", "AR(1)")
+        return self.describe_family(super().describe(method)).adding(helpers={"Working correlation": name})
+
+
+def _is_time(variables: Sequence[str], time: Any) -> bool:
+    return isinstance(time, str) and tuple(variables) == (time,)
+
+
+@dataclass(frozen=True, eq=False)
+class _GEETerms:
+    """Each row's part of the equations at their solution, with the instruments taken as fixed."""
+
+    instruments: np.ndarray
+    slopes: np.ndarray
+    residuals: np.ndarray
+    valid = None
+
+    def at(self, theta: np.ndarray) -> _GEETerms:
+        return self
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.instruments * self.residuals[:, None]
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        return (weights * self.residuals) @ self.instruments
+
+    def jacobian(self, weights: np.ndarray) -> np.ndarray:
+        return -(self.instruments.T * weights) @ self.slopes
+
+    def leverage(self, inverse: np.ndarray) -> np.ndarray:
+        return -np.einsum("ij,ij->i", self.slopes @ inverse, self.instruments)
+
+    def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return cluster_grams(self.instruments, -weights, groups, other=self.slopes)
+
+
+class GEESolution(SolvedEquations):
+    """`positions` are those of the fitted rows among the solver's, which are sorted by subject and visit."""
+
+    has_cluster_factor = False
+    fitted: _GEETerms
+
+    def __init__(self, analysis: GEE, fit: GEEFit, positions: np.ndarray, weights: np.ndarray) -> None:
+        self._analysis, self._fit = analysis, fit
+        self.theta, self.transform, self.weights = fit.gamma, fit.whitening.transform, weights
+        self.fitted = _GEETerms(fit.instruments[positions], fit.slopes[positions], fit.residuals[positions])
+
+    def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
+        if cov_type == "nonrobust":
+            return self.reported(self._fit.dispersion * self.model_covariance())
+        return super().covariance(cov_type, sampling)
+
+    @property
+    def extras(self) -> Mapping[str, Extra]:
+        return {"scale": self._fit.dispersion, "correlation": self._fit.correlation.value}
+
+    def describe(self, description: Description) -> Description:
+        correlation, text = self._fit.correlation, description.helpers["Working correlation"]
+        if self._analysis.structure in ("exchangeable", "ar1"):
+            text += f", {correlation.value:.3f}"
+        return description.adding(
+            helpers={"Working correlation": text},
+            notes=["The working correlation was shrunk to be positive definite."] * correlation.was_bounded,
+            statistics={"Scale": self._fit.dispersion} if self._analysis.family.has_dispersion else {},
         )
 
-    def fit(self, method: str = "mi", **options: Any) -> Any:
+
+@augment.register
+def _augment_visits(
+    analysis: GEE, dropout: Dropout, weighted: SolvedEquations, options: WeightingOptions, cov_type: str
+) -> WeightedEstimate:
+    """Solve the unweighted equations on outcomes that sequential regressions have augmented."""
+    analysis.require_covariates_known("method='dr'")
+    terms, shape = read_working(options.working, analysis.data.outcome_columns), dropout.seen.shape
+    histories = find_histories(dropout.panel, analysis, dropout, terms)
+    y = np.nan_to_num(analysis.outcome.observed).reshape(shape)
+    augmentation = Augmentation(y, dropout.weights, histories.columns, histories.family)
+    fit = analysis.solve(ALL_ROWS, {}, dropout.inverse, augmentation.outcomes.ravel())
+    fit.weights = np.ones(analysis.nobs)
+
+    instruments = fit.fitted.instruments.reshape(*shape, -1)
+    own, leverage = fit.equations(analysis.sampling, cov_type == "HC3")
+    own.scores[:: shape[1]] += augmentation.correction(instruments)
+    jacobian = {
+        TARGET: own.jacobian[own.name],
+        **dropout.through_log_weights(augmentation.in_log_weights(instruments)),
+    }
+    cov = stacked_covariance(dropout, fit, [Block(TARGET, own.scores, jacobian)], leverage)
+    helpers = {"Working models": histories.text} if dropout.models else {}
+    needed = "the dropout model or the working models are"
+    return WeightedEstimate(fit.params, cov, needed, helpers, histories.notes, fit)
+
+
+class GEEModel(LongitudinalModel[GEE]):
+    """A marginal model with its long data. Made by `gee`."""
+
+    @overload
+    def fit(
+        self, method: Literal["mi"] = "mi", **options: Unpack[VisitImputationOptions]
+    ) -> ImputedResults: ...
+    @overload
+    def fit(self, method: Literal["cc"], **options: Unpack[FrequentistOptions]) -> Results: ...
+    @overload
+    def fit(self, method: Literal["ipw"], **options: Unpack[DropoutWeightOptions]) -> WeightedResults: ...
+    @overload
+    def fit(
+        self, method: Literal["dr"], **options: Unpack[DoublyRobustDropoutOptions]
+    ) -> WeightedResults: ...
+    def fit(self, method: str = "mi", **options: Any) -> Results:
         """Fit the model. The model and the data stay as they are.
 
         Parameters
@@ -71,13 +290,30 @@ class GEE(LongitudinalModel):
         method : {"mi", "cc", "ipw", "dr"}
             Multiple imputation, the available rows, dropout weights, or doubly robust estimation.
         **options
-            The method's own options, listed in the manual. Any other is a ``TypeError``.
+            Those below, each for the methods in its brackets. Any other is a ``TypeError``.
+
+        Other Parameters
+        ----------------
+        cov_type : {"HC3", "HC2", "HC1", "HC0", "nonrobust", "bootstrap"}
+            The sandwich by subject, by default with a correction for leverage. ipw and dr take HC3 and HC0.
+        m, models, delta, rng, n_jobs, progress, resamples, truncate
+            As for `smmissing.glm`. `models` describes baseline covariates.
+        assume : {"mar", "jump_to_reference", "copy_reference", "copy_increments"}
+            [mi] What becomes of subjects after their last observed visit.
+        reference : dict
+            [mi] The column that holds the arm, with the reference level: ``{"arm": "placebo"}``.
+        response : str
+            [ipw, dr] The right-hand side of one logistic model for staying in, in which ``previous(v)`` is v
+            at the visit before.
+        working : str or dict
+            [dr] The right-hand side, with ``previous(v)``, of the regressions at each visit.
 
         Returns
         -------
-        GEEResults
+        Results
+            With the attributes of `GEEDetails`.
         """
-        return self._fit(method, options)
+        return self.run(method, options)
 
 
 def _structure(cov_struct: Any) -> str:
@@ -88,6 +324,7 @@ def _structure(cov_struct: Any) -> str:
     return name
 
 
+@constructor
 def gee(
     formula: str,
     data: Any,
@@ -99,7 +336,7 @@ def gee(
     auxiliary: str | Sequence[str] | None = None,
     offset: Any = None,
     exposure: Any = None,
-) -> GEE:
+) -> GEEModel:
     """Set up a model for the mean of repeated outcomes, some of which may be missing.
 
     Parameters
@@ -123,7 +360,7 @@ def gee(
 
     Returns
     -------
-    GEE
+    Model
         Call its ``fit(method=...)``.
 
     Examples
@@ -134,14 +371,15 @@ def gee(
     >>> model.fit(method="ipw").nobs
     280
     """
-    return GEE(
+    intake, offsets = Intake(data, auxiliary=auxiliary), {"offset": offset, "exposure": exposure}
+    long = LongData(formula, intake.source, groups, time, offsets)
+    analysis = GEE.compile(
         formula,
-        data,
-        groups=groups,
-        time=time,
-        family=family,
-        cov_struct=cov_struct,
-        auxiliary=auxiliary,
-        offset=offset,
-        exposure=exposure,
+        intake.source,
+        family=resolve_family(family),
+        structure=_structure(cov_struct),
+        offset_arguments=offsets,
+        data=long,
+        visits=read_visits(intake.source, groups, time, long.measured),
     )
+    return GEEModel(analysis, intake, METHODS)

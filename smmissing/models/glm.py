@@ -1,158 +1,209 @@
-"""Generalised linear models on data with missing values."""
+"""Generalised linear models."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem, rows_in_use
-from smmissing.data.arguments import read_groups, read_names, read_offset, read_weights
+from smmissing.analysis.fit import SolvedEquations
+from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column
-from smmissing.data.completion import polars_frame
-from smmissing.data.departure import departs
-from smmissing.data.design import parse_formula
-from smmissing.data.names import columns_read
-from smmissing.data.outcome import compile_formula, require_in_range
-from smmissing.data.source import Source
-from smmissing.errors import DataError, DataWarning
-from smmissing.models.options import fit_method
-from smmissing.numerics.families import resolve_family
+from smmissing.data.design import Rows
+from smmissing.data.expression import Values
+from smmissing.data.intake import DataOptions, Intake
+from smmissing.data.sampling import Sampling
+from smmissing.errors import DataWarning, warn
+from smmissing.methods.options import FrequentistOptions, Method
+from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regression
+from smmissing.models.base import LIKELIHOOD_METHODS, SCORE_METHODS, StandardModel, constructor
+from smmissing.numerics.families import Family, resolve_family
+from smmissing.numerics.links import PROBIT
+from smmissing.numerics.regression import GLMFit, fit_glm
+from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, row_leverage
+from smmissing.numerics.scaling import Whitening, gram, whiten
+from smmissing.results.records import Description
 
-METHODS = {name: f"methods.{name}:fit_{name}" for name in ("mi", "cc", "ipw", "dr", "ml", "bayes")}
-METHODS |= {name: f"methods.single_imputation:fit_{name}" for name in ("mean", "regression", "hotdeck")}
-_HELPER_FORMULAS = ("response", "working", "models", "selection")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+METHODS = {
+    **SCORE_METHODS,
+    **LIKELIHOOD_METHODS,
+    "mean": Method(fit_mean, FrequentistOptions),
+    "regression": Method(fit_regression, FrequentistOptions),
+    "hotdeck": Method(fit_hotdeck, FrequentistOptions),
+}
 
 
-class GLM:
-    """A regression formula with its data, ready to be fitted by any method. Made by `glm`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GLM(Regression):
+    """The score equations of a family with its link."""
 
-    methods = METHODS
+    title = "Generalized linear model"
 
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        family: Any = "gaussian",
-        *,
-        auxiliary: str | Sequence[str] | None = None,
-        weights: Any = None,
-        groups: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-    ) -> None:
-        self.source = source = Source(data)
-        #: Completed data sets are given back in this kind of frame.
-        self.polars_frame = polars_frame(data)
-        self.formula, self.family = formula, resolve_family(family)
-        outcome, design = compile_formula(formula, source)
-        require_in_range(outcome, self.family, source)
-        if exposure is not None and self.family.link.name != "log":
-            raise DataError(f"exposure needs the log link, not {self.family.link.name}. Use offset= instead.")
-        self.endog_names, self.exog_names = outcome.name, list(design.names)
-        whole = Problem(formula, source, outcome, design, self.family, model=self)
-        extra = tuple(
-            name for name in read_names(source, auxiliary, "auxiliary") if name not in whole.variables
+    def fit(
+        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
+    ) -> GLMSolution:
+        X, y, offset = self.arrays(rows, values)
+        is_fixed = start is not None and isinstance(rows, slice) and values.keys().isdisjoint(self.covariates)
+        fit = fit_glm(
+            X,
+            y,
+            self.family,
+            weights,
+            offset,
+            start,
+            names=self.names,
+            tol=1e-12 if start is None else 1e-3,
+            whitening=self._whitening if is_fixed else None,
         )
-        self._arguments = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-        self._whole = replace(
-            whole, auxiliary=extra, offset_arguments={"offset": offset, "exposure": exposure}
-        )
-        self._used = rows_in_use(source, whole.variables + extra)
-        self._problem = self._on_rows(self._used)
-        if derived := find_derived_column(source, design.variables + extra):
-            warnings.warn(derived, DataWarning, stacklevel=3)
+        return GLMSolution(self, fit, offset)
 
-    def __repr__(self) -> str:
-        problem = self._problem
-        return (
-            f"<smmissing GLM {self.formula!r}, {self.family.name} family, {self.family.link.name} link; "
-            f"{problem.nobs} rows, {problem.complete.sum()} complete>"
-        )
+    @cached_property
+    def _whitening(self) -> Whitening:
+        """Shared by the imputations of an outcome whose covariates are complete."""
+        return whiten(self.design.matrix(), names=self.names)
 
-    def _on_rows(self, used: np.ndarray) -> Problem:
-        source, arguments = self._whole.source, self._arguments
-        weights = read_weights(source, arguments["weights"], used)
-        if weights is not None:
-            used = used & (weights != 0)
-        problem = replace(
-            self._whole,
-            weights=None if weights is None else weights / weights[used].mean(),
-            groups=read_groups(source, arguments["groups"], used),
-            offset=read_offset(source, arguments["offset"], arguments["exposure"], used),
-        )
-        return problem if used.all() else problem.take(np.flatnonzero(used))
+    @property
+    def scores_are_linear(self) -> bool:
+        return self.outcome.expression.is_raw and self.outcome.variables[0] not in self.covariates
 
-    def problem_with_empty_rows(self) -> Problem:
-        """Return the problem on every row, unless an empty one may lack its weight, cluster or offset."""
-        if any(argument is not None for argument in self._arguments.values()):
-            return self._problem
-        return self._whole
+    def is_linear_in(self, variable: str) -> bool:
+        is_column = self.scores_are_linear and variable == self.outcome.variables[0]
+        return self.family.linear and (is_column or variable == self.outcome.key)
 
-    def problem(self, options: Mapping[str, Any] | None = None) -> Problem:
-        """Return the rows and compiled formula that a fit with these options would use.
+    @property
+    def cov_types(self) -> tuple[str, ...]:
+        return COV_TYPES
 
-        A row with no value in any column that the fit reads is left out, as a blank line should be.
-        """
-        used = self.rows_used(options)
-        return self._problem if (used == self._used).all() else self._on_rows(used)
+    def df(self, sampling: Sampling, cov_type: str) -> float:
+        return sampling.df(sampling.size - len(self.names) if self.family.linear else np.inf)
 
-    def rows_used(self, options: Mapping[str, Any] | None = None) -> np.ndarray:
-        """Mark the rows that are not blank to a fit with these options."""
-        if self._used.all() or not options:
-            return self._used
-        source = self._whole.source
-        used = self._used
-        for option in _HELPER_FORMULAS:
-            given = options.get(option)
-            for text in given.values() if isinstance(given, Mapping) else [given]:
-                if isinstance(text, str):
-                    codes = {code for term in parse_formula(text)[1] for code in term}
-                    used = used | rows_in_use(
-                        source, (v for code in codes for v in columns_read(code, source))
-                    )
-        # Not at random, an empty row is evidence, unless a column that all others have shows it is blank.
-        if options.get("selection") or departs(options.get("delta")):
-            covariates = self._whole.design.variables + self._whole.auxiliary
-            if all(source.variable(name).missing[used].any() for name in covariates):
-                used = np.ones(len(source), dtype=bool)
-        return used
-
-    def fit(self, method: str = "mi", **options: Any) -> Any:
-        """Fit the model. The model and the data stay as they are.
-
-        Parameters
-        ----------
-        method : {"mi", "cc", "ipw", "dr", "ml", "bayes"}
-            Multiple imputation, complete cases, inverse-probability weighting, doubly robust estimation,
-            maximum likelihood or Bayes. For teaching there are also three improper single imputations:
-            ``"mean"``, ``"regression"`` and ``"hotdeck"``.
-        **options
-            The method's own options, listed on its page of the manual. Any other is a ``TypeError``.
-            Every method but Bayes takes ``cov_type="bootstrap"``, with ``resamples``, ``rng``, ``n_jobs``
-            and ``progress``.
-
-        Returns
-        -------
-        Results
-        """
-        return fit_method(self.methods, method, self.problem(options), options)
+    def describe(self, method: str) -> Description:
+        description = self.describe_family(super().describe(method))
+        return replace(description, title="Linear model") if self.family.linear else description
 
 
+@dataclass(frozen=True, eq=False)
+class GLMTerms:
+    Z: np.ndarray
+    score: np.ndarray
+    curvature: np.ndarray
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.Z * self.score[:, None]
+
+    def total(self, weights: np.ndarray) -> np.ndarray:
+        return (weights * self.score) @ self.Z
+
+    def jacobian(self, weights: np.ndarray) -> np.ndarray:
+        return -gram(self.Z, weights * self.curvature)
+
+    def leverage(self, inverse: np.ndarray) -> np.ndarray:
+        return -self.curvature * np.einsum("ji,ji->i", inverse @ self.Z.T, self.Z.T)
+
+    def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return cluster_grams(self.Z, -weights * self.curvature, groups)
+
+
+@dataclass(frozen=True, eq=False)
+class GLMCases:
+    family: Family
+    Z: np.ndarray
+    y: np.ndarray
+    offset: np.ndarray | None
+    valid: np.ndarray | None = None
+
+    def at(self, theta: np.ndarray) -> GLMTerms:
+        eta = self.Z @ theta if self.offset is None else self.Z @ theta + self.offset
+        score, curvature = self.family.derivatives(self.y, eta)
+        if self.valid is not None:
+            score, curvature = np.where(self.valid, score, 0.0), np.where(self.valid, curvature, 0.0)
+        return GLMTerms(self.Z, score, curvature)
+
+
+class GLMSolution(SolvedEquations):
+    """A GLM's score in whitened coefficients."""
+
+    fitted: GLMCases
+
+    def __init__(self, analysis: GLM, fit: GLMFit, offset: np.ndarray | None) -> None:
+        self._analysis, self._fit = analysis, fit
+        self.theta, self.transform = fit.gamma, fit.whitening.transform
+        self.fitted = GLMCases(fit.family, fit.Z, fit.y, offset)
+        self.weights = np.ones(len(fit.y)) if fit.weights is None else fit.weights
+
+    def model_covariance(self) -> np.ndarray:
+        return self._fit.dispersion * np.linalg.inv(self._fit.expected_information)
+
+    def equations(self, sampling: Sampling, with_leverage: bool) -> tuple[Block, np.ndarray | None]:
+        """The bread is the observed information, while hat values use the expected one, as in R."""
+        fit, groups, leverage = self._fit, sampling.groups, None
+        scores = fit.Z * (self.weights * fit.family.score(fit.y, fit.eta))[:, None]
+        if with_leverage:
+            fisher = self.weights * fit.family.fisher(fit.eta)
+            leverage = row_leverage(fit.Z, fisher) if groups is None else cluster_grams(fit.Z, fisher, groups)
+        return Block("glm", scores, {"glm": -fit.information}), leverage
+
+    def describe(self, description: Description) -> Description:
+        family = self._fit.family
+        is_shown = family.has_dispersion and description.method == "cc"
+        dispersion = {"Dispersion": self._fit.dispersion} if is_shown else {}
+        return description.adding(statistics={**family.statistics, **dispersion})
+
+    @property
+    def spread(self) -> np.ndarray:
+        terms = self.fitted.at(self.theta)
+        # The floor is for an exact fit, whose scores are rounding error.
+        squares = terms.score**2 + (1e-7 * terms.curvature) ** 2 * (self.theta[1:] @ self.theta[1:])
+        return gram(terms.Z, self.weights**2 * squares)
+
+    def cases(self, rows: np.ndarray, values: Values) -> GLMCases:
+        X, y, offset = self._analysis.arrays(rows, values)
+        Z = self._fit.whitening.apply(X)
+        valid = np.isfinite(Z[:, -1] + y)
+        if not self.fitted.family.always_valid:
+            # Under a link such as the inverse, the mean is infinite at some far value of a covariate.
+            low, high = self._plausible
+            means = self._natural_means(Z, offset)
+            valid &= (means >= low) & (means <= high)
+        if valid.all():
+            return replace(self.fitted, Z=Z, y=y, offset=offset)
+        Z[~valid] = 0.0
+        return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, valid=valid)
+
+    def _natural_means(self, Z: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
+        family = self.fitted.family
+        with np.errstate(all="ignore"):
+            return family.natural.apply(family.mean(Z @ self.theta + (0.0 if offset is None else offset)))
+
+    @cached_property
+    def _plausible(self) -> tuple[float, float]:
+        """The complete rows' range of fitted means on the family's natural scale, a little widened."""
+        means = self._natural_means(self.fitted.Z, self.fitted.offset)
+        margin = max(np.ptp(means) / 8, 1e-9 * np.abs(means).max())
+        return means.min() - margin, means.max() + margin
+
+
+class GLMOptions(DataOptions, total=False):
+    offset: Any
+    exposure: Any
+
+
+@constructor
 def glm(
     formula: str,
     data: Any,
     family: Any = "gaussian",
     *,
-    auxiliary: str | Sequence[str] | None = None,
-    weights: Any = None,
-    groups: Any = None,
     offset: Any = None,
     exposure: Any = None,
-) -> GLM:
+    **arguments: Unpack[DataOptions],
+) -> StandardModel[GLM]:
     """Set up a generalised linear model whose outcome or covariates may be missing.
 
     Parameters
@@ -175,7 +226,7 @@ def glm(
 
     Returns
     -------
-    GLM
+    Model
         Call its ``fit(method=...)``.
 
     Examples
@@ -185,13 +236,98 @@ def glm(
     >>> model.fit(method="cc").nobs
     111
     """
-    return GLM(
-        formula,
-        data,
-        family,
-        auxiliary=auxiliary,
-        weights=weights,
-        groups=groups,
-        offset=offset,
-        exposure=exposure,
-    )
+    intake = Intake(data, **arguments)
+    offsets = {"offset": offset, "exposure": exposure}
+    analysis = GLM.compile(formula, intake.source, family=resolve_family(family), offset_arguments=offsets)
+    model = StandardModel(analysis, intake, METHODS)
+    if derived := find_derived_column(intake.source, analysis.covariates + model.whole.auxiliary):
+        warn(derived, DataWarning)
+    return model
+
+
+def ols(formula: str, data: Any, **arguments: Unpack[GLMOptions]) -> StandardModel[GLM]:
+    """Set up a linear regression: `glm` with the gaussian family.
+
+    Parameters
+    ----------
+    formula, data, **arguments
+        As for `glm`.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.ols("Ozone ~ Solar_R + Wind", smm.datasets.load("airquality"))
+    >>> model.fit(method="cc").description.link
+    'identity'
+    """
+    return glm(formula, data, "gaussian", **arguments)
+
+
+def logit(formula: str, data: Any, **arguments: Unpack[GLMOptions]) -> StandardModel[GLM]:
+    """Set up a logistic regression: `glm` with the binomial family.
+
+    Parameters
+    ----------
+    formula, data, **arguments
+        As for `glm`.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.logit("I(Ozone > 30) ~ Solar_R + Wind", smm.datasets.load("airquality"))
+    >>> model.fit(method="cc").description.link
+    'logit'
+    """
+    return glm(formula, data, "binomial", **arguments)
+
+
+def probit(formula: str, data: Any, **arguments: Unpack[GLMOptions]) -> StandardModel[GLM]:
+    """Set up a probit regression: `glm` with the binomial family and the probit link.
+
+    Parameters
+    ----------
+    formula, data, **arguments
+        As for `glm`.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.probit("I(Ozone > 30) ~ Solar_R + Wind", smm.datasets.load("airquality"))
+    >>> model.fit(method="cc").description.link
+    'probit'
+    """
+    return glm(formula, data, replace(resolve_family("binomial"), link=PROBIT), **arguments)
+
+
+def poisson(formula: str, data: Any, **arguments: Unpack[GLMOptions]) -> StandardModel[GLM]:
+    """Set up a Poisson regression: `glm` with that family.
+
+    Parameters
+    ----------
+    formula, data, **arguments
+        As for `glm`.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.poisson("Ozone ~ Solar_R + Wind", smm.datasets.load("airquality"))
+    >>> model.fit(method="cc").description.link
+    'log'
+    """
+    return glm(formula, data, "poisson", **arguments)

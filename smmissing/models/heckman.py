@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import pandas as pd
 
-from smmissing.data.arguments import read_groups, read_weights
+from smmissing.data.arguments import read_weights
+from smmissing.data.counterfactual import Filled, values_on
 from smmissing.data.design import Design, TermCode, parse_formula
+from smmissing.data.intake import Intake
 from smmissing.data.outcome import Outcome, compile_formula
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of, restrict
 from smmissing.errors import DataError, FormulaError, IdentificationError
-from smmissing.models.options import find_method
+from smmissing.margins.estimate import get_margeff
+from smmissing.margins.population import Population
+from smmissing.margins.rows import WeightedRows
+from smmissing.methods.options import CovarianceOptions, Method
+from smmissing.models.base import Model, Subject, constructor
+from smmissing.models.glm import glm
+from smmissing.models.heckman_estimators import fit_ml, fit_twostep
+from smmissing.numerics.families import resolve_family
+from smmissing.results.base import MarginsRequest, Results
+from smmissing.results.likelihood import LikelihoodResults
 from smmissing.results.records import Description
 
-METHODS = {"ml": "methods.heckman:fit_ml", "twostep": "methods.heckman:fit_twostep"}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class Heckman:
+class Heckman(Model):
     """An outcome equation and a selection equation with their data. Made by `heckman`.
 
     Attributes
     ----------
-    selectors, selected, usable, weights, groups : ndarray
+    selectors, selected, usable : ndarray
         On the rows of the selection equation, which `used` marks. `usable` marks the selected rows that have
         the whole outcome equation; `outcome` and `design` hold those alone.
     """
 
-    methods = METHODS
-
     def __init__(
         self, formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None
     ) -> None:
-        self.formula, self.selection, self.source = formula, selection, Source(data)
+        self.methods = {
+            "ml": Method(fit_ml, CovarianceOptions),
+            "twostep": Method(fit_twostep, CovarianceOptions),
+        }
+        intake = Intake(data, weights=weights, groups=groups)
+        self.formula, self.selection, self.source = formula, selection, intake.source
         source = self.source
         outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
         indicator, terms = parse_formula(selection)
@@ -54,7 +69,7 @@ class Heckman:
         self.notes = _left_out(
             source, counted & ~used, predictors + columns_of(indicator, source), "left out"
         )
-        used &= sizes is None or sizes > 0
+        used, self.sampling = intake.sample(used)
         usable = used & (selected == 1) & measured & ~source.any_missing(covariates)
         partial = used & (selected == 1) & ~usable
         self.notes += _left_out(
@@ -75,10 +90,6 @@ class Heckman:
                 f"The outcome {self.endog_names!r} has at most two values in its {usable.sum()} selected "
                 "rows, but this model needs a continuous one. Use smm.glm with selection=, or smm.bounds."
             )
-        self.is_weighted = sizes is not None
-        self.weights = np.ones(self.nobs) if sizes is None else sizes[used] / sizes[used].mean()
-        clusters = read_groups(source, groups, used)
-        self.groups = None if clusters is None else pd.factorize(clusters[used])[0]
         self.excluded = [name for name in predictors if name not in covariates]
 
     def _require_both_kinds(self, source: Source, predictors: Sequence[str], lost: np.ndarray) -> None:
@@ -119,14 +130,50 @@ class Heckman:
             nobs=self.nobs,
             nobs_supplied=len(self.source),
             nobs_complete=int(self.usable.sum()),
-            clusters=None if self.groups is None else int(self.groups.max()) + 1,
+            clusters=self.sampling.n_clusters,
             helpers=helpers,
             assumption="the errors of the two equations are jointly normal, whatever the covariates.",
             notes=notes,
             statistics={"Rows selected": int(self.selected.sum())},
         )
 
-    def fit(self, method: str = "ml", **options: Any) -> Any:
+    def margins(self, result: Results, request: MarginsRequest) -> Results:
+        """Average over selected and unselected rows alike. The design lacks the latter."""
+        design, values = self.design, values_on(self.design, self.source.take(np.flatnonzero(self.used)))
+        rows = np.flatnonzero(~np.isnan(sum(values.values(), np.zeros(self.nobs))))
+        cases = WeightedRows(np.arange(self.nobs), values, self.sampling.row_weights).take(rows)
+        cases = cases.take(
+            np.isfinite(Filled(design, cases.rows, cases.values).columns(design.terms)).all(axis=0)
+        )
+        count = len(cases.rows)
+        text = f"all {count} rows" if count == self.nobs else f"the {count} rows whose covariates are known"
+        text += ", selected or not. The outcome is the one that would be seen without selection"
+        population = Population(
+            design, resolve_family("gaussian"), None, self.sampling, lambda: [[cases]], text
+        )
+        return get_margeff(result, population, request)
+
+    def subject(self, result: Results) -> Subject:
+        variables = self.outcome.variables + self.design.variables + self.selection_design.variables
+        frame, selected = (
+            self.source.frame.iloc[np.flatnonzero(self.used)[self.usable]],
+            np.flatnonzero(self.usable),
+        )
+        sampling = self.sampling.take(selected)
+
+        def naive() -> Results:
+            model = glm(self.formula, frame, weights=sampling.weights, groups=sampling.groups)
+            return model.fit("cc", cov_type="nonrobust")
+
+        return Subject(self.source, variables, (), naive, "Selected rows", sampling.weights is not None)
+
+    @overload
+    def fit(
+        self, method: Literal["ml"] = "ml", **options: Unpack[CovarianceOptions]
+    ) -> LikelihoodResults: ...
+    @overload
+    def fit(self, method: Literal["twostep"], **options: Unpack[CovarianceOptions]) -> Results: ...
+    def fit(self, method: str = "ml", **options: Any) -> Results:
         """Fit both equations. The model and the data stay as they are.
 
         Parameters
@@ -138,9 +185,10 @@ class Heckman:
 
         Returns
         -------
-        HeckmanResults
+        Results
+            With the attributes of `HeckmanDetails`.
         """
-        return find_method(METHODS, method, options)(self, **options)
+        return self.run(method, options)
 
 
 def _read_indicator(left: Sequence[TermCode], source: Source) -> np.ndarray:
@@ -161,6 +209,7 @@ def _left_out(source: Source, rows: np.ndarray, names: Sequence[str], fate: str)
     return [f"{rows.sum()} rows that lack {lacking} were {fate}. {condition}"] if rows.any() else []
 
 
+@constructor
 def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None) -> Heckman:
     """Set up a linear regression whose outcome is observed only in a self-selected sample.
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.data.completion import polars_frame
 from smmissing.data.source import Source
 from smmissing.data.usable_columns import choose_columns
 from smmissing.errors import DataError
 from smmissing.imputation.pmm import impute_pmm
-from smmissing.imputation.pooling import check_m
+from smmissing.imputation.pooling import check_m, pool_imputations
+from smmissing.imputation.setup import set_up
 from smmissing.joint.formula_plan import Models
 from smmissing.joint.sampling.impute import FEWEST_IMPUTATIONS
-from smmissing.methods.mi import impute_and_fit
 from smmissing.methods.single_imputation import NAMES, impute_once, stored_cells
-from smmissing.models.glm import GLM
+from smmissing.models.glm import glm
+from smmissing.parallel import Seed
 from smmissing.results.imputations import Imputations, Provenance
 
 
@@ -39,7 +39,7 @@ def impute(
     groups: Any = None,
     offset: Any = None,
     exposure: Any = None,
-    rng: Any = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> Imputations:
@@ -84,7 +84,7 @@ def impute(
     """
     if isinstance(data, str):
         raise TypeError("impute takes the data first, and then the formula: impute(data, 'y ~ x').")
-    of_model = {
+    of_model: dict[str, Any] = {
         "auxiliary": auxiliary,
         "weights": weights,
         "groups": groups,
@@ -98,12 +98,23 @@ def impute(
         {"method": method, "columns": columns},
         "does not go with a formula; name further columns in auxiliary=",
     )
-    problem = GLM(
-        formula, data, "gaussian" if family is None else family, **of_model
-    ).problem_with_empty_rows()
-    options = {"m": m, "delta": delta, "rng": rng, "n_jobs": n_jobs, "progress": progress}
-    imputations = impute_and_fit(problem, models, "nonrobust", rounds_hidden=True, **options).imputations
-    if unused := len(problem.source.frame) - problem.nobs:
+    model = glm(formula, data, "gaussian" if family is None else family, **of_model)
+    # Empty rows are imputed too, unless one may lack its weight, cluster or offset.
+    is_bare = all(of_model[name] is None for name in ("weights", "groups", "offset", "exposure"))
+    analysis = model.on_rows(np.ones(len(model.source), dtype=bool)) if is_bare else model.analysis()
+    setup = set_up(analysis, models)
+    setup = replace(setup, layout=replace(setup.layout, rounds_hidden=True))
+    imputations = pool_imputations(
+        setup,
+        analysis.describe("mi"),
+        "nonrobust",
+        m=m,
+        delta=delta,
+        rng=rng,
+        n_jobs=n_jobs,
+        progress=progress,
+    ).imputations
+    if unused := len(model.source) - analysis.nobs:
         notes = [
             *imputations.notes,
             f"{unused} rows that are empty or have zero weight were left as they are.",
@@ -119,7 +130,7 @@ def _refuse(options: dict[str, Any], reason: str) -> None:
 
 
 def _without_formula(
-    data: Any, method: str, columns: Any, m: int | None, rng: Any, n_jobs: int | None, progress: bool | None
+    data: Any, method: str, columns: Any, m: int | None, rng: Seed, n_jobs: int | None, progress: bool | None
 ) -> Imputations:
     if method not in ("pmm", *NAMES):
         raise ValueError(f"method must be one of {', '.join(map(repr, ['pmm', *NAMES]))}, not {method!r}.")
@@ -149,4 +160,4 @@ def _without_formula(
         provenance = Provenance("Multiple imputation", notes=["No column that varies has missing values."])
     stored = partial(stored_cells, source, [{**fixed, **draw} for draw in draws])
     provenance = replace(provenance, notes=[*notes, *provenance.notes])
-    return Imputations(source.frame, len(draws), stored, provenance, polars_frame(data))
+    return Imputations(source.frame, len(draws), stored, provenance, source.polars)

@@ -2,82 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from smmissing.analysis.longitudinal import Longitudinal
-from smmissing.data.arguments import read_names
-from smmissing.data.completion import polars_frame
-from smmissing.data.design import parse_formula
+from smmissing.analysis.fit import Fit
+from smmissing.analysis.longitudinal import LongData, Longitudinal
+from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.expression import Values
+from smmissing.data.intake import Intake
 from smmissing.data.outcome import compile_formula
-from smmissing.data.source import Source
-from smmissing.data.subset import LinearPredictor, columns_of, restrict
+from smmissing.data.sampling import Sampling
 from smmissing.data.visits.layout import read_visits
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.models.details.mmrm import MMRMLikelihoodResults
+from smmissing.methods.mi import fit_mi
+from smmissing.methods.options import FrequentistOptions, Method, VisitImputationOptions
+from smmissing.models.base import Subject, constructor
+from smmissing.models.details.mmrm import VisitMeans
 from smmissing.models.longitudinal import LongitudinalModel
 from smmissing.numerics.em import FlatLikelihoodError, NoMaximumError
-from smmissing.numerics.families import resolve_family
 from smmissing.numerics.repeated import RepeatedDesign, RepeatedFit
-from smmissing.results.likelihood import LikelihoodFit, fingerprint
-from smmissing.results.records import Description, Estimates
+from smmissing.results.base import MarginsRequest, Results
+from smmissing.results.imputed import ImputedResults
+from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, fingerprint
+from smmissing.results.records import Description, DfRule, Estimates, Extra
 
-METHODS = {
-    "reml": "models.mmrm:fit_reml",
-    "ml": "models.mmrm:fit_ml",
-    "mi": "imputation.longitudinal:fit_mmrm",
-}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 MOST_VISITS = 40
 MOST_VISIT_COLUMNS = 6000
 
 
-class MMRM(LongitudinalModel):
-    """Long data with a formula, ready to be fitted. Made by `mmrm`.
+@dataclass(frozen=True, eq=False)
+class MMRMFit(Fit):
+    solution: RepeatedFit
 
-    Attributes
-    ----------
-    source : Source
-        Every row supplied.
-    used : ndarray
-        Marks the rows that have the outcome and every covariate. `rows`, `outcome`, `design`, `subject` and
-        `visit` hold these alone, so that a row of NaN and an absent row give the same fit.
-    """
+    @property
+    def params(self) -> np.ndarray:
+        return self.solution.beta
 
-    methods = METHODS
+    def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
+        return self.solution.cov
 
-    def __init__(
-        self, formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
-    ) -> None:
-        self.formula, self.source = formula, data if isinstance(data, Source) else Source(data)
-        self.polars_frame = polars_frame(data)
-        source = self.source
-        outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
-        measured = ~source.any_missing(outcome_columns)
-        self.used = measured & ~source.any_missing(covariates)
-        if not self.used.any():
-            raise DataError(
-                f"None of the {len(source)} rows has the outcome and every covariate. Remove a covariate, or "
-                "copy baseline values to each of a subject's rows."
+    @property
+    def extras(self) -> Mapping[str, Extra]:
+        return {"sigma": self.solution.sigma}
+
+    @property
+    def df(self) -> DfRule:
+        return self.solution.satterthwaite
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MMRM(Longitudinal):
+    """Normal outcomes with an unstructured covariance over visits, by REML or else by ML."""
+
+    title = "Mixed model for repeated measures"
+    details = (VisitMeans,)
+
+    reml: bool = True
+
+    def fit(
+        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
+    ) -> MMRMFit:
+        """Fit the rows, or name the visits that prevent it."""
+        X, endog, _ = self.arrays(rows, values)
+        repeated = RepeatedDesign(X, self.visits.subject[rows], self.visits.visit[rows], self.names)
+        labels, name = self.visits.labels, self.visits.name
+        together = repeated.seen.T.astype(float) @ repeated.seen
+        first, second = np.unravel_index(together.argmin(), together.shape)
+        if not together.min():
+            raise IdentificationError(
+                f"No subject is observed at both {name} = {labels[first]} ({together[first, first]:.0f} "
+                f"rows) and {name} = {labels[second]} ({together[second, second]:.0f} rows), so their "
+                "covariance is unknown. Merge or drop visits, and check that groups= names the subject."
             )
-        self.dropped = int((measured & ~self.used).sum())
-        self.incomplete = [name for name in covariates if source.variable(name).missing[measured].any()]
-        self.visits = read_visits(source, groups, time, self.used)
-        self.subject, self.visit = self.visits.subject[self.used], self.visits.visit[self.used]
-        self.rows = restrict(source, self.used, outcome_columns + covariates)
-        self.outcome, self.design = compile_formula(formula, self.rows)
-        self.endog_names, self.exog_names = self.outcome.name, list(self.design.names)
-        self._require_within_limits()
-        own = outcome_columns + covariates
-        extra = tuple(name for name in read_names(source, auxiliary, "auxiliary") if name not in own)
-        self.data = Longitudinal(formula, source, groups, time, resolve_family("gaussian"), extra, model=self)
+        try:
+            return MMRMFit(repeated.fit(endog, reml=self.reml))
+        except (FlatLikelihoodError, NoMaximumError) as error:
+            where = " and ".join(str(labels[at]) for at in sorted({first, second}))
+            raise IdentificationError(
+                f"The covariance of the {len(labels)} visits cannot be estimated: it tends to a singular "
+                f"matrix. The fewest subjects, {together.min():.0f}, are observed at {name} = {where}. Merge "
+                "or drop sparse visits, and drop any visit whose outcome is constant, copied from another, "
+                "or also a covariate (the baseline)."
+            ) from error
 
-    def _like(self, source: Source, **arguments: Any) -> MMRM:
-        return MMRM(self.formula, source, **arguments)
+    @property
+    def cov_types(self) -> tuple[str, ...]:
+        return ("nonrobust",)
 
-    def _require_within_limits(self) -> None:
-        n_visits, n_columns = len(self.visits.labels), len(self.exog_names)
+    def describe(self, method: str) -> Description:
+        how = "by REML" if method == "mi" else "with Satterthwaite df"
+        helpers = {"Covariance over visits": f"unstructured in {self.visits.name}, {how}"}
+        return super().describe(method).adding(helpers=helpers)
+
+    def require_within_limits(self) -> None:
+        n_visits, n_columns = len(self.visits.labels), len(self.names)
         if n_visits > MOST_VISITS:
             raise SizeLimitError(
                 f"time {self.visits.name!r} has {n_visits:,} distinct values, and the limit is {MOST_VISITS} "
@@ -89,29 +114,47 @@ class MMRM(LongitudinalModel):
                 f"product is {MOST_VISIT_COLUMNS:,}. Merge levels, and leave the subject out of the formula."
             )
 
-    def fit_arrays(self, repeated: RepeatedDesign, endog: np.ndarray, *, reml: bool = True) -> RepeatedFit:
-        """Fit one outcome vector, or name the visits that prevent it."""
-        labels, name = self.visits.labels, self.visits.name
-        together = repeated.seen.T.astype(float) @ repeated.seen
-        first, second = np.unravel_index(together.argmin(), together.shape)
-        if not together.min():
-            raise IdentificationError(
-                f"No subject is observed at both {name} = {labels[first]} ({together[first, first]:.0f} "
-                f"rows) and {name} = {labels[second]} ({together[second, second]:.0f} rows), so their "
-                "covariance is unknown. Merge or drop visits, and check that groups= names the subject."
-            )
-        try:
-            return repeated.fit(endog, reml=reml)
-        except (FlatLikelihoodError, NoMaximumError) as error:
-            where = " and ".join(str(labels[at]) for at in sorted({first, second}))
-            raise IdentificationError(
-                f"The covariance of the {len(labels)} visits cannot be estimated: it tends to a singular "
-                f"matrix. The fewest subjects, {together.min():.0f}, are observed at {name} = {where}. Merge "
-                "or drop sparse visits, and drop any visit whose outcome is constant, copied from another, "
-                "or also a covariate (the baseline)."
-            ) from error
 
-    def fit(self, method: str = "reml", **options: Any) -> Any:
+def _maximize(analysis: MMRM, *, reml: bool) -> LikelihoodResults:
+    analysis = replace(analysis.available(), reml=reml)
+    fit, visits, names = analysis.fit(ALL_ROWS, {}, None), analysis.visits, analysis.names
+    description = replace(
+        analysis.describe("reml" if reml else "ml"),
+        cov_type="model-based",
+        assumption="missed visits are missing at random given the covariates and the subject's "
+        "observed outcomes.",
+    )
+    n_params = len(visits.labels) * (len(visits.labels) + 1) // 2 + (0 if reml else len(names))
+    refusal = "restricted likelihoods of different formulas are not comparable, unlike those of method='ml'"
+    counts = np.bincount(visits.visit).astype(float)
+    data = fingerprint({analysis.outcome.name: analysis.outcome.observed, "the visits": counts})
+    result = LikelihoodResults(
+        Estimates(names, fit.params, fit.solution.cov, fit.df),
+        description,
+        LikelihoodFit(fit.solution.history, n_params, visits.n_subjects, data, refusal if reml else None),
+        **analysis.result_parts,
+    )
+    result.extras = [fit.extras]
+    return result
+
+
+METHODS = {
+    "reml": Method(partial(_maximize, reml=True), FrequentistOptions),
+    "ml": Method(partial(_maximize, reml=False), FrequentistOptions),
+    "mi": Method(fit_mi, VisitImputationOptions),
+}
+
+
+class MMRMModel(LongitudinalModel[MMRM]):
+    """Long data with a formula. Made by `mmrm`."""
+
+    @overload
+    def fit(
+        self, method: Literal["reml", "ml"] = "reml", **options: Unpack[FrequentistOptions]
+    ) -> LikelihoodResults: ...
+    @overload
+    def fit(self, method: Literal["mi"], **options: Unpack[VisitImputationOptions]) -> ImputedResults: ...
+    def fit(self, method: str = "reml", **options: Any) -> Results:
         """Fit the model. The model and the data stay as they are.
 
         Parameters
@@ -120,71 +163,30 @@ class MMRM(LongitudinalModel):
             Restricted or ordinary maximum likelihood, both with Satterthwaite degrees of freedom, or multiple
             imputation, which also keeps subjects who lack a covariate.
         **options
-            For "mi", as listed in the manual.
+            For "mi", those of `smmissing.gee`: ``m``, ``models``, ``delta``, ``assume``, ``reference``,
+            ``rng``, ``n_jobs`` and ``progress``. Each method takes ``cov_type="bootstrap"``.
 
         Returns
         -------
-        MMRMLikelihoodResults or PooledMMRMResults
+        Results
+            With the attributes of `VisitMeans`.
         """
-        return self._fit(method, options)
+        return self.run(method, options)
 
-
-def _fit(model: MMRM, reml: bool) -> MMRMLikelihoodResults:
-    endog, visits = model.outcome.observed, model.visits
-    repeated = RepeatedDesign(model.design.matrix(), model.subject, model.visit, model.exog_names)
-    fit = model.fit_arrays(repeated, endog, reml=reml)
-    assumption = (
-        "missed visits are missing at random given the covariates and the subject's observed outcomes."
-    )
-    notes = []
-    if model.dropped:
-        notes.append(
-            f"{model.dropped} rows with an outcome were left out because they lack "
-            f"{', '.join(model.incomplete)}. That is unbiased only if lacking a covariate is unrelated to "
-            "the outcome, given the covariates. method='mi' keeps these rows."
+    def margins(self, result: Results, request: MarginsRequest) -> Results:
+        raise TypeError(
+            "A model for repeated measures has means() and contrasts() in place of get_margeff()."
         )
-    description = Description(
-        title="Mixed model for repeated measures",
-        method="reml" if reml else "ml",
-        formula=model.formula,
-        outcome=model.endog_names,
-        event=None if model.outcome.event is None else str(model.outcome.event),
-        cov_type="model-based",
-        nobs=len(endog),
-        nobs_supplied=len(model.source),
-        nobs_complete=len(endog),
-        helpers={"Covariance over visits": f"unstructured in {visits.name}, with Satterthwaite df"},
-        assumption=assumption,
-        notes=notes,
-        statistics={"Subjects": visits.n_subjects, "Visits": len(visits.labels)},
-    )
-    n_params = len(visits.labels) * (len(visits.labels) + 1) // 2 + (0 if reml else len(fit.beta))
-    refusal = "restricted likelihoods of different formulas are not comparable, unlike those of method='ml'"
-    data = fingerprint({model.endog_names: endog, "the visits": np.bincount(model.visit).astype(float)})
-    return MMRMLikelihoodResults(
-        Estimates(model.exog_names, fit.beta, fit.cov, fit.satterthwaite),
-        description,
-        LikelihoodFit(fit.history, n_params, visits.n_subjects, data, refusal if reml else None),
-        sigma=fit.sigma,
-        model=model,
-        terms=model.design.term_slices,
-        predictor=LinearPredictor(model.design, model.source.frame),
-    )
+
+    def subject(self, result: Results) -> Subject:
+        naive = partial(self.run, "reml", {}) if result.method == "mi" else None
+        return replace(super().subject(result), naive=naive)
 
 
-def fit_reml(model: MMRM) -> MMRMLikelihoodResults:
-    """Fit by restricted maximum likelihood."""
-    return _fit(model, reml=True)
-
-
-def fit_ml(model: MMRM) -> MMRMLikelihoodResults:
-    """Fit by maximum likelihood."""
-    return _fit(model, reml=False)
-
-
+@constructor
 def mmrm(
     formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
-) -> MMRM:
+) -> MMRMModel:
     """Set up a mixed model for repeated measures: normal outcomes with an unstructured covariance.
 
     Parameters
@@ -202,7 +204,7 @@ def mmrm(
 
     Returns
     -------
-    MMRM
+    Model
         Call its ``fit(method=...)``.
 
     Examples
@@ -213,4 +215,15 @@ def mmrm(
     >>> len(result.contrasts("treatment"))
     4
     """
-    return MMRM(formula, data, groups=groups, time=time, auxiliary=auxiliary)
+    intake = Intake(data, auxiliary=auxiliary)
+    long = LongData(formula, intake.source, groups, time)
+    if not long.available.any():
+        raise DataError(
+            f"None of the {len(long.source)} rows has the outcome and every covariate. Remove a covariate, "
+            "or copy baseline values to each of a subject's rows."
+        )
+    visits, rows = read_visits(long.source, groups, time, long.available), long.available_source
+    outcome, design = compile_formula(formula, rows)
+    analysis = MMRM(source=rows, formula=formula, outcome=outcome, design=design, data=long, visits=visits)
+    analysis.require_within_limits()
+    return MMRMModel(analysis, intake, METHODS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -12,16 +12,21 @@ from smmissing.data.arguments import read_names
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.source import Source
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.models.details.moments import MomentLikelihoodResults, MomentPosteriorResults
-from smmissing.models.options import find_method
+from smmissing.methods.options import ChainOptions, Method
+from smmissing.models.base import Model, Subject, constructor
+from smmissing.models.details.moments import MomentDetails
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, NoMaximumError, maximize
 from smmissing.numerics.gibbs import run_chains
 from smmissing.numerics.saturated import SaturatedNormal
-from smmissing.parallel import resolve_seed
-from smmissing.results.likelihood import LikelihoodFit, fingerprint
+from smmissing.parallel import Seed, resolve_seed
+from smmissing.results.base import Results
+from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, fingerprint
+from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Description, Estimates
 
-METHODS = {"ml": "models.mvn:fit_ml", "bayes": "models.mvn:fit_bayes"}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 MOST_VARIABLES = 80
 
 
@@ -86,10 +91,8 @@ class NormalSample:
             )
 
 
-class MVN:
+class MVN(Model):
     """Incomplete numeric columns, ready to be fitted as multivariate normal. Made by `mvn`."""
-
-    methods = METHODS
 
     def __init__(self, data: Any, columns: str | Sequence[str] | None = None) -> None:
         self.source = source = Source(data)
@@ -108,6 +111,7 @@ class MVN:
         values = {variable.name: variable.values for variable in variables}
         self.sample, self.nobs_supplied, self.digest = NormalSample(values), len(source), fingerprint(values)
         a, b = np.triu_indices(len(self.columns))
+        self.methods = {"ml": Method(fit_ml), "bayes": Method(fit_bayes, ChainOptions)}
         self.endog_names = ", ".join(self.columns)
         self.exog_names = [f"mean[{name}]" for name in self.columns]
         self.exog_names += [f"cov[{self.columns[i]}, {self.columns[j]}]" for i, j in zip(a, b, strict=True)]
@@ -115,7 +119,15 @@ class MVN:
         self.origin = np.r_[self.sample.centre, np.zeros(len(a))]
         self.units = np.r_[self.sample.scale, self.sample.scale[a] * self.sample.scale[b]]
 
-    def fit(self, method: str = "ml", **options: Any) -> Any:
+    def subject(self, result: Results) -> Subject:
+        complete = self.source.frame[~self.source.any_missing(self.columns)]
+        return Subject(self.source, self.columns, (), lambda: MVN(complete, self.columns).fit())
+
+    @overload
+    def fit(self, method: Literal["ml"] = "ml") -> LikelihoodResults: ...
+    @overload
+    def fit(self, method: Literal["bayes"], **options: Unpack[ChainOptions]) -> PosteriorResults: ...
+    def fit(self, method: str = "ml", **options: Any) -> Results:
         """Estimate the means and covariances.
 
         Parameters
@@ -127,9 +139,10 @@ class MVN:
 
         Returns
         -------
-        MomentLikelihoodResults or MomentPosteriorResults
+        Results
+            With the attributes of `MomentDetails`.
         """
-        return find_method(METHODS, method, options)(self, **options)
+        return self.run(method, options)
 
 
 def _describe(model: MVN, method: str, **fields: Any) -> Description:
@@ -144,19 +157,20 @@ def _describe(model: MVN, method: str, **fields: Any) -> Description:
     )
 
 
-def fit_ml(model: MVN) -> MomentLikelihoodResults:
+def fit_ml(model: MVN) -> LikelihoodResults:
     """Maximise the likelihood, and carry the observed information over to the moments."""
     sample = model.sample
     system, best = sample.maximize()
     jacobian = model.units[:, None] * system.moments_jacobian(best.theta)
     params = model.origin + model.units * system.moments(best.theta)
-    return MomentLikelihoodResults(
+    return LikelihoodResults(
         Estimates(model.exog_names, params, jacobian @ best.cov @ jacobian.T),
         _describe(model, "ml", cov_type="observed information"),
         LikelihoodFit(
             best.history - sample.counts @ np.log(sample.scale), len(params), sample.nobs, model.digest
         ),
         model=model,
+        details=(MomentDetails,),
     )
 
 
@@ -165,10 +179,10 @@ def fit_bayes(
     *,
     draws: int = 1000,
     chains: int = 4,
-    rng: int | np.random.Generator | None = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-) -> MomentPosteriorResults:
+) -> PosteriorResults:
     """Sample by data augmentation, from starts spread twice as widely as the likelihood."""
     system, best = model.sample.maximize()
     seeds, seed = resolve_seed(rng)
@@ -183,16 +197,18 @@ def fit_bayes(
         progress=progress,
     )
     prior = f"inverse Wishart with {len(model.columns)} df, scaled by one row's worth of the ML estimate"
-    return MomentPosteriorResults(
+    return PosteriorResults(
         model.exog_names,
         model.origin + model.units * sample.draws,
         _describe(model, "bayes", seed=seed, statistics={"Thinning": sample.thinning}),
         priors={"the means": "flat", "the covariance": prior},
         mixing=sample.mixing,
         model=model,
+        details=(MomentDetails,),
     )
 
 
+@constructor
 def mvn(data: Any, columns: str | Sequence[str] | None = None) -> MVN:
     """Set up the estimation of means, covariances and correlations, for any pattern of missing values.
 

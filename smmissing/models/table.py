@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import pandas as pd
@@ -16,27 +16,34 @@ from smmissing.data.checks import require_pairs_observed
 from smmissing.data.columns import Variable
 from smmissing.data.source import Source
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
-from smmissing.models.details.table import TableLikelihoodResults, TablePosteriorResults
-from smmissing.models.options import find_method
+from smmissing.methods.options import ChainOptions, Method
+from smmissing.models.base import Model, constructor
+from smmissing.models.details.table import TableDetails
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, maximize
 from smmissing.numerics.gibbs import run_chains
 from smmissing.numerics.partial_counts import PartialCounts
-from smmissing.parallel import resolve_seed
-from smmissing.results.likelihood import LikelihoodFit, fingerprint
+from smmissing.parallel import Seed, resolve_seed
+from smmissing.results.base import Results
+from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, fingerprint
+from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Description, Estimates
 
-METHODS = {"ml": "models.table:fit_ml", "bayes": "models.table:fit_bayes"}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 MOST_CELLS = 2500
 _COUNT_NAMES = {"n", "count", "counts", "freq", "frequency"}
 
 
-class ContingencyTable:
+class DirichletOptions(ChainOptions, total=False):
+    prior: float | None
+
+
+class ContingencyTable(Model):
     """Partly classified counts, ready to be fitted. Made by `table`."""
 
-    methods = METHODS
-
     def __init__(self, data: Any, columns: str | Sequence[str] | None = None, *, counts: Any = None) -> None:
-        source = Source(data)
+        self.source = source = Source(data)
         sizes = np.ones(len(source)) if counts is None else _read_counts(source, counts)
         names = read_names(
             source, _default_columns(source, counts) if columns is None else columns, "columns"
@@ -67,6 +74,7 @@ class ContingencyTable:
         present = np.flatnonzero(totals)
         self.codes, self.counts = np.column_stack(np.unravel_index(present, bases)) - 1, totals[present]
         self._require_complete_rows()
+        self.methods = {"ml": Method(fit_ml), "bayes": Method(fit_bayes, DirichletOptions)}
         self.endog_names = ", ".join(names)
         labels = ([f"{name}={level}" for level in levels] for name, levels in self.levels.items())
         self.exog_names = [f"p[{', '.join(cell)}]" for cell in product(*labels)]
@@ -86,7 +94,11 @@ class ContingencyTable:
                     "the other variables. Merge it with another level."
                 )
 
-    def fit(self, method: str = "ml", **options: Any) -> Any:
+    @overload
+    def fit(self, method: Literal["ml"] = "ml") -> LikelihoodResults: ...
+    @overload
+    def fit(self, method: Literal["bayes"], **options: Unpack[DirichletOptions]) -> PosteriorResults: ...
+    def fit(self, method: str = "ml", **options: Any) -> Results:
         """Estimate the cell probabilities.
 
         Parameters
@@ -99,9 +111,10 @@ class ContingencyTable:
 
         Returns
         -------
-        TableLikelihoodResults or TablePosteriorResults
+        Results
+            With the attributes of `TableDetails`.
         """
-        return find_method(METHODS, method, options)(self, **options)
+        return self.run(method, options)
 
 
 def _default_columns(source: Source, counts: Any) -> list[str]:
@@ -158,7 +171,7 @@ def _describe(model: ContingencyTable, method: str, **fields: Any) -> Descriptio
     )
 
 
-def fit_ml(model: ContingencyTable) -> TableLikelihoodResults:
+def fit_ml(model: ContingencyTable) -> LikelihoodResults:
     """Maximise the multinomial likelihood, and carry its observed information over to the probabilities."""
     cells, best = _maximize(model)
     roots = np.where(best.theta**2 * cells.total < 1e-6, 0.0, best.theta)
@@ -174,12 +187,13 @@ def fit_ml(model: ContingencyTable) -> TableLikelihoodResults:
         )
     keys = np.ravel_multi_index(model.codes.T + 1, [size + 1 for size in model.shape])
     data = fingerprint({model.endog_names: keys * cells.total + model.counts})
-    return TableLikelihoodResults(
+    return LikelihoodResults(
         Estimates(model.exog_names, p, cov),
         _describe(model, "ml", cov_type="observed information", notes=notes),
         LikelihoodFit(best.history, len(p) - 1, int(cells.total), data),
-        slack=cells.slack(best.theta),
+        extras=[{"slack": cells.slack(best.theta)}],
         model=model,
+        details=(TableDetails,),
     )
 
 
@@ -189,10 +203,10 @@ def fit_bayes(
     prior: float | None = None,
     draws: int = 1000,
     chains: int = 4,
-    rng: int | np.random.Generator | None = None,
+    rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-) -> TablePosteriorResults:
+) -> PosteriorResults:
     """Sample by data augmentation. The default prior is Jeffreys', but never worth more than two rows."""
     if prior is None:
         cells, _ = _maximize(model)
@@ -211,16 +225,18 @@ def fit_bayes(
         n_jobs=n_jobs,
         progress=progress,
     )
-    return TablePosteriorResults(
+    return PosteriorResults(
         model.exog_names,
         sample.draws,
         _describe(model, "bayes", seed=seed, statistics={"Thinning": sample.thinning}),
         priors={"the cells": f"Dirichlet, {prior:.3g} in each"},
         mixing=sample.mixing,
         model=model,
+        details=(TableDetails,),
     )
 
 
+@constructor
 def table(data: Any, columns: str | Sequence[str] | None = None, *, counts: Any = None) -> ContingencyTable:
     """Set up a contingency table in which some rows are classified on only some variables.
 

@@ -189,6 +189,10 @@ class NegativeBinomial(Family):
     def with_alpha(self, alpha: float) -> Family:
         return replace(self, alpha=float(alpha))
 
+    @property
+    def statistics(self) -> dict[str, float | str]:
+        return {"Alpha" if self.estimates_alpha else "Alpha (fixed)": self.alpha}
+
     def variance(self, mu: Any) -> Any:
         return mu * (1 + self.alpha * mu)
 

@@ -57,6 +57,11 @@ class Family(ABC):
         """The outcome's mean."""
         return self.link.mean(eta)
 
+    @property
+    def statistics(self) -> dict[str, float | str]:
+        """What a summary says of the family's own parameters."""
+        return {}
+
     @abstractmethod
     def variance(self, mu: Any) -> Any:
         """The outcome's variance at unit dispersion."""

@@ -6,38 +6,32 @@ weights W multiply only the residuals: weighting inside V, as for variance weigh
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from smmissing.errors import ConvergenceError, DataError, IdentificationError, SizeLimitError
+from smmissing.errors import ConvergenceError
 from smmissing.numerics.correlation import STRUCTURES, Correlation
 from smmissing.numerics.families import Family
 from smmissing.numerics.newton import find_root
-from smmissing.numerics.regression import COV_TYPES, fit_glm
-from smmissing.numerics.sandwich import MAX_CLUSTER_VALUES, Block, sandwich
+from smmissing.numerics.regression import fit_glm
 from smmissing.numerics.scaling import Whitening
-
-
-def require_known_cov_type(cov_type: str) -> None:
-    if cov_type not in COV_TYPES:
-        raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
 
 
 @dataclass(frozen=True)
 class GEEFit:
-    """A solution, with what its covariance needs. All but `params` are for whitened coefficients.
+    """A solution, with what its covariance needs. All of it is for the whitened coefficients `gamma`.
 
     Attributes
     ----------
     instruments, slopes : ndarray of shape (rows, coefficients)
-        ``inv(V) D`` at unit dispersion, and ``W D``.
+        ``inv(V) D`` at unit dispersion, and ``D``.
     residuals : ndarray
-        ``W (y - mu)``.
+        ``y - mu``, not weighted.
     """
 
-    params: np.ndarray
+    gamma: np.ndarray
     whitening: Whitening
     correlation: Correlation
     dispersion: float
@@ -46,49 +40,8 @@ class GEEFit:
     residuals: np.ndarray
 
     @property
-    def scores(self) -> np.ndarray:
-        """Each subject's share of the equations."""
-        return self.correlation.by_subject @ (self.instruments * self.residuals[:, None])
-
-    def covariance(
-        self,
-        cov_type: str,
-        others: Sequence[Block] = (),
-        jacobian: Mapping[str, np.ndarray] | None = None,
-        correction: np.ndarray | float = 0.0,
-    ) -> np.ndarray:
-        """The covariance of `params`, given the `others` in the stack and the `jacobian` in them.
-
-        `correction` is added to the scores, for parameters whose influence is already known.
-        """
-        require_known_cov_type(cov_type)
-        information, count = self.instruments.T @ self.slopes, len(self.correlation.sizes)
-        if cov_type == "nonrobust":
-            return self.whitening.covariance(self.dispersion * np.linalg.inv(information))
-        if count <= len(information):
-            raise IdentificationError(
-                f"The model has {len(information)} coefficients but only {count} subjects, too few for a "
-                "robust covariance. Use fewer terms, and check that groups= names the subject."
-            )
-        own = Block("gee", self.scores + correction, {"gee": -information, **(jacobian or {})})
-        leverage = self._shares() if cov_type in ("HC2", "HC3") else None
-        cov = sandwich([*others, own], leverage=leverage, root=cov_type == "HC2").cov
-        return self.whitening.covariance(
-            cov * (count / (count - len(information)) if cov_type == "HC1" else 1)
-        )
-
-    def _shares(self) -> np.ndarray:
-        """Each subject's share of the information."""
-        count, width = len(self.correlation.sizes), self.slopes.shape[1]
-        if count * width**2 > MAX_CLUSTER_VALUES:
-            raise SizeLimitError(
-                f"The leverage correction for {count:,} subjects and {width} coefficients needs "
-                f"{count * width**2:,} values; the limit is {MAX_CLUSTER_VALUES:,}. Use cov_type='HC0'."
-            )
-        shares = np.empty((count, width, width))
-        for k, column in enumerate(self.instruments.T):
-            shares[:, k] = self.correlation.by_subject @ (column[:, None] * self.slopes)
-        return shares
+    def params(self) -> np.ndarray:
+        return self.whitening.transform @ self.gamma
 
 
 def solve_gee(
@@ -146,20 +99,20 @@ def solve_gee(
         correlation.update(pearson / np.sqrt(dispersion or 1.0), width)
         instruments = correlation.solve(Z * (slope / spread)[:, None]) / spread[:, None]
         return GEEFit(
-            whitening.transform @ gamma,
+            gamma,
             whitening,
             correlation,
             float(dispersion) if family.has_dispersion else 1.0,
             instruments,
-            Z * (slope * factor)[:, None],
-            factor * (target - mean),
+            Z * slope[:, None],
+            target - mean,
         )
 
     def equations(gamma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         fit = evaluate(gamma)
         if fit is None:
             return np.full(width, np.nan), np.eye(width)
-        return fit.residuals @ fit.instruments, -fit.instruments.T @ fit.slopes
+        return (factor * fit.residuals) @ fit.instruments, -(fit.instruments.T * factor) @ fit.slopes
 
     with np.errstate(all="ignore"):
         unit = np.sqrt(np.diag(start.information) * start.dispersion)

@@ -9,10 +9,12 @@ from numbers import Integral
 
 import numpy as np
 
+from smmissing.errors import SizeLimitError
 from smmissing.numerics.mixing import MIN_ESS, Mixing, diagnose
 from smmissing.parallel import map_seeded
 
 Step = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+MOST_DRAWS = 10_000_000
 _WARM_UP = 200
 _MOST_THINNING = 64
 
@@ -24,6 +26,18 @@ class GibbsSample:
     draws: np.ndarray
     mixing: Mixing
     thinning: int
+
+
+def require_draws(draws: int, chains: int) -> None:
+    """Check the options ``draws`` and ``chains``."""
+    for name, value, least in (("draws", draws, 10), ("chains", chains, 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if draws * chains > MOST_DRAWS:
+        raise SizeLimitError(
+            f"{chains:,} chains of {draws:,} draws pass the limit of {MOST_DRAWS:,} in all. A few thousand "
+            "are enough, since slow chains are thinned."
+        )
 
 
 def run_chains(
@@ -41,9 +55,7 @@ def run_chains(
     A run that has not mixed becomes the warm-up of a longer, thinned one, so the number of draws is always
     the one that was asked for.
     """
-    for name, value, least in (("draws", draws, 10), ("chains", chains, 1)):
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    require_draws(draws, chains)
     states = [start(np.random.default_rng(child)) for child in seeds.spawn(chains)]
     thinning = 1
     while True:

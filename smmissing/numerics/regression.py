@@ -1,4 +1,4 @@
-"""Generalised linear models on arrays, and their covariances."""
+"""Generalised linear models on arrays."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from smmissing.errors import ConvergenceError, DataError, IdentificationError
+from smmissing.errors import ConvergenceError
 from smmissing.numerics.families import Family
 from smmissing.numerics.newton import Solution, maximize
-from smmissing.numerics.sandwich import Block, Sandwich, cluster_grams, robust_sandwich, row_leverage
 from smmissing.numerics.scaling import Whitening, gram, whiten
 from smmissing.numerics.separation import check_separation
 
-COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
 # A negative binomial with this alpha is a Poisson for every purpose.
 SMALLEST_ALPHA = 1e-8
 _ROWS_PER_BLOCK = 8192
@@ -60,45 +58,11 @@ class GLMFit:
         pearson = np.average((self.y - mu) ** 2 / self.family.variance(mu), weights=self.weights)
         return float(pearson * len(self.y) / max(self.df_resid, 1))
 
-    def covariance(self, cov_type: str = "nonrobust", groups: np.ndarray | None = None) -> np.ndarray:
-        """The covariance of ``params``.
-
-        ``nonrobust`` inverts the expected information; with ``weights`` it means ``HC0``, and
-        with ``groups`` (integer codes) a clustered sandwich. See :meth:`sandwich`.
-        """
-        if cov_type != "nonrobust" or groups is not None or self.weights is not None:
-            return self.sandwich(cov_type, groups).cov
-        self._require_spare_rows()
+    @property
+    def expected_information(self) -> np.ndarray:
+        """Fisher's information about ``gamma``, for an unweighted fit, at unit dispersion."""
         canonical = self.family.link == self.family.natural and self.family.name in _CANONICAL
-        expected = self.information if canonical else gram(self.Z, self.family.fisher(self.eta))
-        return self.whitening.covariance(self.dispersion * np.linalg.inv(expected))
-
-    def sandwich(self, cov_type: str = "HC0", groups: np.ndarray | None = None) -> Sandwich:
-        """The robust covariance of ``params``, with the observed information as bread.
-
-        With ``groups``, ``HC2`` and ``HC3`` correct for each cluster's leverage, and the other
-        types use statsmodels' factor G/(G-1) (n-1)/(n-k).
-        """
-        if cov_type not in COV_TYPES:
-            raise DataError(f"cov_type must be one of {', '.join(COV_TYPES)}; got {cov_type!r}.")
-        self._require_spare_rows()
-        weights, leverage = 1.0 if self.weights is None else self.weights, None
-        scores = self.Z * (weights * self.family.score(self.y, self.eta))[:, None]
-        if cov_type in ("HC2", "HC3"):
-            # Hat values use the expected information, as in R.
-            fisher = weights * self.family.fisher(self.eta)
-            leverage = (
-                row_leverage(self.Z, fisher) if groups is None else cluster_grams(self.Z, fisher, groups)
-            )
-        block = Block("glm", scores, {"glm": -self.information})
-        return robust_sandwich(block, cov_type, groups, leverage).transformed(self.whitening.transform)
-
-    def _require_spare_rows(self) -> None:
-        if self.df_resid < 1:
-            raise IdentificationError(
-                f"The model has {len(self.gamma)} coefficients but only {len(self.y)} usable rows, "
-                "which leaves nothing to estimate their errors from. Use fewer terms."
-            )
+        return self.information if canonical else gram(self.Z, self.family.fisher(self.eta))
 
 
 def fit_glm(
@@ -162,12 +126,23 @@ def fit_glm(
     if not solution.converged:
         raise ConvergenceError(
             f"The {family.name} model with the {family.link.name} link found no maximum at which every "
-            "fitted mean is valid. Try the log link for a positive outcome, or logit for a binary one."
+            f"fitted mean is valid. {_remedy(family)}"
         )
     information = solution.information * likelihood.unit
     return GLMFit(
         likelihood.family, whitening, Z, y, weights, solution.x, likelihood.eta(solution.x), information
     )
+
+
+def _remedy(family: Family) -> str:
+    """Advise a model that estimates the same effect, where there is one."""
+    if family.name == "binomial" and family.link.name == "log":
+        return "For risk ratios use family='poisson', whose default robust errors are valid (Zou 2004)."
+    if family.name == "binomial" and family.link.name == "identity":
+        return "For risk differences use family='gaussian', whose default robust errors are valid."
+    if family.link != family.natural:
+        return f"Try the {family.natural.name} link."
+    return "Look for outlying values, or use fewer terms."
 
 
 @dataclass

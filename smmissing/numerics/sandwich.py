@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from smmissing.errors import IdentificationError, SizeLimitError
 from smmissing.numerics.scaling import gram
 
 MAX_CLUSTER_VALUES = 100_000_000
+
+
+COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,6 @@ class Sandwich:
     cov: np.ndarray
     influence: np.ndarray
     n_clusters: int | None = None
-
-    def scaled(self, factor: float) -> Sandwich:
-        """With the covariance multiplied by a small-sample factor."""
-        return replace(self, cov=self.cov * factor)
-
-    def transformed(self, matrix: np.ndarray) -> Sandwich:
-        """For the parameters ``matrix @ theta``."""
-        cov = matrix @ self.cov @ matrix.T
-        return replace(self, cov=(cov + cov.T) / 2, influence=self.influence @ matrix.T)
 
 
 def influence(
@@ -126,21 +120,6 @@ def sandwich(
     return Sandwich(factor * (units.T @ units), rows, count)
 
 
-def robust_sandwich(
-    block: Block, cov_type: str, groups: np.ndarray | None, leverage: np.ndarray | None
-) -> Sandwich:
-    """HC0 to HC3 for one set of equations; ``leverage`` is given for HC2 and HC3 only.
-
-    With ``groups``, the other two use statsmodels' factor G/(G-1) (n-1)/(n-k).
-    """
-    n, p = block.scores.shape
-    if leverage is not None:
-        return sandwich([block], groups=groups, leverage=leverage, root=cov_type == "HC2")
-    if groups is not None:
-        return sandwich([block], groups=groups, cluster_factor=True).scaled((n - 1) / (n - p))
-    return sandwich([block]).scaled(n / (n - p) if cov_type == "HC1" else 1.0)
-
-
 def row_leverage(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Hat values of equations whose Jacobian is ``-X.T @ diag(weights) @ X``."""
     return weights * np.einsum("ji,ji->i", invert(gram(X, weights)) @ X.T, X.T)
@@ -151,14 +130,16 @@ def cluster_sums(values: np.ndarray, groups: np.ndarray, size: int = 0) -> np.nd
     return np.column_stack([np.bincount(groups, column, size) for column in values.T])
 
 
-def cluster_grams(X: np.ndarray, weights: Any, groups: np.ndarray, size: int = 0) -> np.ndarray:
-    """Each cluster's ``X.T @ diag(weights) @ X``, for at least ``size`` clusters."""
+def cluster_grams(
+    X: np.ndarray, weights: Any, groups: np.ndarray, size: int = 0, other: np.ndarray | None = None
+) -> np.ndarray:
+    """Each cluster's ``X.T @ diag(weights) @ X``, or with ``other`` last, for at least ``size`` clusters."""
     from scipy.sparse import csc_array
 
     shares = empty_shares(max(size, int(groups.max(initial=0)) + 1), X.shape[1])
-    X, pointers = np.ascontiguousarray(X), np.arange(len(X) + 1)
+    right, pointers = np.ascontiguousarray(X if other is None else other), np.arange(len(X) + 1)
     for j, column in enumerate(X.T):
-        shares[:, j] = csc_array((weights * column, groups, pointers), shape=(len(shares), len(X))) @ X
+        shares[:, j] = csc_array((weights * column, groups, pointers), shape=(len(shares), len(X))) @ right
     return shares
 
 

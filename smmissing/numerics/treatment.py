@@ -14,7 +14,7 @@ import numpy as np
 from smmissing.numerics.families import Family
 from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.response import Step
-from smmissing.numerics.sandwich import Block, cluster_sums, sandwich
+from smmissing.numerics.sandwich import Block
 from smmissing.numerics.scaling import gram
 from smmissing.numerics.separation import SeparationError
 
@@ -104,10 +104,8 @@ def solve_means(
     *,
     normalize: bool,
     sampling: np.ndarray | None,
-    groups: np.ndarray | None,
-    corrected: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the effect and the two means, with their covariance, which is HC3 if `corrected`."""
+) -> tuple[np.ndarray, list[Block], np.ndarray]:
+    """Return the two means, their stacked equations, and each row's share of each mean's Jacobian."""
     s, y = np.ones(len(y)) if sampling is None else sampling, np.nan_to_num(y)
     blocks, means, jacobian = list(weights.blocks), np.zeros(2), {}
     scores, weighted, shares = np.empty((3, len(y), 2))
@@ -133,10 +131,4 @@ def solve_means(
         name: gram(weighted[rows], free[rows], slope) for name, (rows, slope) in weights.gradients.items()
     }
     blocks.append(Block("means", scores, {"means": -np.diag(shares.sum(axis=0)), **jacobian}))
-    leverage = None
-    if corrected and groups is None:
-        leverage = (shares / shares.sum(axis=0)).max(axis=1)
-    elif corrected and groups is not None:
-        leverage = cluster_sums(shares, groups)[:, :, None] * np.eye(2)
-    cov = sandwich(blocks, groups=groups, leverage=leverage, cluster_factor=not corrected).cov
-    return EFFECT_AND_MEANS @ means, EFFECT_AND_MEANS @ cov @ EFFECT_AND_MEANS.T
+    return means, blocks, shares

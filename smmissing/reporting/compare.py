@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from smmissing.errors import SmmissingError
-from smmissing.models.options import allowed_options, find_method, require_options
+from smmissing.models.base import Model
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.results.base import Results
 from smmissing.results.foreign import as_results
@@ -27,7 +27,7 @@ def _labelled(results: Any) -> dict[str, Results]:
     }
 
 
-def _calls(model: Any, methods: Any, shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _calls(model: Model, methods: Any, shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The arguments of ``model.fit`` for each column, all checked before anything is fitted."""
     if methods is None:
         usual = [name for name in _USUAL_METHODS if name in model.methods]
@@ -38,24 +38,24 @@ def _calls(model: Any, methods: Any, shared: Mapping[str, Any]) -> dict[str, dic
     for label, given in methods.items():
         own = dict(given)
         method = own.pop("method", label)
-        fit = find_method(model.methods, method, {})
-        taken = set(shared) & set(allowed_options(fit, method, {**shared, **own}))
+        fit = model.method(method)
+        taken = set(shared) & set(fit.allowed({**shared, **own}))
         unused -= taken
         options = {**{name: shared[name] for name in taken}, **own}
-        require_options(fit, method, options)
+        fit.require_options(method, options)
         calls[str(label)] = {"method": method, **options}
     if unused:
         raise TypeError(f"Neither compare nor any of {list(calls)} has the option {sorted(unused)[0]!r}.")
     return calls
 
 
-def _fit_each(model: Any, calls: Mapping[str, Mapping[str, Any]]) -> dict[str, Results | str]:
+def _fit_each(model: Model, calls: Mapping[str, Mapping[str, Any]]) -> dict[str, Results | str]:
     """Each column's result, or the reason why there is none."""
     columns: dict[str, Results | str] = {}
     failures = []
     for label, call in calls.items():
         try:
-            columns[label] = model.fit(**call)
+            columns[label] = model.run(call["method"], {k: v for k, v in call.items() if k != "method"})
         except SmmissingError as error:
             columns[label] = str(error)
             failures.append(error)
@@ -124,7 +124,7 @@ def compare(
         digits=digits,
     )
     columns: Mapping[str, Results | str]
-    if hasattr(model, "methods"):
+    if isinstance(model, Model):
         columns = _fit_each(model, _calls(model, methods, options))
     elif methods is None and not options:
         columns = _labelled(model)

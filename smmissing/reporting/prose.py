@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from smmissing import __version__
 from smmissing.explore.describe import Missingness
-from smmissing.reporting.subject import Subject
+from smmissing.models.base import Subject
 from smmissing.results.base import Results
 from smmissing.results.formats import format_cell
 
@@ -75,8 +75,7 @@ def _analysis(result: Results, subject: Subject | None) -> list[str]:
         f"The analysis was {_ANALYSES[fit.title]}" if fit.title in _ANALYSES else f"Analysis: {fit.title}"
     )
     sentences = [f"{opening}{formula}."]
-    predictor = getattr(result.predictor, "problem", None)
-    for role, given in (getattr(predictor, "offset_arguments", None) or {}).items():
+    for role, given in getattr(result.analysis, "offset_arguments", {}).items():
         if given is not None:
             sentences.append(f"The {role} was {given}." if isinstance(given, str) else f"It had an {role}.")
     return sentences + ["Sampling weights were applied."] * bool(subject and subject.is_weighted)
@@ -91,14 +90,14 @@ def _handling(result: Results) -> list[str]:
             f"{figures['Imputations of each']} times, and the fits were pooled by von Hippel and Bartlett's "
             "rule."
         )
-    elif "Imputations" in figures and fit.seed is None and getattr(result, "analysis", None) is not None:
+    elif "Imputations" in figures and fit.seed is None and result.completions is not None:
         sentences.append("No value needed imputing.")
     elif "Imputations" in figures:
         sentences.append(
             f"Missing values were multiply imputed {figures['Imputations']} times, and the fits were "
             "pooled by Rubin's rules with Barnard and Rubin's degrees of freedom."
         )
-        if fit.method == "mi" and fit.formula and getattr(result, "analysis", None) is not None:
+        if fit.method == "mi" and fit.formula and result.completions is not None:
             sentences.append("The imputation model included the outcome and the terms of the formula.")
     if "Chains" in figures:
         sentences.append(

@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from smmissing.errors import SmmissingError
-from smmissing.explore.describe import Missingness
+from smmissing.explore.describe import Missingness, describe
 from smmissing.explore.describe_layout import comparison_table, count_tables, visit_tables
+from smmissing.models.base import Model, Subject
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.reporting.document import Block, Plot, Report
 from smmissing.reporting.prose import counts, methods_paragraph
-from smmissing.reporting.subject import Subject, find_subject
 from smmissing.results import layout
 from smmissing.results.base import Results
 from smmissing.results.formats import format_number
@@ -60,13 +60,13 @@ def report(
     >>> "Of 153 rows, 111 (72.5%) were complete." in smm.report(result).methods
     True
     """
-    if not isinstance(result, Results) or isinstance(result, Margins):
+    if not isinstance(result, Results) or Margins in result.details:
         raise TypeError(
             f"report takes the result of one fit, not {type(result).__name__}. Pass model.fit(...), and give "
             "margins, comparisons, tipping points or bounds as also=[...]."
         )
-    subject = find_subject(result)
-    found = None if subject is None else subject.describe()
+    subject = result.model.subject(result) if isinstance(result.model, Model) else None
+    found = None if subject is None else _describe(subject)
     ratios = result.description.exponentiated is not None if exponentiate is None else exponentiate
     comparison = _beside_naive(result, subject, found, Style(ratios, ("ci",), (), alpha, 3))
     methods, further = methods_paragraph(result, subject, found), _further(also)
@@ -86,6 +86,17 @@ def report(
         "For the authors to add": [_reminders(bool(further))],
     }
     return Report(title or layout.title(result.description), sections, methods, comparison)
+
+
+def _describe(subject: Subject) -> Missingness:
+    """Describe the fit's own columns; no other is read."""
+    source, variables = subject.source, list(dict.fromkeys(subject.variables))
+    frame = source.frame[[source.label(name) for name in dict.fromkeys([*variables, *subject.auxiliary])]]
+    names = {role: given if isinstance(given, str) else f"({role})" for role, given in subject.visits.items()}
+    frame = frame.assign(
+        **{names[role]: source.argument(v, role).array for role, v in subject.visits.items()}
+    )
+    return describe(frame, [name for name in variables if name not in names.values()], **names)
 
 
 def _beside_naive(
@@ -127,7 +138,7 @@ def _numbers(frame: pd.DataFrame, title: str) -> Table:
     )
 
 
-def _imputation_checks(result: Any) -> list[Block]:
+def _imputation_checks(result: Results) -> list[Block]:
     blocks: list[Block] = []
     if isinstance(result, PooledResults) and result.riv.any():
         frame = pd.DataFrame(
@@ -140,7 +151,7 @@ def _imputation_checks(result: Any) -> list[Block]:
         blocks.append(
             Summary(None, [_numbers(frame, "Precision of the imputations, on the coefficients' scale")])
         )
-    imputations = getattr(result, "imputations", None)
+    imputations = result.imputations
     if imputations is not None and imputations.columns:
         note = "They need not agree. Look for values that the subject matter rules out."
         table = _numbers(imputations.distributions(), "Observed and imputed values")
@@ -153,7 +164,7 @@ def _imputation_checks(result: Any) -> list[Block]:
     return blocks
 
 
-def _weight_checks(result: Any) -> list[Block]:
+def _weight_checks(result: Results) -> list[Block]:
     if not hasattr(result, "balance") or not len(balance := result.balance()):
         return []
     tables = [_numbers(balance, "Balance before and after weighting")]

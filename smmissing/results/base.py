@@ -3,19 +3,88 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypedDict
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.wrapper import ResultsWrapper
 
 from smmissing.results import hypotheses, layout
-from smmissing.results.prediction import Prediction
-from smmissing.results.records import Description, Estimates, ModelNames, Predictor, Table
+from smmissing.results.imputations import Imputations
+from smmissing.results.prediction import Prediction, Predictor
+from smmissing.results.records import Completions, Description, Estimates, Extra, Table
 
 if TYPE_CHECKING:
-    from smmissing.results.margins import Margins
+    from smmissing.analysis.base import Analysis
     from smmissing.results.summary import Summary
+
+
+@dataclass(frozen=True)
+class MarginsRequest:
+    """The arguments of `Results.get_margeff`."""
+
+    at: str | Mapping[str, Any]
+    method: str | None
+    variables: str | Sequence[str] | None
+    dummy: bool
+    unconditional: bool
+
+
+class FittedModel:
+    """What a result needs of its model. Table packages read the two names."""
+
+    def __init__(self, endog_names: str, exog_names: Sequence[str]) -> None:
+        self.endog_names, self.exog_names = endog_names, list(exog_names)
+
+    def margins(self, result: Results, request: MarginsRequest) -> Results:
+        refuse_margins(result)
+
+
+def refuse_margins(result: Results) -> NoReturn:
+    raise TypeError(
+        f"get_margeff is for regressions such as smm.glm, smm.gee and smm.heckman; this result "
+        f"({layout.title(result.description)}) has no regression to take effects from."
+    )
+
+
+class Details:
+    """What one kind of model adds to a result, whatever the method.
+
+    A subclass's own public attributes are found on the result too. It keeps no state, and reads the result's
+    `estimates`, `extras` and `analysis`, so that it is right after a bootstrap, a shift or a reload.
+    """
+
+    #: Whether it means anything to test each parameter against zero.
+    is_tested: ClassVar[bool] = True
+    #: Why the estimates cannot be exponentiated, if they cannot.
+    no_exponent: ClassVar[str | None] = None
+
+    def __init__(self, result: Results) -> None:
+        self.result = result
+
+    def _limits(self, alpha: float) -> pd.DataFrame | None:
+        """Return intervals to use in place of the usual ones."""
+        return None
+
+    def _tables(self, alpha: float) -> Sequence[Table]:
+        """Return tables for the summary, below the coefficients."""
+        return ()
+
+    def _notes(self) -> Sequence[str]:
+        """Return paragraphs for the summary's end."""
+        return ()
+
+
+class ResultParts(TypedDict, total=False):
+    """The keyword arguments of `Results`."""
+
+    model: FittedModel | None
+    analysis: Analysis | None
+    terms: Mapping[str, slice] | None
+    predictor: Predictor | None
+    details: Sequence[type[Details]]
+    extras: Sequence[Mapping[str, Extra]]
 
 
 class Results(ResultsWrapper):
@@ -25,39 +94,71 @@ class Results(ResultsWrapper):
     ----------
     estimates : Estimates
     description : Description
-    model : object, optional
-        The model that was fitted; it has ``endog_names`` and ``exog_names``.
+    model : Model, optional
+        The model that was fitted.
+    analysis : Analysis, optional
+        The analysis on the rows that the fit used.
     terms : mapping of str to slice, optional
         The coefficients of each term of the formula. By default each coefficient is a term.
     predictor : Predictor, optional
         Needed for `predict` and `get_prediction`.
-
-    Notes
-    -----
-    A subclass may override `conf_int`, `_test_columns`, `_extra_columns` and `_extra_tables`.
+    details : sequence of Details classes
+        The model's own attributes, such as a treatment effect's ``effects``.
+    extras : sequence of dict
+        Further estimates, from the one fit or from each completed data set.
     """
 
     # The base class is how stargazer knows a result. Nothing is wrapped, so its forwarding is undone.
     __getattribute__ = object.__getattribute__
-    __dir__ = object.__dir__
-    #: The heading of the estimates in the summary.
-    _label = "coef"
+
+    #: The completed data sets, if the fit imputed.
+    completions: Completions | None = None
+    imputations: Imputations | None = None
+    #: The estimates from each resample, if the covariance is a bootstrap's.
+    replicates: pd.DataFrame
 
     def __init__(
         self,
         estimates: Estimates,
         description: Description,
         *,
-        model: Any = None,
+        model: FittedModel | None = None,
+        analysis: Analysis | None = None,
         terms: Mapping[str, slice] | None = None,
         predictor: Predictor | None = None,
+        details: Sequence[type[Details]] = (),
+        extras: Sequence[Mapping[str, Extra]] = (),
     ) -> None:
         names = list(estimates.names)
-        self.estimates = estimates
-        self.description = description
-        self.model = ModelNames(description.outcome or "y", names) if model is None else model
+        self.estimates, self.description = estimates, description
+        self.model = FittedModel(description.outcome or "y", names) if model is None else model
         self.terms = dict(terms or {name: slice(at, at + 1) for at, name in enumerate(names)})
-        self.predictor = predictor
+        self.analysis, self.predictor, self.details, self.extras = analysis, predictor, details, extras
+
+    def __getattr__(self, name: str) -> Any:
+        for kind in vars(self).get("details", ()):
+            if name in _added_by(kind):
+                return getattr(kind(self), name)
+        raise AttributeError(f"This result has no attribute {name!r}.", name=name, obj=self)
+
+    def __dir__(self) -> list[str]:
+        return [*object.__dir__(self), *(name for kind in self.details for name in _added_by(kind))]
+
+    @property
+    def parts(self) -> ResultParts:
+        """What another result for the same parameters would share with this one."""
+        return ResultParts(
+            model=self.model,
+            analysis=self.analysis,
+            terms=self.terms,
+            predictor=self.predictor,
+            details=self.details,
+            extras=self.extras,
+        )
+
+    def mean_extra(self, name: str) -> np.ndarray:
+        """Return one of the `extras`, averaged over any imputations."""
+        return np.asarray([each[name] for each in self.extras], dtype=float).mean(axis=0)
 
     def _series(self, values: np.ndarray) -> pd.Series:
         """A fresh Series by coefficient: table packages rename the index in place."""
@@ -125,6 +226,9 @@ class Results(ResultsWrapper):
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The lower (column 0) and upper (column 1) limits of each 1 - `alpha` interval."""
+        for kind in self.details:
+            if (limits := kind(self)._limits(alpha)) is not None:
+                return limits
         half = hypotheses.critical_value(alpha, self.df.to_numpy()) * self.bse
         return pd.DataFrame({0: self.params - half, 1: self.params + half})
 
@@ -194,21 +298,12 @@ class Results(ResultsWrapper):
         table = pd.DataFrame.from_dict(rows, orient="index", columns=labels)
         return WaldTestResults(None, "F" if use_f else "chi2", None, table=table)
 
-    def _linear(
-        self, data: Any, which: str, inputs: Mapping[str, Any]
-    ) -> tuple[pd.Index, np.ndarray, np.ndarray, Any]:
-        """The index, design and linear predictor of `data`, and the family if means are wanted."""
+    def _predictor(self) -> Predictor:
         if self.predictor is None:
             raise TypeError(f"This result ({layout.title(self.description)}) has no formula to predict from.")
-        if which not in ("mean", "linear"):
-            raise ValueError(f"which must be 'mean' or 'linear'; got {which!r}.")
-        index, exog, offset = self.predictor.linear(data, **inputs)
-        eta = exog @ self.estimates.params + (0.0 if offset is None else offset)
-        return index, exog, eta, self.predictor.family if which == "mean" else None
+        return self.predictor
 
-    def predict(
-        self, exog: Any = None, *, which: Literal["mean", "linear"] = "mean", **inputs: Any
-    ) -> pd.Series:
+    def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series | pd.DataFrame:
         """Predict the mean of each row; NaN where one of its inputs is missing.
 
         Parameters
@@ -225,17 +320,11 @@ class Results(ResultsWrapper):
         Series
             With the index of the rows.
         """
-        index, _, eta, family = self._linear(exog, which, inputs)
-        if family is not None:
-            known = ~np.isnan(eta)
-            eta[known] = family.mean(eta[known])
-        return pd.Series(eta, index=index)
+        return self._predictor().predict(self.estimates, exog, which, **inputs)
 
-    def get_prediction(
-        self, exog: Any = None, *, which: Literal["mean", "linear"] = "mean", **inputs: Any
-    ) -> Prediction:
+    def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> Prediction:
         """As `predict`, with standard errors and intervals: see ``summary_frame()`` of the answer."""
-        return Prediction(self.estimates, *self._linear(exog, which, inputs))
+        return self._predictor().prediction(self.estimates, exog, which, **inputs)
 
     def get_margeff(
         self,
@@ -245,7 +334,7 @@ class Results(ResultsWrapper):
         variables: str | Sequence[str] | None = None,
         dummy: bool = False,
         unconditional: bool = False,
-    ) -> Margins:
+    ) -> Results:
         """Average marginal effects or predictive margins, over the whole population.
 
         Every term that reads a variable moves with it. Factors, booleans and steps such as ``I(x > 0)`` give
@@ -269,24 +358,20 @@ class Results(ResultsWrapper):
 
         Returns
         -------
-        Margins
+        Results
             A result like any other, which also has ``margeff``, ``margeff_se`` and ``summary_frame()``.
         """
-        from smmissing.margins.estimate import get_margeff
-
-        return get_margeff(self, at, method, variables, dummy, unconditional)
+        return self.model.margins(self, MarginsRequest(at, method, variables, dummy, unconditional))
 
     def _test_columns(self) -> dict[str, pd.Series]:
         """The tidy frame's columns between the standard error and the interval."""
+        if not all(kind.is_tested for kind in self.details):
+            return {}
         return {"statistic": self.tvalues, "df": self.df, "p_value": self.pvalues}
 
     def _extra_columns(self) -> dict[str, pd.Series]:
         """The method's own columns, after the interval."""
         return {}
-
-    def _extra_tables(self, alpha: float) -> Sequence[Table]:
-        """The method's own tables, below the coefficients."""
-        return ()
 
     def to_frame(self, alpha: float = 0.05, *, exponentiate: bool = False) -> pd.DataFrame:
         """One row per coefficient.
@@ -320,7 +405,7 @@ class Results(ResultsWrapper):
         return pd.DataFrame(columns).rename_axis("term")
 
     def summary(self, alpha: float = 0.05, *, exponentiate: bool = False) -> Summary:
-        """The coefficient table, with the rows used, the helper models and the assumption.
+        """The coefficient table, with the rows used, the nuisance models and the assumption.
 
         Parameters
         ----------
@@ -336,13 +421,17 @@ class Results(ResultsWrapper):
         """
         from smmissing.results.summary import Summary
 
-        label = (self.description.exponentiated or f"exp({self._label})") if exponentiate else self._label
+        label = self.description.heading
+        if exponentiate:
+            for reason in filter(None, (kind.no_exponent for kind in self.details)):
+                raise ValueError(reason)
+            label = self.description.exponentiated or f"exp({label})"
         tables = [
             layout.head(self.description),
             layout.coefficients(self.to_frame(alpha, exponentiate=exponentiate), alpha, label),
-            *self._extra_tables(alpha),
+            *(table for kind in self.details for table in kind(self)._tables(alpha)),
         ]
-        notes = layout.notes(self.description)
+        notes = layout.notes(self.description) + [n for kind in self.details for n in kind(self)._notes()]
         if exponentiate:
             notes.append(
                 "Estimates and intervals are exponentiated; standard errors are by the delta method."
@@ -354,3 +443,7 @@ class Results(ResultsWrapper):
 
     def _repr_html_(self) -> str:
         return self.summary().as_html()
+
+
+def _added_by(kind: type[Details]) -> list[str]:
+    return [name for name in dir(kind) if not name.startswith("_") and not hasattr(Details, name)]

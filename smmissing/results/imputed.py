@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from smmissing.data.departure import departs
+from smmissing.results.imputations import Imputations
 from smmissing.results.pooled import PooledResults
+from smmissing.results.records import Completions, Estimate
+
+if TYPE_CHECKING:
+    from smmissing.imputation.pooling import AnalysedImputations
+    from smmissing.imputation.shifts import Departure
 
 
 class ImputedResults(PooledResults):
@@ -17,17 +23,20 @@ class ImputedResults(PooledResults):
     ----------
     imputations : Imputations
         The completed data sets.
-    analyses : list
-        What the analysis gave for each of them: the estimates, their covariance, and anything further.
     """
 
-    analyses: list[Any]
-    #: The `imputation.pooling.Analysis` that made this result, and the shift that it was pooled under.
-    analysis: Any
-    departure: Any
-
+    imputations: Imputations
+    completions: Completions
+    #: The imputations before any shift, and the shift that this result was pooled under.
+    unpooled: AnalysedImputations
+    departure: Departure
     #: Repeats the fit with rows that were left out as empty, if a shift would give them a say.
     refit_with_empty_rows: Callable[[], ImputedResults] | None = None
+
+    @property
+    def analyses(self) -> Sequence[Estimate]:
+        """What the analysis gave for each completed data set: the estimates first, then their covariance."""
+        return self.completions.analyses
 
     @cached_property
     def shiftable(self) -> ImputedResults:
@@ -51,7 +60,5 @@ class ImputedResults(PooledResults):
         """
         if self.refit_with_empty_rows is not None and not departs(delta):
             return self
-        return self._under(self.shiftable.analysis.read(delta), n_jobs)
-
-    def _under(self, departure: Any, n_jobs: int | None) -> ImputedResults:
-        return self.shiftable.analysis.pool(departure, n_jobs)
+        unpooled = self.shiftable.unpooled
+        return unpooled.pool(unpooled.read(delta), n_jobs)

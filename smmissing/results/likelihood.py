@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from smmissing.errors import IdentificationError
-from smmissing.results.base import Results
+from smmissing.results.base import ResultParts, Results
 from smmissing.results.records import Description, Estimates
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from smmissing.methods.joint import JointFit
 
 
 class RatioTest(NamedTuple):
@@ -42,7 +47,7 @@ class LikelihoodFit:
     history : ndarray
         The log-likelihood after each step, on the scale of the data. The last is the maximum.
     n_params : int
-        All free parameters, those of helper models included.
+        All free parameters, those of nuisance models included.
     sample_size : int
         The n of BIC.
     data : mapping
@@ -66,13 +71,16 @@ class LikelihoodResults(Results):
     llf : float
         The log-likelihood of the observed data, with all constants.
     aic, bic : float
-        These count every parameter, those of helper models included.
+        These count every parameter, those of nuisance models included.
     history : ndarray
         The log-likelihood after each step.
     """
 
+    #: The joint model around a regression.
+    joint: JointFit | None = None
+
     def __init__(
-        self, estimates: Estimates, description: Description, fit: LikelihoodFit, **rest: Any
+        self, estimates: Estimates, description: Description, fit: LikelihoodFit, **rest: Unpack[ResultParts]
     ) -> None:
         self.likelihood, self.history, self.llf = fit, fit.history, float(fit.history[-1])
         self.aic = -2 * self.llf + 2 * fit.n_params
@@ -83,6 +91,9 @@ class LikelihoodResults(Results):
 
     def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
         """Test a smaller model that is nested in this one and fitted to the same data.
+
+        A smaller formula comes with other default models for its covariates. So that only the formula is
+        tested, it is then fitted again beside this fit's covariate models.
 
         Parameters
         ----------
@@ -95,6 +106,8 @@ class LikelihoodResults(Results):
         """
         if not isinstance(restricted, LikelihoodResults):
             raise TypeError("A likelihood-ratio test needs two fits by method='ml'.")
+        if self.joint is not None:
+            restricted = self.joint.comparable(self, restricted)
         full, small = self.likelihood, restricted.likelihood
         if reason := full.no_ratio_test or small.no_ratio_test:
             raise IdentificationError(f"The likelihood-ratio test does not hold: {reason}. Use wald_test.")
@@ -105,7 +118,7 @@ class LikelihoodResults(Results):
                 "model the same values of the same variables, incomplete covariates included. Use wald_test."
             )
         df, statistic = full.n_params - small.n_params, 2 * (self.llf - restricted.llf)
-        if df <= 0 or statistic < -1e-4 or not self._spans(restricted):
+        if df <= 0 or statistic < -1e-4 or not self.spans(restricted):
             raise IdentificationError(
                 f"The fit given ({small.n_params} parameters, log-likelihood {restricted.llf:.2f}) is not "
                 f"nested in this one ({full.n_params}, {self.llf:.2f}). Call compare_lr_test on the larger "
@@ -113,7 +126,7 @@ class LikelihoodResults(Results):
             )
         return RatioTest.of(statistic, df)
 
-    def _spans(self, other: LikelihoodResults) -> bool:
+    def spans(self, other: LikelihoodResults) -> bool:
         """Whether this regression can match the other's, as far as their rows can be lined up."""
         kinds = {(r.description.title, r.description.family, r.description.link) for r in (self, other)}
         if len(kinds) > 1 or self.predictor is None or other.predictor is None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from smmissing.errors import DataError
 from smmissing.numerics.pooling import Rubin
-from smmissing.results.base import Results
-from smmissing.results.records import Description, Estimates, Predictor
+from smmissing.results.base import ResultParts, Results
+from smmissing.results.records import Description, DfRule, Estimates
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def require_several(m: int) -> None:
@@ -21,6 +24,23 @@ def require_several(m: int) -> None:
         raise DataError(
             f"Pooling needs at least 2 imputations to measure how they vary; got {m}. Use m=20 or more."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class PooledDf:
+    """Barnard and Rubin's df, from each contrast's own df in a completed data set."""
+
+    rubin: Rubin
+    complete: DfRule
+
+    def each(self, contrasts: np.ndarray) -> np.ndarray:
+        complete, df = self.complete.each(contrasts).round(1), np.empty(len(contrasts))
+        for value in np.unique(complete):
+            df[complete == value] = replace(self.rubin, df_complete=value).each(contrasts[complete == value])
+        return df
+
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        return replace(self.rubin, df_complete=self.complete.joint(contrasts, cov)[1]).joint(contrasts, cov)
 
 
 class PooledResults(Results):
@@ -34,9 +54,9 @@ class PooledResults(Results):
     df_complete : float
         The degrees of freedom that the analysis would have with nothing missing; may be infinite.
     description : Description
-    imputations : object, optional
-        The completed data, kept as the attribute of that name.
-    model, terms, predictor
+    df_rule : DfRule, optional
+        Each contrast's own complete-data df, in place of `df_complete`.
+    **parts
         As for `Results`.
     """
 
@@ -48,20 +68,16 @@ class PooledResults(Results):
         df_complete: float,
         description: Description,
         *,
-        imputations: Any = None,
-        model: Any = None,
-        terms: Mapping[str, slice] | None = None,
-        predictor: Predictor | None = None,
+        df_rule: DfRule | None = None,
+        **parts: Unpack[ResultParts],
     ) -> None:
         require_several(len(params))
         self.rubin = Rubin(np.asarray(params, dtype=float), np.asarray(covs, dtype=float), float(df_complete))
-        self.imputations = imputations
+        rule = self.rubin if df_rule is None else PooledDf(self.rubin, df_rule)
         super().__init__(
-            Estimates(names, self.rubin.mean, self.rubin.total, self.rubin),
+            Estimates(names, self.rubin.mean, self.rubin.total, rule),
             replace(description, statistics={"Imputations": len(params), **description.statistics}),
-            model=model,
-            terms=terms,
-            predictor=predictor,
+            **parts,
         )
 
     @property

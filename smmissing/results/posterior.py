@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.errors import ConvergenceWarning
+from smmissing.errors import ConvergenceWarning, warn
 from smmissing.numerics.mixing import MAX_RHAT, MIN_ESS, Mixing, diagnose
-from smmissing.results.base import Results
-from smmissing.results.prediction import Prediction
+from smmissing.results.base import ResultParts, Results
+from smmissing.results.prediction import LinearInputs, Prediction
 from smmissing.results.records import Description, Estimates
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from smmissing.methods.joint import JointFit
 
 _CELLS_AT_ONCE = 1 << 21
 
@@ -29,9 +33,8 @@ def credible_limits(draws: np.ndarray, alpha: float) -> np.ndarray:
 class PosteriorPrediction(Prediction):
     """Posterior means, SDs and credible intervals of each row's mean; NaN where an input is missing."""
 
-    def __init__(
-        self, draws: np.ndarray, index: pd.Index, exog: np.ndarray, eta: np.ndarray, family: Any
-    ) -> None:
+    def __init__(self, draws: np.ndarray, inputs: LinearInputs) -> None:
+        index, exog, eta, family = inputs
         self._index, self._family, self._known = index, family, ~np.isnan(eta)
         self._exog, self._eta, self._departures = (
             exog[self._known],
@@ -90,6 +93,9 @@ class PosteriorResults(Results):
         Whether every R-hat is at most 1.01 and every effective sample size at least 400.
     """
 
+    #: The joint model around a regression.
+    joint: JointFit | None = None
+
     def __init__(
         self,
         names: Sequence[str],
@@ -98,13 +104,13 @@ class PosteriorResults(Results):
         *,
         priors: Mapping[str, str],
         mixing: Mixing | None = None,
-        **rest: Any,
+        **rest: Unpack[ResultParts],
     ) -> None:
-        self._chains, self.priors, self.mixing = draws, dict(priors), mixing or diagnose(draws)
+        self.chains, self.priors, self.mixing = draws, dict(priors), mixing or diagnose(draws)
         self.mixed, notes = self.mixing.mixed, list(description.notes)
         if not self.mixed:
             notes.insert(0, _not_mixed(names, self.mixing))
-            warnings.warn(notes[0], ConvergenceWarning, stacklevel=4)
+            warn(notes[0], ConvergenceWarning)
         description = replace(
             description,
             helpers={**description.helpers, **{f"Prior for {name}": text for name, text in priors.items()}},
@@ -116,18 +122,22 @@ class PosteriorResults(Results):
 
     @property
     def _pooled(self) -> np.ndarray:
-        return self._chains.reshape(-1, self._chains.shape[2])
+        return self.chains.reshape(-1, self.chains.shape[2])
 
     @property
     def draws(self) -> pd.DataFrame:
         """One column per parameter, indexed by chain and draw."""
-        index = pd.MultiIndex.from_product(map(range, self._chains.shape[:2]), names=["chain", "draw"])
+        index = pd.MultiIndex.from_product(map(range, self.chains.shape[:2]), names=["chain", "draw"])
         return pd.DataFrame(self._pooled.copy(), index=index, columns=list(self.estimates.names))
 
     @property
     def posterior(self) -> dict[str, np.ndarray]:
-        """Each parameter's draws with shape (chains, draws): ArviZ's ``posterior`` group."""
-        return {name: self._chains[:, :, at].copy() for at, name in enumerate(self.estimates.names)}
+        """Each parameter's draws with shape (chains, draws): ArviZ's ``posterior`` group.
+
+        A slash in a name becomes the division sign, since netCDF and xarray read it as a path.
+        """
+        names = (name.replace("/", "\N{DIVISION SIGN}") for name in self.estimates.names)
+        return {name: self.chains[:, :, at].copy() for at, name in enumerate(names)}
 
     @property
     def rhat(self) -> pd.Series:
@@ -148,19 +158,17 @@ class PosteriorResults(Results):
         """The lower (column 0) and upper (column 1) limits of each equal-tailed credible interval."""
         return pd.DataFrame(credible_limits(self._pooled, alpha), index=list(self.estimates.names))
 
-    def predict(
-        self, exog: Any = None, *, which: Literal["mean", "linear"] = "mean", **inputs: Any
-    ) -> pd.Series:
+    def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series | pd.DataFrame:
         """The posterior mean of each row's mean. The arguments are those of `Results.predict`."""
         if which == "linear" or self.description.link == "identity":
             return super().predict(exog, which=which, **inputs)
         return self.get_prediction(exog, which=which, **inputs).predicted
 
-    def get_prediction(
-        self, exog: Any = None, *, which: Literal["mean", "linear"] = "mean", **inputs: Any
-    ) -> PosteriorPrediction:
+    def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> PosteriorPrediction:
         """As `predict`, with posterior SDs, credible intervals and draws."""
-        return PosteriorPrediction(self._pooled, *self._linear(exog, which, inputs))
+        return PosteriorPrediction(
+            self._pooled, self._predictor().inputs(self.estimates.params, exog, which, **inputs)
+        )
 
     def plot_trace(self, names: str | Sequence[str] | None = None, *, ax: Any = None) -> Any:
         """Plot each chain's draws.
@@ -178,7 +186,7 @@ class PosteriorResults(Results):
         """
         from smmissing.plots.chains import plot_chains
 
-        rhat, posterior = self.rhat, self.posterior
+        rhat, posterior = self.rhat, dict(zip(self.estimates.names, self.posterior.values(), strict=True))
         if names is None:
             names = list(rhat.index[rhat.rank(ascending=False, method="first", na_option="top") <= 12])
         chosen = [names] if isinstance(names, str) else names

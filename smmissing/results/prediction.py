@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from smmissing.numerics.families import Family
 from smmissing.results.hypotheses import critical_value
 from smmissing.results.records import Estimates
+
+
+class LinearInputs(NamedTuple):
+    """Rows to predict for. `family` is None for predictions on the link scale."""
+
+    index: pd.Index  # type: ignore[assignment]
+    exog: np.ndarray
+    eta: np.ndarray
+    family: Family | None
 
 
 class Prediction:
@@ -23,10 +34,8 @@ class Prediction:
         ``predicted_mean`` and ``se_mean`` are the same, under statsmodels' other names.
     """
 
-    def __init__(
-        self, estimates: Estimates, index: pd.Index, exog: np.ndarray, eta: np.ndarray, family: Any
-    ) -> None:
-        """`family` is None for predictions on the link scale."""
+    def __init__(self, estimates: Estimates, inputs: LinearInputs) -> None:
+        index, exog, eta, family = inputs
         self._index, self._family = index, family
         self._known = ~np.isnan(eta)
         exog = exog if self._known.all() else exog[self._known]
@@ -65,3 +74,34 @@ class Prediction:
         frame.insert(0, "mean", self.predicted.to_numpy())
         frame.insert(1, "mean_se", self.se.to_numpy())
         return frame
+
+
+class Predictor(ABC):
+    """Turns rows of data into predictions. By default these are a `family`'s mean at a linear predictor."""
+
+    family: Family | None = None
+
+    @abstractmethod
+    def linear(self, data: Any) -> tuple[pd.Index, np.ndarray, np.ndarray | float]:
+        """Return the index, design and offset of `data`, or of the model's own rows when it is None.
+
+        The design has NaN in rows where an input is missing. A subclass may take further keywords.
+        """
+
+    def inputs(self, params: np.ndarray, data: Any, which: str, **given: Any) -> LinearInputs:
+        if which not in ("mean", "linear"):
+            raise ValueError(f"which must be 'mean' or 'linear'; got {which!r}.")
+        index, exog, offset = self.linear(data, **given)
+        return LinearInputs(index, exog, exog @ params + offset, self.family if which == "mean" else None)
+
+    def predict(self, estimates: Estimates, data: Any, which: str, **given: Any) -> pd.Series | pd.DataFrame:
+        """Return the predictions alone."""
+        index, _, eta, family = self.inputs(estimates.params, data, which, **given)
+        if family is not None:
+            known = ~np.isnan(eta)
+            eta[known] = family.mean(eta[known])
+        return pd.Series(eta, index=index)
+
+    def prediction(self, estimates: Estimates, data: Any, which: str, **given: Any) -> Prediction:
+        """Return them with standard errors and intervals."""
+        return Prediction(estimates, self.inputs(estimates.params, data, which, **given))

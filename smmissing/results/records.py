@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
+
+#: Plain data that a fit keeps beside its estimates.
+Extra = np.ndarray | float | str | Sequence[str]
 
 
 class DfRule(Protocol):
@@ -54,6 +57,26 @@ class Estimates:
         return np.maximum(np.einsum("ij,ij->i", contrasts @ self.cov, contrasts), 0.0)
 
 
+class Estimate(NamedTuple):
+    """What an analysis gives for one data set without gaps."""
+
+    params: np.ndarray
+    cov: np.ndarray
+    extras: Mapping[str, Extra] = {}
+    df: DfRule | None = None
+
+
+class Completions(Protocol):
+    """The completed data sets behind a result."""
+
+    @property
+    def analyses(self) -> Sequence[Estimate]:
+        """The fit to each."""
+
+    def values(self, number: int) -> Mapping[str, np.ndarray]:
+        """Return the analysis's incomplete variables in one of them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Description:
     """What a summary says about a fit. Fields left as None are not shown.
@@ -69,7 +92,7 @@ class Description:
     nobs, nobs_supplied, nobs_complete : int
         Rows used, rows supplied, and rows with every variable of the formula observed.
     helpers : mapping
-        A label and a text for each helper model, such as ``{"Response model": "logit, y + z"}``.
+        A label and a text for each nuisance model, such as ``{"Response model": "logit, y + z"}``.
     assumption : str
         One line on what must be true of the missingness.
     notes : sequence of str
@@ -78,6 +101,8 @@ class Description:
         Further entries for the head of the summary, such as ``{"Log-likelihood": -31.2}``.
     exponentiated : str
         What exp(coefficient) is, such as "odds ratio".
+    heading : str
+        What heads the estimates in the summary.
     """
 
     title: str
@@ -98,6 +123,22 @@ class Description:
     notes: Sequence[str] = ()
     statistics: Mapping[str, float | str] = field(default_factory=dict)
     exponentiated: str | None = None
+    heading: str = "coef"
+
+    def adding(
+        self,
+        *,
+        helpers: Mapping[str, str] | None = None,
+        notes: Sequence[str] = (),
+        statistics: Mapping[str, float | str] | None = None,
+    ) -> Description:
+        """Return the description with further entries after its own."""
+        return replace(
+            self,
+            helpers={**self.helpers, **(helpers or {})},
+            notes=[*self.notes, *notes],
+            statistics={**self.statistics, **(statistics or {})},
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,25 +154,3 @@ class Table:
     header: bool = True
     index: bool = True
     rules: Sequence[int] = ()
-
-
-class Predictor(Protocol):
-    """Turns new rows into a linear predictor's inputs."""
-
-    @property
-    def family(self) -> Any:
-        """Has ``mean(eta)`` and ``link.derivative(eta)``, the slope of the mean in eta."""
-
-    def linear(self, data: Any, **inputs: Any) -> tuple[pd.Index, np.ndarray, Any]:
-        """The index, design and offset of `data`, or of the model's own rows when it is None.
-
-        The design has NaN in rows where an input is missing. The offset may be a number or None.
-        """
-
-
-@dataclass(frozen=True)
-class ModelNames:
-    """Stands in for the model of a result that has none; table packages read these names."""
-
-    endog_names: str
-    exog_names: list[str]

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from smmissing.data.arguments import read_groups, read_weights
 from smmissing.data.design import parse_formula
 from smmissing.data.expression import Expression
+from smmissing.data.intake import Intake
 from smmissing.data.outcome import Outcome, compile_formula
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, IdentificationError, SizeLimitError
@@ -56,7 +56,8 @@ def bounds(
     >>> result.lower.tolist(), result.upper.tolist()
     ([0.3], [0.5])
     """
-    source = Source(data)
+    intake = Intake(data, weights=weights, groups=groups)
+    source = intake.source
     formula = f"{formula} ~ 1" if isinstance(formula, str) and "~" not in formula else formula
     outcome, design = compile_formula(formula, source)
     terms = [term for term in parse_formula(formula)[1] if term]
@@ -65,13 +66,10 @@ def bounds(
             f"bounds takes 'y ~ 1' or one grouping variable, as in 'y ~ arm'; got {formula!r}."
         )
     level, levels = _read_levels(design.expressions[terms[0][0]] if terms else None, outcome, source)
-    used = level >= 0
-    size = read_weights(source, weights, used)
-    used &= size is None or size > 0
-    clusters = read_groups(source, groups, used)
+    used, sampling = intake.sample(level >= 0)
     low, high, binary = _read_limits(outcome, limits, source)
-    y, level, size = outcome.observed[used], level[used], np.ones(used.sum()) if size is None else size[used]
-    seen, clusters = ~np.isnan(y), None if clusters is None else pd.factorize(clusters[used])[0]
+    y, level, size = outcome.observed[used], level[used], sampling.row_weights
+    seen, clusters = ~np.isnan(y), sampling.groups
     labels = ["mean"] if not terms else [f"mean[{name}]" for name in levels]
     for label, count in zip(labels, np.bincount(level[seen], minlength=len(labels)), strict=True):
         if not count:

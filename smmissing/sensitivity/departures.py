@@ -13,9 +13,9 @@ from smmissing.data.columns import Variable
 from smmissing.data.design import quote
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
-from smmissing.errors import DataError, FormulaError
+from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.imputation.shifts import Delta, Departure, read_quantity
-from smmissing.methods.mi import CompletedFit
+from smmissing.models.base import Model
 from smmissing.parallel import resolve_seed
 from smmissing.results.imputed import ImputedResults
 from smmissing.sensitivity.surface import Point, pack
@@ -69,6 +69,8 @@ class Refits:
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")
+        if not isinstance(model, ImputedResults):
+            _require_departure(model, method, options)
         self._model, self._method, self._options = model, method, dict(options)
         if isinstance(model, ImputedResults) and model.departure.shifts and "delta" not in options:
             # The tipping parameter replaces a result's own shift, which must not be dropped unnoticed.
@@ -109,7 +111,7 @@ class Refits:
         if point not in self.parts:
             if isinstance(self.baseline, ImputedResults):
                 departure = self._departure(self._delta(point))
-                result = self.baseline._under(departure, self._options.get("n_jobs"))
+                result = self.baseline.unpooled.pool(departure, self._options.get("n_jobs"))
             elif self._method == "ml" and self._options.get("cov_type") != "bootstrap":
                 nearest = min(self._results, key=lambda other: np.abs(np.subtract(other, point)).sum())
                 result = self._results[point] = self._results[nearest].refit(fixed=self._fixed(point))
@@ -122,10 +124,10 @@ class Refits:
         """Guess, from two imputations, which way one parameter moves the estimate towards its null value."""
         if not isinstance(self.baseline, ImputedResults):
             return 1
-        analysis = self.baseline.analysis
+        unpooled = self.baseline.unpooled
         try:
             departure = self._departure(self._delta((self.axes[0].step,)))
-            pairs = zip(analysis.refit(departure, range(2)), self.baseline.analyses, strict=False)
+            pairs = zip(unpooled.refit(departure, range(2)), self.baseline.analyses, strict=False)
             moves = [after[0] - before[0] for after, before in pairs if isinstance(after, tuple)]
         except DataError:
             return -1
@@ -142,7 +144,7 @@ class Refits:
         return delta
 
     def _departure(self, delta: Delta) -> Departure:
-        return self.baseline.analysis.read(delta, self._subgroups)
+        return self.baseline.unpooled.read(delta, self._subgroups)
 
     def _prepare_selection(self) -> None:
         """Give each variable a selection model: by default, itself and the formula's complete variables."""
@@ -151,16 +153,16 @@ class Refits:
         selection = dict(self._options.get("selection") or {})
         for variable, _ in self._targets:
             if variable not in selection:
-                problem = self._model.problem()
-                expressions = problem.design.expressions.values()
-                complete = [name for name in problem.variables if name not in problem.incomplete]
-                terms = [default_term(name, problem.source, expressions) for name in complete]
+                analysis = self._model.analysis()
+                expressions = analysis.design.expressions.values()
+                complete = [name for name in analysis.variables if name not in analysis.incomplete]
+                terms = [default_term(name, analysis.source, expressions) for name in complete]
                 selection[variable] = " + ".join([self._selection_term(variable)[0], *terms])
         self._options["selection"] = selection
 
     def _selection_term(self, name: str) -> tuple[str, Variable]:
         """Return how a variable enters a selection model: a transformed outcome does so transformed."""
-        outcome = self._model.problem().outcome
+        outcome = self._model.analysis().outcome
         if name in outcome.variables and outcome.name != quote(name):
             return outcome.name, Variable(outcome.name, outcome.observed, outcome.expression.levels)
         return quote(name), self._model.source.variable(name)
@@ -209,22 +211,22 @@ class Refits:
         return Axis(variable, subgroup, name, label, 0.5 / sd, MOST_TILT / sd)
 
     def _shift_axis(self, variable: str, subgroup: str | None, name: str, where: str) -> Axis:
-        analysis = self.baseline.analysis
-        quantity = read_quantity(variable, analysis.plan, analysis.layout)
+        unpooled = self.baseline.unpooled
+        quantity = read_quantity(variable, unpooled.plan, unpooled.layout)
         unit = self._departure({variable: 1.0 if subgroup is None else {subgroup: 1.0}})
         if not unit.shifts:
             raise DataError(
                 f"No value of {quantity.column!r} is missing{where}, so a shift would change nothing."
             )
-        shift, draw = unit.shifts[-1][1], analysis.run.draws[0]
-        observed, cells = analysis.plan.source.variable(shift.target).values, draw.state.cells[shift.target]
+        shift, draw = unit.shifts[-1][1], unpooled.run.draws[0]
+        observed, cells = unpooled.plan.source.variable(shift.target).values, draw.state.cells[shift.target]
         share, seen = len(cells) / len(observed), observed[~np.isnan(observed)]
         head = variable, subgroup, name, f"Shift in {quantity.label}{where}"
         if quantity.scale == "value":
-            column = analysis.layout.source.variable(quantity.column).values
+            column = unpooled.layout.source.variable(quantity.column).values
             sd = float(np.nanstd(column if quantity.through_outcome else seen))
-            is_linear = isinstance(analysis.analyse, CompletedFit) and analysis.analyse.is_linear_in(
-                shift.target
+            is_linear = unpooled.setup.analysis.is_linear_in(
+                unpooled.setup.translate.renamed.get(shift.target, shift.target)
             )
             return Axis(*head, sd, MOST_SDS * sd, is_quadratic=is_linear and not quantity.through_outcome)
         if quantity.scale != "log-odds":
@@ -249,6 +251,12 @@ class Refits:
             )
 
         return Axis(*head, 1.5, MOST_LOG_ODDS, prevalence, True)
+
+
+def _require_departure(model: Model, method: str, options: Mapping[str, Any]) -> None:
+    if ("fixed" if method == "ml" else "delta") not in model.method(method).allowed(options):
+        remedy = " Use method='mi', which shifts the imputed values." * ("mi" in model.methods)
+        raise IdentificationError(f"Under method={method!r} this model has no sensitivity parameter.{remedy}")
 
 
 def split_by(source: Source, column: str) -> list[str]:

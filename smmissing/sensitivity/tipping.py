@@ -91,7 +91,7 @@ def tipping_point(
         if subgroup is not None:
             raise TypeError("Give by or subgroup, not both.")
         subgroup = split_by(
-            (model.analysis.layout if isinstance(model, ImputedResults) else model).source, by
+            (model.unpooled.layout if isinstance(model, ImputedResults) else model).source, by
         )
     targets = _read_targets(variable, subgroup)
     grids = _read_grids(grid, points, len(targets))

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
-from smmissing.data.design import Design, TermCode, quote
+from smmissing.analysis.regression import Regression
+from smmissing.data.design import ALL_ROWS, Design, TermCode, quote
 from smmissing.data.names import columns_read
+from smmissing.data.sampling import Sampling
 from smmissing.data.terms import default_term
 from smmissing.data.visits.panel import Panel
 from smmissing.data.visits.previous import design_at, looks_back, readable
 from smmissing.errors import IdentificationError
 from smmissing.numerics.response import Step, logistic_step
-from smmissing.numerics.sandwich import Block, cluster_sums
+from smmissing.numerics.sandwich import Block
+from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
+from smmissing.weighting.base import InverseWeights
 from smmissing.weighting.overlap import find_cap, judge_positivity, judge_separation
 from smmissing.weighting.stages import right_hand_side
 
@@ -36,7 +39,7 @@ class StayingModel:
 
 
 @dataclass(eq=False)
-class Dropout:
+class Dropout(InverseWeights):
     """Each subject's probability of still being in at each visit. Made by `fit_dropout`.
 
     Attributes
@@ -46,6 +49,10 @@ class Dropout:
         the cumulative probability, which is zero after dropout.
     """
 
+    model_name = "dropout model"
+
+    analysis: Regression
+    panel: Panel
     seen: np.ndarray
     staying: np.ndarray
     weights: np.ndarray
@@ -62,18 +69,40 @@ class Dropout:
         """The cumulative probability; NaN where it depends on an unseen value."""
         return np.where(self.at_risk, np.cumprod(self.staying, axis=1), np.nan)
 
-    def blocks(self) -> list[Block]:
-        """The models' scores, summed by subject."""
-        count, visits = self.seen.shape
-        return [
-            replace(
-                block, scores=cluster_sums(block.scores, m.cells[m.step.rows] // visits, count), rows=None
-            )
-            for m in self.models
-            for block in m.step.blocks
-        ]
+    @property
+    def inverse(self) -> np.ndarray:
+        return self.weights.ravel()
 
-    def jacobian(self, in_log_weights: np.ndarray) -> dict[str, np.ndarray]:
+    @property
+    def blocks(self) -> list[Block]:
+        return [replace(block, rows=m.cells[m.step.rows]) for m in self.models for block in m.step.blocks]
+
+    def jacobian(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return self.through_log_weights((scores * self.inverse[:, None]).reshape(*self.seen.shape, -1))
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {model.step.name: model.text for model in self.models}
+
+    @property
+    def mechanism(self) -> str:
+        return "Dropout depends only on what was seen before it (missing at random)"
+
+    def diagnostics(self) -> Weighting:
+        before = np.column_stack([np.ones(len(self.seen)), self.weights[:, :-1]]).ravel()
+        results, steps, ones = {}, {}, np.ones(self.seen.size)
+        for model in self.models:
+            design, everyone = model.design, np.ones(len(model.cells), dtype=bool)
+            fit = ResponseFit(
+                self.analysis.outcome.name, model.text, design.names, model.step, everyone, design
+            )
+            results[model.step.name] = fit.results(Sampling(len(everyone)))
+            steps[model.step.name] = BalanceStep(
+                design, ALL_ROWS, before[model.cells], self.inverse[model.cells]
+            )
+        return Weighting(self.panel.to_series, self.inverse, self.probability.ravel(), ones, results, steps)
+
+    def through_log_weights(self, in_log_weights: np.ndarray) -> dict[str, np.ndarray]:
         """The derivative of some equations in each model, from that in each cell's log weight."""
         free = in_log_weights * (self.weights < self.cap)[:, :, None]
         # A visit's probability is a factor of its own weight and of all later ones.
@@ -81,18 +110,18 @@ class Dropout:
         return {m.step.name: later[m.cells[m.step.rows]].T @ m.step.gradient for m in self.models}
 
 
-def require_dropout_only(panel: Panel, problem: Problem, method: str) -> np.ndarray:
+def require_dropout_only(panel: Panel, analysis: Regression, method: str) -> np.ndarray:
     """Return where the outcome is observed, refusing any other pattern than dropout."""
     panel.visits.require_order(f"method={method!r}")
-    seen = ~np.isnan(problem.outcome.observed).reshape(panel.rows.shape)
+    seen = ~np.isnan(analysis.outcome.observed).reshape(panel.rows.shape)
     returns = (seen[:, 1:] & ~seen[:, :-1]).any(axis=1)
     if returns.any():
         raise IdentificationError(
-            f"{panel.name_subjects(returns)} missed a visit and had {problem.outcome.name!r} observed at a "
+            f"{panel.name_subjects(returns)} missed a visit and had {analysis.outcome.name!r} observed at a "
             f"later one. method={method!r} needs monotone dropout. Use method='mi', which allows any pattern."
         )
     needed = seen | (np.arange(panel.n_visits) == 0)
-    for name in problem.design.variables:
+    for name in analysis.design.variables:
         gaps = np.isnan(panel.cells(name)) & (needed if name in panel.courses else seen)
         if gaps.any():
             raise IdentificationError(
@@ -103,17 +132,17 @@ def require_dropout_only(panel: Panel, problem: Problem, method: str) -> np.ndar
     return seen
 
 
-def default_terms(panel: Panel, problem: Problem, at_risk: np.ndarray) -> list[TermCode]:
+def default_terms(panel: Panel, analysis: Regression, at_risk: np.ndarray) -> list[TermCode]:
     """The visit, the last outcome, and the formula's terms and the auxiliaries as far as they are known."""
-    source, expressions, cells = panel.source, problem.design.expressions, np.flatnonzero(at_risk)
+    source, expressions, cells = panel.source, analysis.design.expressions, np.flatnonzero(at_risk)
     visit = f"C({quote(panel.time)})"
-    terms: list[TermCode] = [(), (visit,), (f"previous({problem.outcome.name})",)]
-    if problem.family.name not in ("gaussian", "binomial"):
+    terms: list[TermCode] = [(), (visit,), (f"previous({analysis.outcome.name})",)]
+    if analysis.family.name not in ("gaussian", "binomial"):
         # On its own scale alone, a skewed outcome's largest values would get absurd weights.
         terms.append(
-            (f"previous(np.{'log1p' if problem.family.discrete else 'log'}({problem.outcome.name}))",)
+            (f"previous(np.{'log1p' if analysis.family.discrete else 'log'}({analysis.outcome.name}))",)
         )
-    for term in problem.design.terms:
+    for term in analysis.design.terms:
         if not source.any_missing(term.variables)[cells].any() and not panel.by_visit_alone(term.variables):
             is_visit = (panel.by_visit_alone(expressions[code].variables) for code in term.factors)
             codes = (
@@ -121,9 +150,9 @@ def default_terms(panel: Panel, problem: Problem, at_risk: np.ndarray) -> list[T
                 for code, same in zip(term.factors, is_visit, strict=True)
             )
             terms.append(tuple(dict.fromkeys(codes)))
-    for name in (*problem.design.variables, *problem.auxiliary):
+    for name in (*analysis.design.variables, *analysis.auxiliary):
         code, missing = default_term(name, source, expressions.values()), source.variable(name).missing
-        if name in problem.auxiliary and not missing[cells].any():
+        if name in analysis.auxiliary and not missing[cells].any():
             terms.append((code,))
         if name not in panel.courses and not missing[cells - 1].any():
             terms.append((f"previous({code})",))
@@ -146,13 +175,13 @@ def at_one_visit(panel: Panel, terms: Sequence[TermCode], visit: int) -> list[Te
 
 
 def fit_dropout(
-    panel: Panel, problem: Problem, seen: np.ndarray, terms: list[TermCode] | None, truncate: float | None
+    panel: Panel, analysis: Regression, seen: np.ndarray, terms: list[TermCode] | None, truncate: float | None
 ) -> Dropout:
     """Fit one pooled model for staying in after the first visit, and one for the first if any missed it."""
-    dropout = Dropout(seen, np.ones(seen.shape), seen * 1.0)
+    dropout = Dropout(analysis, panel, seen, np.ones(seen.shape), seen * 1.0)
     first = np.broadcast_to(np.arange(panel.n_visits) == 0, seen.shape)
     later = dropout.at_risk & ~first
-    default = default_terms(panel, problem, later)
+    default = default_terms(panel, analysis, later)
     if not seen[:, 0].all():
         _add_model(
             dropout, panel, "First-visit model", at_one_visit(panel, default + (terms or []), 0), first
@@ -160,7 +189,7 @@ def fit_dropout(
     if not seen[later].all():
         _add_model(dropout, panel, "Dropout model", terms or default, later)
     read = [readable(name) for model in dropout.models for name in model.design.variables]
-    unused = [v for v in problem.auxiliary if v not in read and f"previous({v})" not in read]
+    unused = [v for v in analysis.auxiliary if v not in read and f"previous({v})" not in read]
     if terms is None and dropout.models and unused:
         dropout.notes.append(f"The dropout model leaves out the incomplete auxiliaries {', '.join(unused)}.")
     probability = dropout.probability

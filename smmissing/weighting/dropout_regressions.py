@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.data.design import Design, TermCode
 from smmissing.data.terms import default_term
 from smmissing.data.visits.panel import Panel
@@ -41,13 +41,13 @@ def read_working(working: str | Mapping[str, str] | None, outcome: tuple[str, ..
 
 
 def find_histories(
-    panel: Panel, problem: Problem, dropout: Dropout, terms: list[TermCode] | None
+    panel: Panel, analysis: Regression, dropout: Dropout, terms: list[TermCode] | None
 ) -> Histories:
     """Return the user's `terms` at each visit, or else the formula's terms and the earlier outcomes."""
-    name = problem.family.name
+    name = analysis.family.name
     family = resolve_family(name if name in ("gaussian", "binomial") else "poisson")
     columns: list[np.ndarray | None] = [None] * panel.n_visits
-    default, notes = _Default(panel, problem, family), []
+    default, notes = _Default(panel, analysis, family), []
     text = "the formula's terms, the auxiliaries and the earlier outcomes"
     for visit in np.flatnonzero(~dropout.seen.all(axis=0)).tolist():
         at_risk, count = dropout.at_risk[:, visit], int(dropout.seen[:, visit].sum())
@@ -78,15 +78,15 @@ def _independent(columns: np.ndarray) -> np.ndarray:
 class _Default:
     """The default predictors. For normal outcomes they contain the analysis model."""
 
-    def __init__(self, panel: Panel, problem: Problem, family: Family) -> None:
-        shape, expressions = (*panel.rows.shape, -1), problem.design.expressions.values()
-        y = problem.outcome.observed
+    def __init__(self, panel: Panel, analysis: Regression, family: Family) -> None:
+        shape, expressions = (*panel.rows.shape, -1), analysis.design.expressions.values()
+        y = analysis.outcome.observed
         if family.link.name == "log":
             y = np.log(y + np.nanmean(y) / 5)
-        design = problem.design.matrix()
-        design = design if problem.offset is None else np.column_stack([design, problem.offset])
+        design = analysis.design.matrix()
+        design = design if analysis.offset is None else np.column_stack([design, analysis.offset])
         self._design, self._outcome = design.reshape(shape), y.reshape(shape)
-        codes = [default_term(name, panel.source, expressions) for name in problem.auxiliary]
+        codes = [default_term(name, panel.source, expressions) for name in analysis.auxiliary]
         self._auxiliaries = [
             Design([(), (code,)], panel.source).matrix()[:, 1:].reshape(shape) for code in codes
         ]

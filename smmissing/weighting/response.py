@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.base import Analysis
+from smmissing.analysis.identification import find_absent_level
 from smmissing.data.arguments import read_shift
 from smmissing.data.design import Design
-from smmissing.errors import DataError, DataWarning, FormulaError, IdentificationError
-from smmissing.methods.common import find_absent_level
+from smmissing.errors import DataError, DataWarning, FormulaError, IdentificationError, warn
 from smmissing.numerics.response import Step, Weights, count_unrepresented, logistic_step, tilt_step
+from smmissing.numerics.sandwich import Block
 from smmissing.numerics.scaling import column_names
-from smmissing.results.weighted import ResponseFit
+from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
+from smmissing.weighting.base import InverseWeights
 from smmissing.weighting.patterns import find_dependence, fit_patterns
 from smmissing.weighting.stages import (
     Stage,
@@ -28,7 +30,7 @@ from smmissing.weighting.stages import (
 
 
 @dataclass(eq=False)
-class Response:
+class Response(InverseWeights):
     """A fitted response model. Made by `fit_response`.
 
     Attributes
@@ -45,6 +47,7 @@ class Response:
     by_pattern : bool
     """
 
+    analysis: Analysis
     study: Study
     stages: list[Stage]
     weights: Weights
@@ -53,6 +56,31 @@ class Response:
     fits: dict[str, ResponseFit] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     by_pattern: bool = False
+
+    @property
+    def inverse(self) -> np.ndarray:
+        return self.weights.after[-1]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.weights.blocks
+
+    def jacobian(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return self.weights.jacobian(len(self.weights.steps), scores)
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {label: fit.text for label, fit in self.fits.items()}
+
+    def diagnostics(self) -> Weighting:
+        sampling, results, steps = self.analysis.sampling, {}, {}
+        for k, fit in enumerate(self.fits.values()):
+            rows = np.flatnonzero(fit.at_risk)
+            before, after = ((sampling.row_weights * self.weights.after[j])[rows] for j in (k, k + 1))
+            results[fit.variables] = fit.results(sampling)
+            steps[fit.variables] = BalanceStep(fit.design, rows, before, after)
+        to_series = self.study.source.to_series
+        return Weighting(to_series, self.inverse, self.probability, sampling.row_weights, results, steps)
 
     @property
     def probability(self) -> np.ndarray:
@@ -77,7 +105,7 @@ class Response:
 
 
 def fit_response(
-    study: Study,
+    analysis: Analysis,
     response: str | Mapping[str, str] | None = None,
     *,
     by_pattern: bool | None = None,
@@ -89,6 +117,7 @@ def fit_response(
         raise TypeError("response must be a right-hand side such as 'y + z', or a dict of them by variable.")
     if truncate is not None and not truncate > 0.5:
         raise ValueError(f"truncate is a quantile above 0.5, or a largest weight above 1; got {truncate}.")
+    study = Study.of(analysis)
     if isinstance(response, Mapping):
         if by_pattern:
             raise FormulaError("With by_pattern=True, give response as one right-hand side, or leave it out.")
@@ -97,13 +126,17 @@ def fit_response(
         stages = single_stage(study)
     else:
         stages = default_stages(study) if response is None else single_stage(study, response)
-    model = Response(study, stages, Weights.accumulate(len(study.source), [], []), _read_delta(study, delta))
+    model = Response(
+        analysis, study, stages, Weights.accumulate(len(study.source), [], []), _read_delta(study, delta)
+    )
     if by_pattern and stages:
         _fit_by_pattern(model, response, truncate)
     elif stages:
         evidence = _fit_in_stages(model, truncate, by_pattern is None and response is None)
         if evidence:
-            model = Response(study, single_stage(study), model.weights, model.delta, notes=[evidence])
+            model = Response(
+                analysis, study, single_stage(study), model.weights, model.delta, notes=[evidence]
+            )
             _fit_by_pattern(model, None, truncate)
     if response is None and stages:
         used = {*study.always, *(name for stage in model.stages for name in stage.variables)}
@@ -122,7 +155,10 @@ def _read_delta(study: Study, delta: Mapping[str, Any] | None) -> dict[str, np.n
     shifts = {}
     for label, shift in (delta or {}).items():
         variable = study.source.variable(label)
-        if variable.name not in study.incomplete:
+        values = read_shift(study.source, shift)
+        # Rows that are wholly empty are left out unless a shift gives them a say.
+        was_emptied = not values.any() and study.source.column(label).isna().any()
+        if variable.name not in study.incomplete and not was_emptied:
             raise DataError(
                 f"delta names {label!r}, which is not an incomplete variable of the analysis. "
                 f"Those are: {', '.join(study.incomplete) or 'none'}."
@@ -131,7 +167,7 @@ def _read_delta(study: Study, delta: Mapping[str, Any] | None) -> dict[str, np.n
             raise DataError(
                 f"delta needs a number or two levels, but {label!r} has {len(variable.levels)} levels."
             )
-        if (values := read_shift(study.source, shift)).any():
+        if values.any():
             shifts[variable.name] = values
     return shifts
 
@@ -254,7 +290,7 @@ def _judge_positivity(
             "to the rows that could be complete."
         )
     if count > limit:
-        warnings.warn(f"{fact} Truncating the weights does not remove that bias.", DataWarning, stacklevel=2)
+        warn(f"{fact} Truncating the weights does not remove that bias.", DataWarning)
     model.notes.append(f"Weak overlap: {fact}")
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.base import Analysis
 from smmissing.data.design import Design, TermCode
 from smmissing.data.expression import Expression
 from smmissing.data.source import Source
@@ -29,7 +29,7 @@ class Study:
     variables : tuple of str
         The columns that a complete row has.
     terms : tuple of tuple
-        The analysis's own terms, its outcome among them, which default helper models reuse.
+        The analysis's own terms, its outcome among them, which default nuisance models reuse.
     expressions : tuple of Expression
         The compiled factors of those terms.
     """
@@ -40,20 +40,17 @@ class Study:
     terms: tuple[TermCode, ...] = ()
     expressions: tuple[Expression, ...] = ()
     weights: np.ndarray | None = None
-    groups: np.ndarray | None = None
     _compiled: dict[str, Expression] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, problem: Problem) -> Study:
-        """The study of a regression."""
+    def of(cls, analysis: Analysis) -> Study:
         return cls(
-            problem.source,
-            problem.variables,
-            problem.auxiliary,
-            ((problem.outcome.name,), *(term.factors for term in problem.design.terms if term.factors)),
-            (problem.outcome.expression, *problem.design.expressions.values()),
-            problem.weights,
-            problem.groups,
+            analysis.source,
+            analysis.variables,
+            analysis.auxiliary,
+            analysis.own_terms,
+            analysis.expressions,
+            analysis.sampling.weights,
         )
 
     def missing(self, name: str) -> np.ndarray:
@@ -81,7 +78,7 @@ class Study:
         return tuple(sorted(names, key=lambda name: np.count_nonzero(self.missing(name))))
 
     def design(self, terms: str | Sequence[TermCode]) -> Design:
-        """Compile a helper model's right-hand side, each factor once."""
+        """Compile a nuisance model's right-hand side, each factor once."""
         design = Design(terms, self.source, [*self.expressions, *self._compiled.values()])
         self._compiled.update(design.expressions)
         return design

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from smmissing.data.design import Design
+from smmissing.analysis.fit import Fit
+from smmissing.analysis.regression import Regression
+from smmissing.data.design import ALL_ROWS, Design, Rows
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
+from smmissing.data.sampling import Sampling
 from smmissing.errors import IdentificationError
-from smmissing.numerics.families import Family
 from smmissing.numerics.response import Step, logistic_step
-from smmissing.numerics.treatment import ArmRegression, ArmWeights, solve_means
+from smmissing.numerics.sandwich import Block, cluster_sums
+from smmissing.numerics.treatment import EFFECT_AND_MEANS, ArmRegression, ArmWeights, solve_means
+from smmissing.results.records import Description, Extra
 from smmissing.weighting.overlap import find_cap, judge_positivity, judge_separation
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _REMEDY = "or restrict the analysis to rows that could have had either treatment"
 
@@ -40,55 +48,86 @@ class Weighed:
 
 
 @dataclass(frozen=True, eq=False)
-class EffectFit:
-    """Estimates the effect from completed values. It holds no frame, so it is cheap to send to a worker.
+class EffectFit(Fit):
+    """The two means, with their stacked equations and each row's share of their Jacobian."""
+
+    means: np.ndarray
+    blocks: Sequence[Block]
+    shares: np.ndarray
+    weighed: Weighed
+    notes: list[str]
+
+    @property
+    def params(self) -> np.ndarray:
+        return EFFECT_AND_MEANS @ self.means
+
+    def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
+        leverage = None
+        if cov_type == "HC3" and sampling.groups is None:
+            leverage = (self.shares / self.shares.sum(axis=0)).max(axis=1)
+        elif cov_type == "HC3" and sampling.groups is not None:
+            leverage = cluster_sums(self.shares, sampling.groups)[:, :, None] * np.eye(2)
+        return EFFECT_AND_MEANS @ sampling.covariance(self.blocks, leverage=leverage) @ EFFECT_AND_MEANS.T
+
+    @property
+    def extras(self) -> Mapping[str, Extra]:
+        return {"notes": self.notes}
+
+    def describe(self, description: Description) -> Description:
+        weights, propensity = self.weighed.weights, self.weighed.propensity
+        statistics = {
+            "Propensity": f"{propensity.min():.3g} to {propensity.max():.3g}",
+            "Largest weight": f"{min(weights.values.max(), weights.cap):.3g}",
+        }
+        return description.adding(notes=self.notes, statistics=statistics)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EffectEstimator(Regression):
+    """The effect of a binary `treatment`. The formula has it, and the terms of both the user's formulas.
 
     Attributes
     ----------
-    outcome_model : Design or None
-        None for weighting alone.
+    outcome_model : Design
+        Fitted in each arm, if the estimator `is_augmented`.
     response_model : Design or None
         None if the outcome is complete, or is imputed.
+    confounders : Design
+        The terms of both formulas that do not read the treatment.
     settings : tuple of dict
         The values of the treatment's column in each arm, if the outcome model reads it.
-    outcome_target : str or None
-        The imputed variable that is the outcome itself.
-    known : mapping
-        Values of incomplete columns that are known without being imputed.
     """
 
-    outcome: Outcome
     treatment: Outcome
-    family: Family
     treatment_model: Design
-    outcome_model: Design | None
-    response_model: Design | None
+    outcome_model: Design
+    confounders: Design
     settings: tuple[dict[str, float], dict[str, float]]
-    sampling: np.ndarray | None
-    groups: np.ndarray | None
-    on_treated: bool
-    normalize: bool
-    cov_type: str
-    truncate: float | None
-    outcome_target: str | None
-    known: Values
+    response_model: Design | None = None
+    is_augmented: bool = True
+    on_treated: bool = False
+    normalize: bool = True
+    truncate: float | None = None
 
-    def __call__(self, values: Values, previous: Any = None) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """Return the estimates, their covariance, and notes of any repair."""
-        return self.estimate(values, self.weigh(values))
-
-    def _outcome(self, values: Values) -> np.ndarray:
-        if self.response_model is None and self.outcome_target and self.outcome_target in values:
-            return values[self.outcome_target]
-        return (
-            self.outcome.observed if self.response_model is not None else self.outcome.values(values=values)
+    def take(self, rows: np.ndarray, sampling: Sampling | None = None) -> Self:
+        return replace(
+            super().take(rows, sampling),
+            treatment=self.treatment.take(rows),
+            treatment_model=self.treatment_model.take(rows),
+            outcome_model=self.outcome_model.take(rows),
+            confounders=self.confounders.take(rows),
+            response_model=self.response_model and self.response_model.take(rows),
         )
 
+    def _outcome(self, values: Values) -> np.ndarray:
+        return self.outcome.values(values=values) if self.response_model is None else self.outcome.observed
+
     def weigh(self, values: Values) -> Weighed:
-        values = {**self.known, **values}
         treated, seen = self.treatment.values(values=values) == 1, ~np.isnan(self._outcome(values))
         design, size = self.treatment_model, len(treated)
-        control, fit = logistic_step("Treatment model", design.matrix(values=values), ~treated, self.sampling)
+        control, fit = logistic_step(
+            "Treatment model", design.matrix(values=values), ~treated, self.sampling.weights
+        )
         propensity = np.zeros(size)
         propensity[control.rows] = 1 - control.probability
         notes = judge_separation(
@@ -100,7 +139,9 @@ class EffectFit:
         response, responding, given = None, np.ones(size), list(design.variables)
         if self.response_model is not None and not seen.all():
             design = self.response_model
-            response = logistic_step("Response model", design.matrix(values=values), seen, self.sampling)[0]
+            response = logistic_step(
+                "Response model", design.matrix(values=values), seen, self.sampling.weights
+            )[0]
             responding[response.rows] = response.probability
             fault, remedy = "that all lack the outcome", "or leave those rows out"
             notes += judge_separation(response, design.names, len(response.stranded), size, fault, remedy)
@@ -114,34 +155,37 @@ class EffectFit:
         cap, capped = find_cap(weights.values, self.truncate)
         return Weighed(treated, propensity, replace(weights, cap=cap), control, response, notes + capped)
 
-    def estimate(self, values: Values, weighed: Weighed) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        values = {**self.known, **values}
+    def fit(
+        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
+    ) -> EffectFit:
+        """The weights are the sampling design's, since any others are estimated here."""
+        if not isinstance(rows, slice):
+            return self.take(rows).fit(ALL_ROWS, values, weights)
+        weighed, groups = self.weigh(values), self.sampling.groups
         y, treated, notes = self._outcome(values), weighed.treated, list(weighed.notes)
         arms = [np.flatnonzero((treated == arm) & ~np.isnan(y)) for arm in (0, 1)]
-        for rows, label in zip(arms, ("untreated", "treated"), strict=True):
-            units = len(rows) if self.groups is None else len(np.unique(self.groups[rows]))
+        for own, label in zip(arms, ("untreated", "treated"), strict=True):
+            units = len(own) if groups is None else len(np.unique(groups[own]))
             if units < 2:
                 raise IdentificationError(
-                    f"{self.outcome.name!r} is observed in {len(rows)} {label} rows"
-                    f"{f' from {units} cluster' * (self.groups is not None)}, too few to estimate a variance."
+                    f"{self.outcome.name!r} is observed in {len(own)} {label} rows"
+                    f"{f' from {units} cluster' * (groups is not None)}, too few to estimate a variance."
                 )
         predictions = None
-        if self.outcome_model is not None:
+        if self.is_augmented:
             predictions = [
                 self._predict(self.outcome_model, values, y, arms[arm], arm, notes) for arm in (0, 1)
             ]
-        params, cov = solve_means(
+        solved = solve_means(
             y,
             treated,
             weighed.weights,
             treated | (not self.on_treated),
             predictions,
             normalize=self.normalize,
-            sampling=self.sampling,
-            groups=self.groups,
-            corrected=self.cov_type == "HC3",
+            sampling=self.sampling.weights,
         )
-        return params, cov, notes
+        return EffectFit(*solved, weighed, notes)
 
     def _predict(
         self, design: Design, values: Values, y: np.ndarray, rows: np.ndarray, arm: int, notes: list[str]
@@ -149,7 +193,7 @@ class EffectFit:
         setting = {name: np.full(len(y), value) for name, value in self.settings[arm].items()}
         label = ("untreated", "treated")[arm]
         model = ArmRegression.of(
-            design.matrix(values={**values, **setting}), y, rows, self.family, self.sampling
+            design.matrix(values={**values, **setting}), y, rows, self.family, self.sampling.weights
         )
         if model.fit.df_resid < 1:
             raise IdentificationError(

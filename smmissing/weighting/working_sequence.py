@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from smmissing.analysis.regression import Regression
 from smmissing.data.design import Design
 from smmissing.data.terms import domain
 from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import ObservedVariable, plain
 from smmissing.errors import FormulaError, IdentificationError
-from smmissing.numerics.families import Family
 from smmissing.weighting.response import Response
 from smmissing.weighting.stages import Study
 from smmissing.weighting.working_models import Inputs, LawModel, MeanModel
@@ -21,26 +21,19 @@ WorkingModel = LawModel | MeanModel
 
 def fit_working(
     response: Response,
-    working: Mapping[str, str] | None,
-    *,
-    outcome: Sequence[str] = (),
-    family: Family | None = None,
-    offset: np.ndarray | None = None,
+    working: str | Mapping[str, str] | None,
 ) -> list[list[WorkingModel]]:
     """Fit a model for each variable of each stage, given what is observed and the variables before it.
 
-    Parameters
-    ----------
-    working : dict, optional
-        The user's right-hand sides. Others are the analysis's own terms and the auxiliaries.
-    outcome : sequence of str
-        Variables to put last in their stage, so that their default model contains the analysis.
-    family : Family, optional
-        The outcome's family, if it is one variable and the equations are linear in it.
-    offset : ndarray, optional
-        The analysis's offset.
+    `working` holds the user's right-hand sides. Others are the analysis's own terms and the auxiliaries. An
+    outcome comes last in its stage, so that its default model contains the analysis.
     """
-    study = response.study
+    study, analysis = response.study, response.analysis
+    outcome: Sequence[str] = ()
+    family = offset = None
+    if isinstance(analysis, Regression):
+        outcome, offset = analysis.outcome.variables, analysis.offset
+        family = analysis.family if analysis.scores_are_linear else None
     if working is not None and not isinstance(working, Mapping):
         raise TypeError("working must be a dict such as {'x': 'y + z'}.")
     if not response.stages:

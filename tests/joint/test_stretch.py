@@ -14,7 +14,7 @@ from tests.validation.shapes import SHAPES
 
 
 def sampler_for(formula, data, models=None):
-    plan = plan_imputation(smm.glm(formula, data).problem(), models).plan
+    plan = plan_imputation(smm.glm(formula, data).analysis(), models).plan
     choice = warm_up(plan, np.random.default_rng(0))
     return Sampler(choice.chain, choice.state)
 

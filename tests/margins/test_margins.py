@@ -51,14 +51,14 @@ def test_equals_statsmodels(outcome, family, kind, at):
     theirs = (
         smf.glm(formula, FULL, family=getattr(sm.families, family)()).fit(tol=1e-12).get_margeff(at, kind)
     )
-    ours = smm.glm(formula, FULL, family.lower()).fit("cc").get_margeff(at, kind)
+    ours = smm.glm(formula, FULL, family.lower()).fit("cc", cov_type="nonrobust").get_margeff(at, kind)
     pd.testing.assert_frame_equal(ours.summary_frame(), theirs.summary_frame(), rtol=1e-5)
     np.testing.assert_allclose(ours.margeff_cov, theirs.margeff_cov, rtol=1e-4, atol=1e-12)
 
 
 @pytest.mark.parametrize("method", ["cc", "ipw", "dr", "mi", "ml"])
 def test_every_method_equals_statsmodels_on_complete_data(method):
-    robust = {"cov_type": "HC0"} if method in ("ipw", "dr") else {}
+    robust = {"cov_type": "HC0"} if method in ("ipw", "dr") else {"cov_type": "nonrobust"}
     theirs = smf.logit("event ~ x + d", FULL).fit(disp=0, **robust).get_margeff(dummy=True)
     ours = smm.glm("event ~ x + d", FULL, "binomial").fit(method, **robust).get_margeff(dummy=True)
     np.testing.assert_allclose(ours.margeff, theirs.margeff, rtol=1e-5)
@@ -127,7 +127,9 @@ def test_predictive_margins():
 
 
 def test_imputations_are_pooled_by_rubins_rules():
-    result = smm.glm("event ~ x + z", GAPS, "binomial").fit("mi", m=5, rng=0, delta={"x": 0.5})
+    result = smm.glm("event ~ x + z", GAPS, "binomial").fit(
+        "mi", m=5, rng=0, cov_type="nonrobust", delta={"x": 0.5}
+    )
     each = [smf.logit("event ~ x + z", data).fit(disp=0).get_margeff() for data in result.imputations]
     values, variances = np.array([e.margeff for e in each]), np.array([e.margeff_se**2 for e in each])
     found = result.get_margeff()

@@ -39,7 +39,7 @@ def test_simulation_based_calibration(monkeypatch):
         b = (rng.random(60) < expit(truth[2])) * 1.0
         y = rng.random(60) < expit(truth[0] + truth[1] * b)
         data = pd.DataFrame({"y": y, "b": np.where(rng.random(60) < 0.15 + 0.4 * y, np.nan, b)})
-        problem = smm.glm("y ~ b", data, "binomial").problem()
+        problem = smm.glm("y ~ b", data, "binomial").analysis()
         chosen = set_priors(build_model(problem, {"b": "1"}, None, None), priors, None)
         helper = chosen.model.chain.factors[0]
         regression = replace(helper.regression, prior=Prior(np.zeros(1), np.eye(1) / 0.49))
@@ -60,14 +60,17 @@ def test_complete_data_give_students_t():
 
 
 def test_agrees_with_ml_and_reports_its_priors():
-    result, ml = pickle.loads(pickle.dumps(MODEL.fit("bayes", draws=500, rng=0))), MODEL.fit("ml")
+    result, ml = (
+        pickle.loads(pickle.dumps(MODEL.fit("bayes", draws=500, rng=0))),
+        MODEL.fit("ml", cov_type="nonrobust"),
+    )
     assert result.mixed
     assert result.draws.shape == (2000, 3)
     for ours, theirs in ((result, ml), (result.covariate_results["x"], ml.covariate_results["x"])):
         assert np.abs((ours.params - theirs.params) / theirs.bse).max() < 0.3
         assert_allclose(ours.bse, theirs.bse, rtol=0.1)
     assert "Prior for x: norm(0, " in str(result.summary())
-    assert sum(part.weights.sum() for part in result._completed()) == pytest.approx(N)
+    assert sum(part.weights.sum() for part in result.joint.completed()) == pytest.approx(N)
 
 
 @pytest.mark.parametrize("prior", [stats.norm(0.5, 0.2), stats.uniform(-1, 1.5), stats.t(3, 0, 0.2)])

@@ -7,8 +7,8 @@ import pytest
 from scipy.special import expit
 
 import smmissing as smm
+from smmissing.data.sampling import Sampling
 from smmissing.errors import IdentificationError
-from smmissing.methods.bootstrap import Units
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,8 @@ def test_a_shift_reaches_the_resamples(data):
 
 def test_a_cluster_drawn_twice_counts_as_two():
     groups = np.array([2, 0, 2, 1, 0, 2, 3])
-    rows, codes = Units(7, groups).draw(np.random.default_rng(1))
+    rows, drawn = Sampling(7, groups=groups).resample(np.random.default_rng(1))
+    codes = drawn.groups
     assert len(set(groups[rows])) < 4 == len(set(codes))
     for code in range(4):
         members = rows[codes == code]

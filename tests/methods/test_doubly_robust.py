@@ -6,8 +6,10 @@ from numpy.testing import assert_allclose
 from scipy.special import expit, ndtr
 
 import smmissing as smm
+from smmissing.analysis.fit import SolvedEquations
+from smmissing.data import sampling
 from smmissing.joint.integration.expectation import Expectation
-from smmissing.methods import dr, ipw
+from smmissing.weighting import augmentation
 
 
 def simulate(n, seed=0):
@@ -90,9 +92,15 @@ def test_influence_is_the_numerical_effect_of_a_row(
     """
     data, rng = simulate(250)
     holed, copies, found = with_gaps(data, rng, gaps, "a + z", monotone), 16, []
-    module = ipw if method == "ipw" else dr
-    build = module.glm_results
-    monkeypatch.setattr(module, "glm_results", lambda *parts: found.append(parts[2]) or build(*parts))
+    sandwich, report = sampling.sandwich, SolvedEquations.reported
+
+    def reported(fit, cov):
+        found.append(stacks[-1].influence @ fit.transform.T)
+        return report(fit, cov)
+
+    stacks = []
+    monkeypatch.setattr(sampling, "sandwich", lambda *a, **k: stacks.append(sandwich(*a, **k)) or stacks[-1])
+    monkeypatch.setattr(SolvedEquations, "reported", reported)
 
     def fit(frame):
         auxiliary = ["a", "x"] if monotone else ["a"]
@@ -102,7 +110,7 @@ def test_influence_is_the_numerical_effect_of_a_row(
 
     many = pd.concat([holed] * copies, ignore_index=True)
     fit(many)
-    influence = found[0].sandwich.influence
+    influence = found[0]
     for row in (holed.dropna().index[0], *(holed.index[holed[name].isna()][-1] for name in gaps[:2])):
         effect = (fit(pd.concat([many, many.iloc[[row]]])) - fit(many.drop(index=row))) / 2
         assert_allclose(effect / influence.std(axis=0), influence[row] / influence.std(axis=0), atol=2e-3)
@@ -136,8 +144,8 @@ def test_chunks_change_nothing(monkeypatch):
     data, rng = simulate(300)
     model = smm.glm("b ~ x + g", with_gaps(data, rng, ["x", "g"]), "binomial", groups=np.arange(300) // 5)
     whole = model.fit("dr")
-    monkeypatch.setattr(dr, "_VALUES_PER_CHUNK", 1)
-    monkeypatch.setattr(dr, "_VALUES_TO_KEEP", 0)
+    monkeypatch.setattr(augmentation, "_VALUES_PER_CHUNK", 1)
+    monkeypatch.setattr(augmentation, "_VALUES_TO_KEEP", 0)
     assert_allclose(model.fit("dr").cov_params(), whole.cov_params(), 1e-8)
 
 

@@ -39,7 +39,7 @@ def mixed_model(family):
         w=np.exp(FULL.noise / 2 + FULL.x / 4).mask(rng.random(len(DATA)) < 0.15),
         y={"binomial": FULL.y > 1, "negative_binomial": rng.poisson(np.exp(FULL.y / 2))}.get(family, FULL.y),
     )
-    problem = smm.glm("y ~ x * z + g + w", data, family, weights=np.exp(data.z / 4)).problem()
+    problem = smm.glm("y ~ x * z + g + w", data, family, weights=np.exp(data.z / 4)).analysis()
     return build_model(problem, {"g": "z", "x": "z + g", "w": smm.covariate("x", law="flexible")}, None, None)
 
 
@@ -152,9 +152,11 @@ def test_nothing_missing_gives_the_plain_fit(family):
 def test_weights_and_clusters_give_the_sandwich():
     data = FULL.assign(y=FULL.y > 1, w=np.exp(FULL.noise / 2), g=np.arange(len(FULL)) // 5)
     weighted = smm.glm("y ~ x + z", data, "binomial", weights="w")
-    assert_allclose(weighted.fit("ml").bse, weighted.fit("cc").bse, rtol=1e-5)
+    assert_allclose(weighted.fit("ml").bse, weighted.fit("cc", cov_type="HC0").bse, rtol=1e-5)
     clustered = smm.glm("y ~ x + z", data, "binomial", groups="g")
-    assert_allclose(clustered.fit("ml").bse * np.sqrt(299 / 297), clustered.fit("cc").bse, rtol=1e-5)
+    assert_allclose(
+        clustered.fit("ml").bse * np.sqrt(299 / 297), clustered.fit("cc", cov_type="HC0").bse, rtol=1e-5
+    )
 
 
 def test_row_order_units_and_weight_scale_do_not_matter():
@@ -203,7 +205,7 @@ def test_multinomial_estimates_are_in_the_users_units():
     # A row that shows only z adds nothing to either model.
     data = FULL.assign(g=levels, z=50 + 10 * FULL.z)
     data.loc[:9, ["g", "y"]] = np.nan
-    own = smm.glm("y ~ g + z", data).fit("ml", models={"g": "z"}).covariate_results["g"]
+    own = smm.glm("y ~ g + z", data).fit("ml", models={"g": "z"}, cov_type="nonrobust").covariate_results["g"]
     plain = sm.MNLogit(levels.cat.codes[10:], sm.add_constant(data.z[10:])).fit(disp=False)
     assert list(own.params.index) == ["b: Intercept", "b: z", "c: Intercept", "c: z"]
     assert_allclose(own.params, plain.params.to_numpy().T.ravel(), rtol=1e-5)
@@ -226,7 +228,7 @@ def test_a_level_without_the_covariate_gets_a_wide_interval():
 
 def test_likelihood_ratio_tests_only_the_formula():
     data = DATA.assign(y=DATA.y - 0.5 * DATA.z)
-    full = smm.glm("y ~ x + z", data).fit("ml")
+    full = smm.glm("y ~ x + z", data).fit("ml", cov_type="nonrobust")
     by_hand = 2 * (full.llf - smm.glm("y ~ x", data).fit("ml", models=PLAIN).llf)
     test = full.compare_lr_test(smm.glm("y ~ x", data).fit("ml"))
     assert (test.statistic, test.df) == (pytest.approx(by_hand, abs=1e-6), 1)
@@ -238,7 +240,7 @@ def test_likelihood_ratio_tests_only_the_formula():
 def test_completed_rows_stand_for_the_population():
     data = DATA.assign(y=DATA.y.mask(DATA.noise > 1))
     result = pickle.loads(pickle.dumps(smm.glm("y ~ x + z", data).fit("ml", models=PLAIN)))
-    parts = list(result._completed())
+    parts = list(result.joint.completed())
     rows, weights = (np.concatenate([part[k] for part in parts]) for k in (0, 2))
     means = np.bincount(rows, weights * np.concatenate([part.values["x"] for part in parts]))
     assert_allclose(np.bincount(rows, weights), 1)

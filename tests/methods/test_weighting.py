@@ -43,7 +43,10 @@ def errors(result, truth=TRUTH):
 
 def test_cc_equals_statsmodels_intervals_included():
     data = sample()
-    ours, theirs = smm.glm("y ~ x + z", data).fit("cc"), smf.ols("y ~ x + z", data).fit()
+    ours, theirs = (
+        smm.glm("y ~ x + z", data).fit("cc", cov_type="nonrobust"),
+        smf.ols("y ~ x + z", data).fit(),
+    )
     assert_allclose(ours.conf_int(), theirs.conf_int())
     assert (ours.nobs, ours.nobs_supplied) == (theirs.nobs, 400)
 
@@ -200,7 +203,7 @@ def test_the_true_tilt_recovers_the_truth_and_none_changes_nothing(method):
     [
         ({"response": "x + z"}, FormulaError, "reads 'x', which is missing"),
         ({"response": {"x": "z", "y": "z + x"}}, DataError, "needs monotone data"),
-        ({"cov_type": "HC1"}, DataError, "'HC3' or 'HC0'"),
+        ({"cov_type": "HC1"}, DataError, "one of HC3, HC0"),
         ({"delta": {"z": 1}}, DataError, "not an incomplete variable"),
         ({"delta": {"y": 1}, "by_pattern": True}, IdentificationError, "by pattern"),
         ({"truncate": 0.01}, ValueError, "quantile"),

@@ -80,7 +80,7 @@ def test_units_do_not_matter(method, unit):
 def test_a_ratio_has_its_delta_method_error_and_a_lambda_pickles():
     data = sample().dropna()
     model = smm.estimating_equations(lambda d, t: d.x - t[0] * d.w, data, start=0, variables=["x", "w"])
-    result, ratio = pickle.loads(pickle.dumps(model.fit("cc"))), data.x.sum() / data.w.sum()
+    result, ratio = pickle.loads(pickle.dumps(model.fit("cc", cov_type="HC0"))), data.x.sum() / data.w.sum()
     assert_allclose(result.params["theta[0]"], ratio)
     assert_allclose(result.bse, np.linalg.norm(data.x - ratio * data.w) / data.w.sum())
     assert_allclose(model.fit("mi", rng=0).bse, result.bse)

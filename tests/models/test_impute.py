@@ -7,13 +7,11 @@ from scipy.special import expit
 
 import smmissing as smm
 from smmissing.errors import DataError, DataWarning, IdentificationError, SizeLimitError
-from smmissing.imputation.layout import Layout
-from smmissing.imputation.pooling import pool_imputations
-from smmissing.joint.formula_plan import plan_imputation
-from smmissing.methods.common import describe
+from smmissing.models.glm import GLM
 from smmissing.numerics.matching import match
 from smmissing.numerics.separation import SeparationError
 from smmissing.results.imputations import Imputations
+from smmissing.results.records import Estimate
 
 
 def linear(n=400, seed=0):
@@ -174,7 +172,7 @@ def test_units_and_workers_change_nothing(mixed):
 
 def test_with_a_formula_the_frames_are_those_of_the_fit():
     data = linear()[1].assign(other=[np.nan, 1, 2, 3] * 100)
-    result = smm.glm("y ~ x + z", data).fit(m=5, rng=1)
+    result = smm.glm("y ~ x + z", data).fit(m=5, rng=1, cov_type="nonrobust")
     imputations = smm.impute(data, "y ~ x + z", m=5, rng=1)
     assert imputations[4].equals(result.imputations[4]) and imputations.columns == ["x"]
     pooled = smm.pool(*zip(*imputations.apply(ols), strict=True))
@@ -235,32 +233,32 @@ def test_baselines_are_what_they_say_and_are_labelled():
     np.testing.assert_allclose(frames["regression"][0].x[lacks], line.clip(max=data.x.max()), atol=0.02)
     assert frames["hotdeck"][0].x.isin(data.x.dropna()).all()
     for name, imputations in frames.items():
-        result = smm.glm("y ~ x + z", data).fit(name, **({"rng": 0} if name == "hotdeck" else {}))
+        result = smm.glm("y ~ x + z", data).fit(
+            name, cov_type="nonrobust", **({"rng": 0} if name == "hotdeck" else {})
+        )
         np.testing.assert_allclose(result.cov_params(), ols(result.imputations[0])[1])
         assert "improper" in result.method and "improper" in str(imputations) and len(imputations) == 1
 
 
 def test_nothing_missing_gives_the_plain_fit():
     full = linear()[0].assign(extra=[np.nan, 1, 2, 3] * 100)
-    result = smm.glm("y ~ x + z", full, auxiliary="extra").fit()
+    result = smm.glm("y ~ x + z", full, auxiliary="extra").fit(cov_type="nonrobust")
     np.testing.assert_allclose(result.cov_params(), ols(full)[1])
     assert (result.df == 397).all() and (result.fmi == 0).all() and "ordinary fit" in str(result)
 
 
-def test_failed_analyses_are_counted():
-    problem = smm.glm("y ~ x", linear()[1]).problem()
-    planned, calls = plan_imputation(problem, None), []
+def test_failed_analyses_are_counted(monkeypatch):
+    calls = []
 
-    def analyse(values, previous):
-        calls.append(values)
+    def estimate(*arguments):
+        calls.append(arguments)
         if len(calls) in (2, 9):
             raise SeparationError("Separation by 'x'.")
-        return np.zeros(1), np.ones((1, 1))
+        return Estimate(np.zeros(2), np.eye(2))
 
+    monkeypatch.setattr(GLM, "estimate", estimate)
     with pytest.raises(IdentificationError, match=r"2 of the 28 completed data sets.*Separation by 'x'"):
-        pool_imputations(
-            planned.plan, analyse, ["a"], 9, describe(problem, "mi"), layout=Layout(problem.source), rng=0
-        )
+        smm.glm("y ~ x", linear()[1]).fit(rng=0)
 
 
 def test_the_summary_says_when_m_stopped_at_its_limit(monkeypatch):

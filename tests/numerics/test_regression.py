@@ -4,6 +4,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
+import smmissing as smm
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.newton import find_root, maximize
 from smmissing.numerics.quadrature import gauss_hermite, sobol_normal
@@ -19,6 +20,11 @@ X = np.column_stack([np.ones(N), rng.normal(size=N), rng.random(N) < 0.4])
 MU = np.exp(0.5 + 0.3 * X[:, 1] - 0.4 * X[:, 2])
 BINARY, POSITIVE = 1.0 * (rng.random(N) < expit(X[:, 1] - 1)), rng.gamma(6, MU / 6)
 COUNT, GROUPS = 1.0 * rng.poisson(rng.gamma(2, MU)), rng.integers(25, size=N)
+
+
+def covariance(X, y, family="gaussian", cov_type="nonrobust", groups=None):
+    model = smm.glm("y ~ a + b", {"y": y, "a": X[:, 1], "b": X[:, 2]}, family, groups=groups)
+    return model.fit("cc", cov_type=cov_type).estimates.cov
 
 
 @pytest.mark.parametrize(
@@ -37,23 +43,29 @@ def test_matches_statsmodels(y, family):
     ours, model = fit_glm(X, y, resolve_family(family)), sm.GLM(y, X, family)
     theirs = model.fit(tol=1e-13)
     assert_allclose(ours.params, theirs.params, 1e-5)
-    assert_allclose(ours.covariance(), theirs.cov_params(), 1e-4)
+    assert_allclose(covariance(X, y, family), theirs.cov_params(), 1e-4)
     clustered = model.fit(tol=1e-13, cov_type="cluster", cov_kwds={"groups": GROUPS})
-    assert_allclose(ours.covariance(groups=GROUPS), clustered.cov_params(), 1e-4)
+    assert_allclose(covariance(X, y, family, groups=GROUPS), clustered.cov_params(), 1e-4)
 
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3"])
 def test_robust_types_match_ols(cov_type):
-    fit, theirs = fit_glm(X, POSITIVE, GAUSSIAN), sm.OLS(POSITIVE, X).fit(cov_type=cov_type)
-    assert_allclose(fit.covariance(cov_type), theirs.cov_params(), 1e-9)
+    theirs = sm.OLS(POSITIVE, X).fit(cov_type=cov_type)
+    assert_allclose(covariance(X, POSITIVE, "gaussian", cov_type), theirs.cov_params(), 1e-9)
     if cov_type in ("HC2", "HC3"):
-        assert_allclose(fit.covariance(cov_type, np.arange(N)), theirs.cov_params(), 1e-8)
+        assert_allclose(
+            covariance(X, POSITIVE, "gaussian", cov_type, np.arange(N)), theirs.cov_params(), 1e-8
+        )
 
 
 def test_clustered_hc3_is_the_jackknife():
     fit = fit_glm(X, POSITIVE, GAUSSIAN)
     moves = np.array([np.linalg.lstsq(X[g != GROUPS], POSITIVE[g != GROUPS], None)[0] for g in range(25)])
-    assert_allclose(fit.covariance("HC3", GROUPS), (moves - fit.params).T @ (moves - fit.params), 1e-8)
+    assert_allclose(
+        covariance(X, POSITIVE, "gaussian", "HC3", GROUPS),
+        (moves - fit.params).T @ (moves - fit.params),
+        1e-8,
+    )
 
 
 def test_negative_binomial_alpha_is_maximum_likelihood():
@@ -68,9 +80,10 @@ def test_negative_binomial_alpha_is_maximum_likelihood():
 def test_units_do_not_matter(scale, shift):
     for y, family, unit in [(BINARY, LOGISTIC, 1), (POSITIVE, GAUSSIAN, scale)]:
         plain = fit_glm(X, y, family)
-        moved = fit_glm(X * [1, scale, 1] + [0, shift, 0], y * unit + shift * family.linear, family)
+        arrays = X * [1, scale, 1] + [0, shift, 0], y * unit + shift * family.linear, family
+        moved = fit_glm(*arrays)
         assert_allclose(moved.params[1] * scale / unit, plain.params[1], 1e-5)
-        assert_allclose(moved.covariance()[1, 1] * (scale / unit) ** 2, plain.covariance()[1, 1], 1e-5)
+        assert_allclose(covariance(*arrays)[1, 1] * (scale / unit) ** 2, covariance(X, y, family)[1, 1], 1e-5)
 
 
 def test_a_cubic_in_calendar_year_is_not_collinear():

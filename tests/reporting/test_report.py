@@ -21,7 +21,7 @@ FITS = {
     "cc": (lambda: OZONE.fit("cc"), "complete-case analysis", None),
     "ipw": (lambda: OZONE.fit("ipw"), "42 incomplete ones informed only the weights", 111),
     "dr": (lambda: OZONE.fit("dr"), "doubly robust", 111),
-    "ml": (lambda: OZONE.fit("ml"), "observed information", 111),
+    "ml": (lambda: OZONE.fit("ml"), "sandwich estimator (HC0)", 111),
     "mean": (lambda: OZONE.fit("mean"), "improper", 111),
     "bootstrap": (lambda: OZONE.fit("mi", cov_type="bootstrap", resamples=10, rng=0), "10 bootstrap", 111),
     "nothing missing": (lambda: smm.glm("Wind ~ Temp", AIR).fit(), "No value needed imputing", None),

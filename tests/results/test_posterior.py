@@ -4,7 +4,6 @@ import pytest
 from scipy.special import expit
 
 import smmissing as smm
-from smmissing.analysis.regression import Predictor
 from smmissing.errors import ConvergenceWarning
 from smmissing.numerics.gibbs import run_chains
 from smmissing.parallel import map_seeded, resolve_seed
@@ -16,8 +15,8 @@ DESCRIPTION = Description(title="Test", method="bayes")
 
 def test_predictions_summarise_the_draws():
     draws = np.random.default_rng(0).normal([0.5, 1], 0.8, (4, 500, 2))
-    problem = smm.glm("y ~ x", {"y": [0, 1, 0, 1], "x": [1, 2, 3, 4]}, family="binomial").problem()
-    result = PosteriorResults(["Intercept", "x"], draws, DESCRIPTION, priors={}, predictor=Predictor(problem))
+    problem = smm.glm("y ~ x", {"y": [0, 1, 0, 1], "x": [1, 2, 3, 4]}, family="binomial").analysis()
+    result = PosteriorResults(["Intercept", "x"], draws, DESCRIPTION, priors={}, predictor=problem.predictor)
     new, means = pd.DataFrame({"x": [np.nan, 2]}), expit(draws @ [1, 2]).ravel()
     frame = result.get_prediction(new).summary_frame()
     np.testing.assert_allclose(

@@ -15,6 +15,7 @@ from smmissing.errors import FormulaError, IdentificationError
 from smmissing.numerics.families import resolve_family
 from smmissing.results.base import Results
 from smmissing.results.foreign import as_results
+from smmissing.results.prediction import Predictor
 from smmissing.results.records import Description, Estimates
 
 RHS = "x * z + I(z ** 2) + C(g)"
@@ -43,7 +44,7 @@ def bare(names, params, cov, **options):
 
 
 @dataclass
-class LinePredictor:
+class LinePredictor(Predictor):
     family: object
 
     def linear(self, data, offset=0.0):

@@ -229,7 +229,10 @@ class Panel:
             }
             frame = pd.DataFrame(columns).set_axis(frame.columns, axis=1)
         source = Source(frame)
-        source.namespace = self.supplied.namespace
+        source.namespace, source.polars = (
+            self.supplied.namespace,
+            None if absent.any() else self.supplied.polars,
+        )
         return source.take(rows.ravel())
 
     def _donors(self, column: pd.Series) -> np.ndarray:

@@ -20,7 +20,7 @@ _ORDERS = (3, 4, 6, 9, 14, 24, 40)
 # rule, and bearable.
 _EXACT, _CLOSE, _BEARABLE = 2e-4, 2e-3, 5e-3
 _FEWEST_NODES, _MOST_NODES = 128, 2048
-# WeightedNodes in all: so few that a coarser rule would save nothing, dear, and the budget that sets the most nodes.
+# Counts of nodes over all rows: too few to be worth saving, costly, and the whole budget.
 _CHEAP_CELLS, _DEAR_CELLS, _TOTAL_CELLS = 10_000, 1_000_000, 10_000_000
 
 
@@ -70,7 +70,7 @@ class NormalRule:
     joint: bool = False
 
     def size(self, models: Sequence[Conditional]) -> int:
-        """WeightedNodes per row."""
+        """Nodes per row."""
         if self.joint:
             return len(self.weights) * prod(model.branching for model in models if model.tilts_itself)
         return prod(model.branching or len(self.weights) for model in models)

@@ -165,7 +165,7 @@ def _finish(objective: _Objective, start: np.ndarray, guards: list[Guard], histo
     llf = likelihood.loglike(basis @ point) - likelihood.jump
     steps = np.array(history) - likelihood.jump
     error = likelihood.error and max(
-        likelihood.error, moves[objective.model.spans[objective.model.analysis]].max()
+        likelihood.error, moves[objective.model.spans[objective.model.position]].max()
     )
     cov = basis @ top.cov @ basis.T
     return Peak(basis @ point, llf, cov, np.r_[steps[steps < llf], llf], float(error), guards, likelihood)
@@ -180,8 +180,8 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
     model, likelihood, basis = objective.model, objective.likelihood, objective.basis
     if not isinstance(likelihood, IntegratedLikelihood):
         return
-    span = model.spans[model.analysis]
-    at = np.r_[span.start : span.start + model.chain.factors[model.analysis].width, model.selection_slopes]
+    span = model.spans[model.position]
+    at = np.r_[span.start : span.start + model.chain.factors[model.position].width, model.selection_slopes]
     # A guard may settle an analysis coefficient, which the results then say, but never a selection slope.
     rows = top.cov[at] @ basis.T
     guarded = rows @ objective.precision @ rows.T

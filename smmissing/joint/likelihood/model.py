@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.distributions.family import law_of_family
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.errors import DataError
@@ -35,22 +35,22 @@ _ROWS_AT_ONCE = 2**16
 
 @dataclass(frozen=True, eq=False)
 class JointModel:
-    """A chain on the problem's rows, in the order `order`, with a state near its posterior.
+    """A chain on the analysis's rows, in the order `order`, with a state near its posterior.
 
     Attributes
     ----------
-    analysis : int
+    position : int
         The position of the analysis model.
     selections : tuple of Selection
         They describe the last factors. The plan holds the others.
     """
 
-    problem: Problem
+    analysis: Regression
     order: np.ndarray
     plan: Plan
     chain: SequentialModel
     state: State
-    analysis: int
+    position: int
     selections: tuple[Selection, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -64,19 +64,19 @@ class JointModel:
 
     @property
     def groups(self) -> np.ndarray | None:
-        return None if self.problem.groups is None else self.problem.groups[self.order]
+        return None if self.analysis.sampling.groups is None else self.analysis.sampling.groups[self.order]
 
     @cached_property
     def titles(self) -> list[str]:
         """What each factor is a model for, in the user's words."""
         titles = [node.name for node in self.plan.nodes]
-        titles[self.analysis] = self.problem.outcome.name
+        titles[self.position] = self.analysis.outcome.name
         return titles + [f"observing {selection.variable}" for selection in self.selections]
 
     @cached_property
     def coefficients(self) -> Readout:
         """The analysis coefficients, as a function of that factor's parameters."""
-        return read_factor(self.chain.factors[self.analysis]).select(self.problem.design.names)
+        return read_factor(self.chain.factors[self.position]).select(self.analysis.design.names)
 
     @cached_property
     def selection_slopes(self) -> np.ndarray:
@@ -120,14 +120,14 @@ class JointModel:
 
     def with_analysis(self, terms: tuple[tuple[str, ...], ...]) -> JointModel:
         """Return the model with other terms in the formula, and every other factor as it is."""
-        nodes, old = list(self.plan.nodes), self.chain.factors[self.analysis]
-        node = nodes[self.analysis] = replace(nodes[self.analysis], terms=terms)
+        nodes, old = list(self.plan.nodes), self.chain.factors[self.position]
+        node = nodes[self.position] = replace(nodes[self.position], terms=terms)
         builder = Builder(replace(self.plan, nodes=tuple(nodes)))
         observed = builder.targets[node.name].observed
-        law = law_of_family(self.problem.family, observed, centred=() in terms, adaptive=False)
+        law = law_of_family(self.analysis.family, observed, centred=() in terms, adaptive=False)
         factor = replace(builder.factor(node, builder.columns(terms), law), possible=old.possible)
-        model = replace(self, problem=replace(self.problem, design=self.problem.helper_design(terms)))
-        return model.with_factor(self.analysis, factor, factor.regression.initial)
+        model = replace(self, analysis=replace(self.analysis, design=self.analysis.nuisance_design(terms)))
+        return model.with_factor(self.position, factor, factor.regression.initial)
 
     def mean_squares(self, position: int) -> np.ndarray:
         """Return the mean cross-product of a factor's columns, with stand-ins for missing values."""
@@ -150,16 +150,16 @@ class JointModel:
                 first = slice(span.start, span.start + int(free.sum()))
                 squares = self.mean_squares(position)[np.ix_(free, free)]
                 # Only the analysis model is known to have independent columns.
-                squares += np.eye(len(squares)) * (1e-15 if position == self.analysis else 1e-8)
+                squares += np.eye(len(squares)) * (1e-15 if position == self.position else 1e-8)
                 basis[first, first] = inverse_root(squares)
         return basis
 
 
-def canonical_order(problem: Problem) -> np.ndarray:
+def canonical_order(analysis: Regression) -> np.ndarray:
     """Return an order of the rows that depends neither on how they came, nor on units or origins."""
-    columns = [problem.source.variable(name).values for name in problem.variables + problem.auxiliary]
-    columns += [array for array in (problem.weights, problem.offset) if array is not None]
-    key = np.zeros(problem.nobs)
+    columns = [analysis.source.variable(name).values for name in analysis.variables + analysis.auxiliary]
+    columns += [array for array in (analysis.sampling.weights, analysis.offset) if array is not None]
+    key = np.zeros(analysis.nobs)
     for k, column in enumerate(columns):
         low, high = np.fmin.reduce(column), np.fmax.reduce(column)
         if high > low:
@@ -174,32 +174,32 @@ def _stated_bounds(node: Node, factor: Factor) -> Factor:
     return replace(factor, possible=stated)
 
 
-def _require_likelihood(problem: Problem, has_selection: bool) -> None:
-    is_fraction = np.nan_to_num(problem.outcome.observed) % 1 != 0
-    is_used = has_selection or problem.auxiliary or set(problem.incomplete) & set(problem.design.variables)
-    if problem.family.discrete and is_fraction.any() and is_used and problem.incomplete:
+def _require_likelihood(analysis: Regression, has_selection: bool) -> None:
+    is_fraction = np.nan_to_num(analysis.outcome.observed) % 1 != 0
+    is_used = has_selection or analysis.auxiliary or set(analysis.incomplete) & set(analysis.design.variables)
+    if analysis.family.discrete and is_fraction.any() and is_used and analysis.incomplete:
         raise DataError(
-            f"{problem.outcome.name!r} is not a whole number in {problem.source.name_rows(is_fraction)}, "
-            f"so the {problem.family.name} family gives it no likelihood. Use method='mi', or another family."
+            f"{analysis.outcome.name!r} is not a whole number in {analysis.source.name_rows(is_fraction)}, "
+            f"so the {analysis.family.name} family gives it no likelihood. Use method='mi' or another family."
         )
 
 
 def build_model(
-    problem: Problem, models: Models, selection: Formulas | None, fixed: ByCoefficient | None
+    analysis: Regression, models: Models, selection: Formulas | None, fixed: ByCoefficient | None
 ) -> JointModel:
-    """Choose the chain for `problem`. The choice is the same for every fit to the same data."""
-    _require_likelihood(problem, bool(selection))
-    order = canonical_order(problem)
-    planned = plan_likelihood(problem.take(order), models)
+    """Choose the chain for `analysis`. The choice is the same for every fit to the same data."""
+    _require_likelihood(analysis, bool(selection))
+    order = canonical_order(analysis)
+    planned = plan_likelihood(analysis.take(order), models)
     plan = planned.plan
     assert planned.outcome is not None
-    selections, extra = build_selections(planned, problem.outcome, selection)
+    selections, extra = build_selections(planned, analysis.outcome, selection)
     # Selection is left out of the choice, so that a coefficient fixed at zero gives the ordinary fit.
     choice = warm_up(plan, np.random.default_rng(0))
     chain, state = choice.chain, choice.state
     chain = replace(chain, factors=(*map(_stated_bounds, plan.nodes, chain.factors), *extra))
     state.params += [factor.regression.initial for factor in extra]
     state.tunings += [Tuning() for _ in extra]
-    analysis = chain.position(planned.outcome)
-    model = JointModel(problem, order, plan, chain, state, analysis, selections, planned.notes)
+    position = chain.position(planned.outcome)
+    model = JointModel(analysis, order, plan, chain, state, position, selections, planned.notes)
     return model.with_fixed(fixed)

@@ -96,13 +96,13 @@ def _is_contrast(factor: Factor) -> np.ndarray:
 
 def _default(model: JointModel) -> Prior:
     """Zellner's prior is on the linear predictor as a whole, so no unit, origin or coding changes it."""
-    factor = model.chain.factors[model.analysis]
+    factor = model.chain.factors[model.position]
     prior, width = factor.regression.prior, factor.width
     assert prior is not None
-    sd = _LINEAR_SD if model.problem.family.has_dispersion else _LINK_SD
+    sd = _LINEAR_SD if model.analysis.family.has_dispersion else _LINK_SD
     precision = prior.precision.copy()
-    precision[:width, :width] = model.mean_squares(model.analysis) / sd**2 + 1e-16 * np.eye(width)
-    if factor.columns.has_intercept and not model.problem.family.has_dispersion:
+    precision[:width, :width] = model.mean_squares(model.position) / sd**2 + 1e-16 * np.eye(width)
+    if factor.columns.has_intercept and not model.analysis.family.has_dispersion:
         # That alone would let a rare level's log odds ratio run to dozens under separation.
         precision[np.diag_indices(width)] += _is_contrast(factor) / sd**2
     return replace(prior, precision=precision)
@@ -159,7 +159,7 @@ def set_priors(
     if priors is not None and not isinstance(priors, Mapping):
         raise TypeError("priors must be a dict such as {'x': scipy.stats.norm(0, 2)}.")
     wished = {_find(name, model.coefficients.names): prior for name, prior in (priors or {}).items()}
-    jobs = [(model.analysis, "", model.coefficients, _default(model), wished)]
+    jobs = [(model.position, "", model.coefficients, _default(model), wished)]
     given = dict(Selection.match(model.selections, selection_priors, "selection_priors"))
     for selection in model.selections:
         factor, held = model.chain.factors[selection.position], selection.held(model.chain)

@@ -87,7 +87,7 @@ def search(model: JointModel) -> Search:
             "choose between them. Fix a coefficient with fixed=, or give it a prior under method='bayes'."
         )
     # A shoulder misleads as much as a second peak, and missing at random is where one usually lies.
-    span, rows = model.spans[model.analysis], model.coefficients.matrix
+    span, rows = model.spans[model.position], model.coefficients.matrix
     errors = np.sqrt(np.sum(rows @ best.cov[span, span] * rows, axis=1))
     if (np.abs(rows @ (origin - best.theta)[span]) > _OUTSIDE * errors).any():
         rivals.append(Rival(origin, null_llf))

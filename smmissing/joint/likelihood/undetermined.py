@@ -33,8 +33,8 @@ def guards_of(model: JointModel) -> list[Guard]:
         assert prior is not None
         if position in unseen:
             covered = ~unseen[position][factor.regression.free]
-        elif position == model.analysis:
-            covered[: factor.width + (not model.problem.family.estimates_alpha)] = False
+        elif position == model.position:
+            covered[: factor.width + (not model.analysis.family.estimates_alpha)] = False
         if covered.any():
             at = span.start + np.flatnonzero(covered)
             guards.append(Guard(position, at, prior.mean[covered], prior.precision[np.ix_(covered, covered)]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column, require_pairs_observed
 from smmissing.data.columns import Variable
 from smmissing.data.visits.panel import Panel
@@ -37,12 +37,12 @@ class RepeatedPlan:
     notes: Sequence[str]
 
 
-def plan_repeated(panel: Panel, problem: Problem, models: Models, arm: str | None = None) -> RepeatedPlan:
+def plan_repeated(panel: Panel, analysis: Regression, models: Models, arm: str | None = None) -> RepeatedPlan:
     """Return the chain for mi. With `arm`, it has the linear form that reference-based imputation needs."""
-    require_pairs_observed(problem.source, problem.variables)
-    if derived := find_derived_column(problem.source, problem.design.variables + problem.auxiliary):
+    require_pairs_observed(analysis.source, analysis.variables)
+    if derived := find_derived_column(analysis.source, analysis.design.variables + analysis.auxiliary):
         raise DataError(derived)
-    planner = _Planner(panel, problem, read_models(problem.source, models), arm)
+    planner = _Planner(panel, analysis, read_models(analysis.source, models), arm)
     planner.add_baseline()
     for visit in range(panel.n_visits):
         planner.add_covariates(visit)
@@ -52,10 +52,10 @@ def plan_repeated(panel: Panel, problem: Problem, models: Models, arm: str | Non
     return RepeatedPlan(planner.plan, planner.wide, planner.outcome.name, planner.hidden, notes)
 
 
-def _choose_outcome(panel: Panel, problem: Problem) -> tuple[Variable, str | None]:
+def _choose_outcome(panel: Panel, analysis: Regression) -> tuple[Variable, str | None]:
     """Return what is imputed for the outcome, and the column that it hides if it is not one."""
-    outcome, source = problem.outcome, problem.source
-    varying = [v for v in outcome.variables if v not in panel.courses and v not in problem.design.variables]
+    outcome, source = analysis.outcome, analysis.source
+    varying = [v for v in outcome.variables if v not in panel.courses and v not in analysis.design.variables]
     if not varying:
         raise FormulaError(
             f"The outcome {outcome.name!r} reads no column of its own that varies over visits."
@@ -65,7 +65,7 @@ def _choose_outcome(panel: Panel, problem: Problem) -> tuple[Variable, str | Non
         return Variable(raw.name, raw.values), None
     if (raw.missing == np.isnan(outcome.observed)).all():
         return Variable(source.with_variable("outcome", outcome.observed)[1], outcome.observed), raw.name
-    if not problem.family.linear or raw.levels is not None or outcome.event is not None:
+    if not analysis.family.linear or raw.levels is not None or outcome.event is not None:
         raise DataError(
             f"The columns of the outcome {outcome.name!r} are missing in different rows. Compute it as a "
             "column, and name its parts in auxiliary=."
@@ -76,17 +76,17 @@ def _choose_outcome(panel: Panel, problem: Problem) -> tuple[Variable, str | Non
 
 class _Planner:
     def __init__(
-        self, panel: Panel, problem: Problem, wishes: Mapping[str, Covariate], arm: str | None
+        self, panel: Panel, analysis: Regression, wishes: Mapping[str, Covariate], arm: str | None
     ) -> None:
-        self.panel, self.problem, self.wishes, self.arm = panel, problem, wishes, arm
-        self.outcome, self.hidden = _choose_outcome(panel, problem)
-        source, own = problem.source, self.hidden or self.outcome.name
-        parts = [v for v in problem.outcome.variables if v != own and v not in problem.design.variables]
-        extra = [v for v in (*parts, *problem.auxiliary) if v not in panel.courses or panel.courses[v].base]
-        self.covariates = [*problem.design.variables, *extra]
+        self.panel, self.analysis, self.wishes, self.arm = panel, analysis, wishes, arm
+        self.outcome, self.hidden = _choose_outcome(panel, analysis)
+        source, own = analysis.source, self.hidden or self.outcome.name
+        parts = [v for v in analysis.outcome.variables if v != own and v not in analysis.design.variables]
+        extra = [v for v in (*parts, *analysis.auxiliary) if v not in panel.courses or panel.courses[v].base]
+        self.covariates = [*analysis.design.variables, *extra]
         self._check_wishes(own)
         self.wide = Wide(panel, [*map(source.variable, self.covariates), self.outcome])
-        self.terms = VisitTerms(panel, problem, self.wide, self.outcome, parts + ([arm] if arm else []), arm)
+        self.terms = VisitTerms(panel, analysis, self.wide, self.outcome, parts + ([arm] if arm else []), arm)
         self.plan = Plan(self.wide.source, (), self.terms.expressions)
 
     def _check_wishes(self, own: str) -> None:
@@ -124,7 +124,7 @@ class _Planner:
             course, cells = self.wide.courses[name][visit], self.panel.cells(name)[:, visit]
             if course.base is not None:
                 wishes[course.base] = self.wishes.get(name, Covariate())
-            elif np.isnan(cells).all() and name not in self.problem.auxiliary:
+            elif np.isnan(cells).all() and name not in self.analysis.auxiliary:
                 raise IdentificationError(
                     f"{name!r} varies over visits, but is observed in none of the {len(cells)} rows at "
                     f"{self.panel.name_visit(visit)}. Fill it in, drop that visit, or remove it from the "
@@ -140,7 +140,7 @@ class _Planner:
         self.plan = add_variables(self.plan, targets, given, wishes)
 
     def add_outcome(self, visit: int) -> None:
-        name, family = self.wide.column(self.outcome.name, visit), self.problem.family
+        name, family = self.wide.column(self.outcome.name, visit), self.analysis.family
         seen = ~self.outcome.missing[visit :: self.panel.n_visits]
         if name is None:
             if not seen.all():
@@ -151,7 +151,7 @@ class _Planner:
         if seen.all() and not informs:
             return
         terms = self.terms.choose(visit, seen)
-        offset = None if self.problem.offset is None else self.problem.offset[visit :: self.panel.n_visits]
+        offset = None if self.analysis.offset is None else self.analysis.offset[visit :: self.panel.n_visits]
         bounds = self.wishes.get(self.outcome.name, Covariate()).bounds
         is_open = self.arm is None or not family.linear
         node = Node(name, terms, family, False, is_open, is_open, bounds, offset)

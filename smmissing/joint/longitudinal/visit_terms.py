@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.regression import Regression
 from smmissing.data.columns import Variable
 from smmissing.data.design import ALL_ROWS, Design, TermCode, quote
 from smmissing.data.expression import Expression
@@ -43,21 +43,21 @@ class VisitTerms:
     def __init__(
         self,
         panel: Panel,
-        problem: Problem,
+        analysis: Regression,
         wide: Wide,
         outcome: Variable,
         required: Sequence[str],
         arm: str | None,
     ) -> None:
-        self.panel, self.problem, self.wide, self.outcome, self.arm = panel, problem, wide, outcome, arm
-        source, known, visits = problem.source, problem.design.expressions, range(panel.n_visits)
-        names = [name for name in (*required, *problem.auxiliary) if name in wide.courses]
+        self.panel, self.analysis, self.wide, self.outcome, self.arm = panel, analysis, wide, outcome, arm
+        source, known, visits = analysis.source, analysis.design.expressions, range(panel.n_visits)
+        names = [name for name in (*required, *analysis.auxiliary) if name in wide.courses]
         self._effects = {
             name: Expression(default_term(name, source, known.values()), source) for name in names
         }
-        self.formula = [[known[code] for code in term.factors] for term in problem.design.terms]
+        self.formula = [[known[code] for code in term.factors] for term in analysis.design.terms]
         self.formula += [[self._effects[name]] for name in required if name in names]
-        self.auxiliary = [[self._effects[name]] for name in problem.auxiliary if name in names]
+        self.auxiliary = [[self._effects[name]] for name in analysis.auxiliary if name in names]
         for visit in visits:
             self._at(self.formula + self.auxiliary, visit)
         # Terms that the data call for later must see an earlier outcome on this same scale.
@@ -74,7 +74,7 @@ class VisitTerms:
 
     def choose(self, visit: int, seen: np.ndarray) -> tuple[TermCode, ...]:
         """The formula's terms and the last outcome, and then as much more as the subjects seen allow."""
-        count, family = int(seen.sum()), self.problem.family
+        count, family = int(seen.sum()), self.analysis.family
         earlier = [s for s in range(visit - 1, -1, -1) if self._lag(s)]
         together = [
             s
@@ -139,7 +139,7 @@ class VisitTerms:
 
     def _lag(self, visit: int) -> str:
         """An earlier outcome as a predictor. Under a log link a raw one would make the mean explode."""
-        name, family = self.wide.column(self.outcome.name, visit), self.problem.family
+        name, family = self.wide.column(self.outcome.name, visit), self.analysis.family
         if name is None:
             return ""
         if family.link.name != "log" or family.name in ("binomial", "gaussian"):
@@ -149,7 +149,7 @@ class VisitTerms:
     def require_enough(self, count: int, needed: int, visit: int) -> None:
         if count < needed:
             raise IdentificationError(
-                f"{self.problem.outcome.name!r} is observed in only {count} rows at "
+                f"{self.analysis.outcome.name!r} is observed in only {count} rows at "
                 f"{self.panel.name_visit(visit)}, and imputing the rest needs at least {needed}. Drop or "
                 "merge sparse visits; time= must be the scheduled visit, not the day on which it took place."
             )
@@ -230,7 +230,7 @@ class VisitTerms:
 
     def _steady_terms(self) -> dict[TermCode, range]:
         """The formula's terms, with their columns, that are known and have one effect at every visit."""
-        courses, terms = self.panel.courses, self.problem.design.terms
+        courses, terms = self.panel.courses, self.analysis.design.terms
         constant = {
             name
             for name, course in courses.items()
@@ -244,14 +244,14 @@ class VisitTerms:
         }
 
     def _score(self, columns: list[int], visit: int) -> np.ndarray:
-        problem = self.problem
-        X, rows = problem.design.matrix(), problem.complete
-        offset = None if problem.offset is None else problem.offset[rows]
-        y, penalty = problem.outcome.observed[rows], 0.04 * problem.family.discrete
-        fit = fit_glm(X[rows], y, problem.family, offset=offset, penalty=penalty, drop_aliased=True)
+        analysis = self.analysis
+        X, rows = analysis.design.matrix(), analysis.complete
+        offset = None if analysis.offset is None else analysis.offset[rows]
+        y, penalty = analysis.outcome.observed[rows], 0.04 * analysis.family.discrete
+        fit = fit_glm(X[rows], y, analysis.family, offset=offset, penalty=penalty, drop_aliased=True)
         params = fit.params
-        if problem.family.linear and not fit.whitening.aliased:
+        if analysis.family.linear and not fit.whitening.aliased:
             # Allowing for the correlation removes most of the bias that dropout gives the available rows.
             layout = np.unique(self.panel.subject[rows], return_inverse=True)[1], self.panel.visit[rows]
-            params = solve_gee(X[rows], y, *layout, problem.family, "exchangeable", offset=offset).params
+            params = solve_gee(X[rows], y, *layout, analysis.family, "exchangeable", offset=offset).params
         return X[visit :: self.panel.n_visits, columns] @ params[columns]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.data.expression import Values
-from smmissing.errors import ConvergenceWarning, SizeLimitError
+from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
 from smmissing.joint.choice.warmup import settled, warm_up
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampling.outcomes import draw_outcome
@@ -130,7 +129,7 @@ def draw_imputations(
             f"The sampler had not mixed with {spacing} sweeps between imputations. The data say very little "
             "about some missing values, and the standard errors may be too small. Use simpler models."
         )
-        warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
+        warn(notes[-1], ConvergenceWarning)
     return Run(chains, draws[:m], _traces_of(chain, traces, chains), _trace_names(chain), spacing, notes)
 
 

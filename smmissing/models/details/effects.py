@@ -10,39 +10,48 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
+from smmissing.data.design import Design
 from smmissing.data.expression import Values
-from smmissing.data.source import Source
+from smmissing.numerics.response import Step
 from smmissing.results import layout
 from smmissing.results.balance import balance_table
-from smmissing.results.base import Results
+from smmissing.results.base import Details, Results
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
-from smmissing.results.imputed import ImputedResults
 from smmissing.results.records import Table
 from smmissing.results.weighted import ResponseFit
+from smmissing.weighting.treatment import EffectEstimator, Weighed
 
 _ARMS = ("untreated", "treated")
 
 
-class EffectResults(Results):
+class EffectDetails(Details):
     """The effect, and the mean outcome without (``mean[0]``) and with (``mean[1]``) treatment.
 
     Diagnostics are computed when asked for. With imputation they describe the first completed data set.
     """
 
-    model: Any
+    no_exponent = "A difference of means cannot be exponentiated. effects() gives the ratios."
 
-    def __init__(self, *arguments: Any, estimator: Any, source: Source, **rest: Any) -> None:
-        super().__init__(*arguments, **rest)
-        self._estimator, self._source = estimator, source
+    @property
+    def _estimator(self) -> EffectEstimator:
+        assert isinstance(self.result.analysis, EffectEstimator)
+        return self.result.analysis
 
     def _values(self) -> Values:
-        return {}
+        return {} if self.result.completions is None else self.result.completions.values(0)
 
-    def _weigh(self) -> tuple[Any, np.ndarray, np.ndarray]:
+    def _notes(self) -> Sequence[str]:
+        extras = self.result.extras
+        repaired = [" ".join(map(str, np.ravel(each["notes"]))) for each in extras if np.size(each["notes"])]
+        if not repaired or self.result.completions is None:
+            return []
+        return [f"Note, in {len(repaired)} of the {len(extras)} imputations: {repaired[0]}"]
+
+    def _weigh(self) -> tuple[Weighed, np.ndarray, np.ndarray]:
         """The fitted models, the inverse-probability weights, and the sampling weights."""
-        weighed, sampling = self._estimator.weigh(self._values()), self._estimator.sampling
+        weighed, sampling = self._estimator.weigh(self._values()), self._estimator.sampling.row_weights
         weights = np.minimum(weighed.weights.values, weighed.weights.cap)
-        return weighed, weights, np.ones(len(weights)) if sampling is None else sampling
+        return weighed, weights, sampling
 
     def effects(self, alpha: float = 0.05) -> pd.DataFrame:
         """The effect on each scale that suits the outcome.
@@ -54,7 +63,7 @@ class EffectResults(Results):
             ratio; a count or a positive one, the difference and the ratio. Ratios are tested, and their
             intervals made, on the log scale. One whose means are out of range is NaN.
         """
-        family, means = self._estimator.family.name, self.estimates.params[1:]
+        family, means = self._estimator.family.name, self.result.estimates.params[1:]
         prefix = "risk " * (family == "binomial")
         with np.errstate(all="ignore"):
             scales = {f"{prefix}difference": (means, np.ones(2))}
@@ -67,7 +76,7 @@ class EffectResults(Results):
             rows = np.nan_to_num(
                 [[0, -slope[0], slope[1]] for _, slope in scales.values()], posinf=0, neginf=0
             )
-        error, df = np.sqrt(self.estimates.variances(rows)), self.estimates.df_rule.each(rows)
+        error, df = np.sqrt(self.result.estimates.variances(rows)), self.result.estimates.df_rule.each(rows)
         half, statistic = critical_value(alpha, df) * error, ratio(centre, error)
         table = np.array([centre, centre - half, centre + half])
         with np.errstate(over="ignore"):
@@ -83,46 +92,42 @@ class EffectResults(Results):
         }
         return pd.DataFrame(columns, index=pd.Index(scales, name="effect"))
 
-    def _extra_tables(self, alpha: float) -> Sequence[Table]:
+    def _tables(self, alpha: float) -> Sequence[Table]:
         ratios = self.effects(alpha).iloc[1:]
         return [layout.coefficients(ratios, alpha, "estimate", title="Ratios")] if len(ratios) else []
-
-    def summary(self, alpha: float = 0.05, *, exponentiate: bool = False) -> Any:
-        """The effect and the means, with any ratios below them, the helper models and the assumption."""
-        if exponentiate:
-            raise ValueError("A difference of means cannot be exponentiated. effects() gives the ratios.")
-        return super().summary(alpha)
 
     @property
     def weights(self) -> pd.Series:
         """Each row's inverse-probability weight, less any sampling weight; zero if it lacks the outcome."""
-        return self._source.to_series(self._weigh()[1], "weight", fill=0.0)
+        return self._estimator.source.to_series(self._weigh()[1], "weight", fill=0.0)
 
     @property
     def propensity(self) -> pd.Series:
         """Each row's fitted probability of treatment."""
-        return self._source.to_series(self._weigh()[0].propensity, "propensity")
+        return self._estimator.source.to_series(self._weigh()[0].propensity, "propensity")
 
-    def _helper(self, label: str, outcome: str, design: Any, step: Any) -> Results:
-        everyone, estimator = np.ones(len(self._source), dtype=bool), self._estimator
-        fit = ResponseFit(outcome, self.description.helpers[label], design.names, step, everyone, design)
-        return fit.results(estimator.sampling is not None, estimator.groups)
+    def _nuisance(self, label: str, outcome: str, design: Design, step: Step) -> Results:
+        everyone, estimator = np.ones(len(self._estimator.source), dtype=bool), self._estimator
+        fit = ResponseFit(
+            outcome, self.result.description.helpers[label], design.names, step, everyone, design
+        )
+        return fit.results(estimator.sampling)
 
     @property
     def treatment_results(self) -> Results:
         """The logistic model for treatment."""
         control, name = self._weigh()[0].control, self._estimator.treatment.name
         flipped = replace(control, gamma=-control.gamma)
-        fit = self._helper("Treatment model", name, self._estimator.treatment_model, flipped)
+        fit = self._nuisance("Treatment model", name, self._estimator.treatment_model, flipped)
         return Results(fit.estimates, replace(fit.description, title="Treatment model", outcome=name))
 
     @property
     def response_results(self) -> Results | None:
         """The logistic model for the outcome being observed; None if there is none."""
         step, estimator = self._weigh()[0].response, self._estimator
-        if step is None:
+        if step is None or estimator.response_model is None:
             return None
-        return self._helper("Response model", estimator.outcome.name, estimator.response_model, step)
+        return self._nuisance("Response model", estimator.outcome.name, estimator.response_model, step)
 
     def balance(self) -> pd.DataFrame:
         """Compare the treated with the untreated, before and after weighting.
@@ -132,9 +137,9 @@ class EffectResults(Results):
         DataFrame
             For each column of either formula, four means and two standardised differences.
         """
-        (weighed, weights, sampling), design = self._weigh(), self.model.confounders
+        (weighed, weights, sampling), design = self._weigh(), self._estimator.confounders
         before = sampling * weighed.treated, sampling * ~weighed.treated
-        X = design.matrix(values={**self._estimator.known, **self._values()})
+        X = design.matrix(values=self._values())
         return balance_table(X, design.names, before, (before[0] * weights, before[1] * weights), _ARMS[::-1])
 
     def overlap(self) -> pd.DataFrame:
@@ -177,24 +182,3 @@ class EffectResults(Results):
         from smmissing.plots.weights import plot_balance
 
         return plot_balance(self.balance(), ax=ax)
-
-
-class PooledEffectResults(EffectResults, ImputedResults):
-    """Effects estimated within each imputation, and pooled."""
-
-    def _values(self) -> Values:
-        return self.analysis.values(self.departure, 0)
-
-    def _under(self, departure: Any, n_jobs: int | None) -> ImputedResults:
-        if departure.text and self._estimator.response_model is not None:
-            raise TypeError(
-                "With response=, outcomes are weighted for and cannot be shifted. Use method='mi'."
-            )
-        return super()._under(departure, n_jobs)
-
-    def summary(self, alpha: float = 0.05, *, exponentiate: bool = False) -> Any:
-        """As for one data set, with the notes of the first imputation that needed a repair."""
-        summary = super().summary(alpha, exponentiate=exponentiate)
-        if repaired := [analysis[2] for analysis in self.analyses if analysis[2]]:
-            summary.add_text(f"Note, in {len(repaired)} of the {self.m} imputations: {' '.join(repaired[0])}")
-        return summary

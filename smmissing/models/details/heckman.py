@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.data.subset import LinearPredictor
+from smmissing.analysis.regression import FormulaPredictor
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.heckman import mills
 from smmissing.numerics.links import PROBIT
 from smmissing.results import layout
-from smmissing.results.base import Results
+from smmissing.results.base import Details, ResultParts, Results
 from smmissing.results.derived import FISHER, LOG, NormalScale, scaled_frame
 from smmissing.results.formats import format_pvalue
-from smmissing.results.likelihood import LikelihoodResults, RatioTest
-from smmissing.results.prediction import Prediction
-from smmissing.results.records import Description, Estimates, Table
+from smmissing.results.likelihood import RatioTest
+from smmissing.results.prediction import Prediction, Predictor
+from smmissing.results.records import Description, Estimates, Extra, Table
+
+if TYPE_CHECKING:
+    from smmissing.models.heckman import Heckman
 
 _PLAIN = NormalScale(np.asarray, np.asarray, np.ones_like, False)
 _PREDICTIONS = ("mean", "linear", "selected", "unselected", "probability")
@@ -38,45 +41,98 @@ class SelectionFit:
     test_name: str
     errors: tuple[float, float] = (np.nan, np.nan)
 
+    @property
+    def extras(self) -> Mapping[str, Extra]:
+        figures = {"rho": self.rho, "sigma": self.sigma, "statistic": self.test.statistic}
+        return {"params": self.params, "cov": self.cov, "errors": np.array(self.errors), **figures}
 
-class HeckmanResults(Results):
-    """The outcome equation's coefficients, for the whole population.
+    def report(self, model: Heckman, description: Description) -> tuple[Estimates, Description]:
+        """Return the outcome equation's estimates, and the description with the test of no selection."""
+        p, test = len(model.exog_names), self.test
+        tested = f"chi-square(1) = {test.statistic:.2f}, p-value {format_pvalue(test.pvalue)}"
+        description = description.adding(helpers={f"Test of no selection ({self.test_name})": tested})
+        return Estimates(model.exog_names, self.params[:p], self.cov[:p, :p]), description
 
-    Attributes
-    ----------
-    rho, sigma : float
-        The correlation of the two errors, and the SD of the outcome's.
-    lambda_ : float
-        rho times sigma: the coefficient of the inverse Mills ratio.
-    selection_results : Results
-        The probit for being observed. `selection_params` and `selection_bse` are its estimates and errors.
-    selection_test : RatioTest
-        The chi-square test of no selection, rho = 0.
+
+@dataclass(frozen=True, eq=False)
+class SelectionPredictor(Predictor):
+    """Predicts the outcome's mean in the population; among the selected or the unselected; or selection.
+
+    `both` has the outcome's coefficients, lambda, and the probit's, so that errors allow for both equations.
     """
 
-    def __init__(self, fit: SelectionFit, description: Description, model: Any, *likelihood: Any) -> None:
-        p, selection = len(model.exog_names), model.selection_design
-        self._fit, self.rho, self.sigma, self.lambda_ = fit, fit.rho, fit.sigma, float(fit.params[p])
-        self.selection_test = fit.test
-        tested = f"chi-square(1) = {fit.test.statistic:.2f}, p-value {format_pvalue(fit.test.pvalue)}"
-        helpers = {**description.helpers, f"Test of no selection ({fit.test_name})": tested}
-        super().__init__(
-            Estimates(model.exog_names, fit.params[:p], fit.cov[:p, :p]),
-            replace(description, helpers=helpers),
-            *likelihood,
-            model=model,
-            terms=model.design.term_slices,
-            predictor=LinearPredictor(model.design, model.source.frame),
-        )
-        self.selection_results = Results(
-            Estimates(selection.names, fit.params[p + 1 :], fit.cov[p + 1 :, p + 1 :]),
-            replace(description, title="Selection equation", formula=None, outcome="selected", link="probit"),
-            terms=selection.term_slices,
-            predictor=LinearPredictor(
-                selection, model.source.frame, replace(resolve_family("binomial"), link=PROBIT)
-            ),
-        )
-        self.selection_params, self.selection_bse = self.selection_results.params, self.selection_results.bse
+    outcome: FormulaPredictor
+    selection: Results
+    both: Estimates
+
+    def linear(self, data: Any, **given: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
+        return self.outcome.linear(data, **given)
+
+    def predict(self, estimates: Estimates, data: Any, which: str, **given: Any) -> pd.Series:
+        return self.prediction(estimates, data, which, **given).predicted
+
+    def prediction(self, estimates: Estimates, data: Any, which: str, **given: Any) -> Prediction:
+        if which not in _PREDICTIONS:
+            raise ValueError(f"which must be one of {', '.join(map(repr, _PREDICTIONS))}; got {which!r}.")
+        if which == "probability":
+            return self.selection.get_prediction(data, **given)
+        inputs = self.inputs(estimates.params, data, "linear", **given)
+        if which in ("mean", "linear"):
+            return Prediction(estimates, inputs)
+        assert self.selection.predictor is not None
+        probit = self.selection.predictor.inputs(self.selection.estimates.params, data, "linear", **given)
+        sign, slope = 1.0 if which == "selected" else -1.0, self.both.params[len(estimates.params)]
+        shift = sign * mills(sign * probit.eta)
+        in_probit = -(slope * shift * (shift + probit.eta))[:, None] * probit.exog
+        slopes = np.column_stack([inputs.exog, shift, in_probit])
+        return Prediction(self.both, inputs._replace(exog=slopes, eta=inputs.eta + slope * shift))
+
+
+class HeckmanDetails(Details):
+    """What a sample-selection model adds to the outcome equation, which is for the whole population.
+
+    ``predict`` also takes ``which="selected"``, ``"unselected"`` and ``"probability"``.
+    """
+
+    @property
+    def _predictor(self) -> SelectionPredictor:
+        assert isinstance(self.result.predictor, SelectionPredictor)
+        return self.result.predictor
+
+    @property
+    def rho(self) -> float:
+        """The correlation of the two errors."""
+        return float(self.result.mean_extra("rho"))
+
+    @property
+    def sigma(self) -> float:
+        """The SD of the outcome's error."""
+        return float(self.result.mean_extra("sigma"))
+
+    @property
+    def lambda_(self) -> float:
+        """rho times sigma: the coefficient of the inverse Mills ratio."""
+        return float(self._predictor.both.params[len(self.result.estimates.names)])
+
+    @property
+    def selection_results(self) -> Results:
+        """The probit for being observed."""
+        return self._predictor.selection
+
+    @property
+    def selection_params(self) -> pd.Series:
+        """Its estimates."""
+        return self.selection_results.params
+
+    @property
+    def selection_bse(self) -> pd.Series:
+        """Their standard errors."""
+        return self.selection_results.bse
+
+    @property
+    def selection_test(self) -> RatioTest:
+        """The chi-square test of no selection, rho = 0."""
+        return RatioTest.of(float(self.result.mean_extra("statistic")), 1)
 
     @property
     def inverse_mills(self) -> pd.Series:
@@ -85,49 +141,16 @@ class HeckmanResults(Results):
 
     def ancillary(self, alpha: float = 0.05) -> pd.DataFrame:
         """rho, sigma and lambda with errors and intervals; the two-step method has them for lambda alone."""
-        p = len(self.estimates.names)
+        p = len(self.result.estimates.names)
         values = np.array([[self.rho], [self.sigma], [self.lambda_]])
-        errors = np.array([*self._fit.errors, np.sqrt(self._fit.cov[p, p])])[:, None]
+        errors = np.array([*self.result.mean_extra("errors"), np.sqrt(self._predictor.both.cov[p, p])])[
+            :, None
+        ]
         with np.errstate(divide="ignore"):  # a two-step rho may be one
             rows = list(map(partial(scaled_frame, alpha=alpha), values, errors, (FISHER, LOG, _PLAIN)))
         return pd.concat(rows)[list(rows[-1])].set_axis(["rho", "sigma", "lambda"])
 
-    def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> Prediction:
-        """As `predict`, with standard errors and intervals that allow for both equations."""
-        if which not in _PREDICTIONS:
-            raise ValueError(f"which must be one of {', '.join(map(repr, _PREDICTIONS))}; got {which!r}.")
-        if which == "probability":
-            return self.selection_results.get_prediction(exog, **inputs)
-        index, design, mean, _ = self._linear(exog, "linear", inputs)
-        if which in ("mean", "linear"):
-            return Prediction(self.estimates, index, design, mean, None)
-        _, selectors, selection, _ = self.selection_results._linear(exog, "linear", inputs)
-        sign = 1.0 if which == "selected" else -1.0
-        shift = sign * mills(sign * selection)
-        slopes = np.column_stack(
-            [design, shift, -(self.lambda_ * shift * (shift + selection))[:, None] * selectors]
-        )
-        both = Estimates([], self._fit.params, self._fit.cov)
-        return Prediction(both, index, slopes, mean + self.lambda_ * shift, None)
-
-    def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series:
-        """Predict for each row; NaN where one of its inputs is missing.
-
-        Parameters
-        ----------
-        exog : DataFrame, optional
-            New rows. The default is the model's data.
-        which : {"mean", "selected", "unselected", "probability"}
-            The outcome's unconditional mean; its mean given that the row is selected, or that it is not;
-            or the probability of being selected.
-
-        Returns
-        -------
-        Series
-        """
-        return self.get_prediction(exog, which=which, **inputs).predicted
-
-    def _extra_tables(self, alpha: float) -> Sequence[Table]:
+    def _tables(self, alpha: float) -> Sequence[Table]:
         ancillary = layout.coefficients(self.ancillary(alpha), alpha, title="Errors of the two equations")
         return [
             layout.coefficients(self.selection_results.to_frame(alpha), alpha, title="Selection (probit)"),
@@ -135,5 +158,22 @@ class HeckmanResults(Results):
         ]
 
 
-class HeckmanLikelihoodResults(HeckmanResults, LikelihoodResults):
-    """A fit by maximum likelihood, which adds `llf`, `aic`, `bic` and `compare_lr_test`."""
+def selection_parts(model: Heckman, extras: Mapping[str, Extra], description: Description) -> ResultParts:
+    """Return the parts of a result, from the `SelectionFit.extras` of its fit."""
+    p, design = len(model.exog_names), model.selection_design
+    both = Estimates([], np.asarray(extras["params"]), np.asarray(extras["cov"]))
+    probit = replace(resolve_family("binomial"), link=PROBIT)
+    selection = Results(
+        Estimates(design.names, both.params[p + 1 :], both.cov[p + 1 :, p + 1 :]),
+        replace(description, title="Selection equation", formula=None, outcome="selected", link="probit"),
+        terms=design.term_slices,
+        predictor=FormulaPredictor(design, model.source, probit, is_on_source=False),
+    )
+    outcome = FormulaPredictor(model.design, model.source, is_on_source=False)
+    return ResultParts(
+        model=model,
+        terms=model.design.term_slices,
+        predictor=SelectionPredictor(outcome, selection, both),
+        details=(HeckmanDetails,),
+        extras=[extras],
+    )

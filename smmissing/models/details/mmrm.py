@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.data.columns import Variable
 from smmissing.data.design import Design
 from smmissing.data.visits.layout import Visits
-from smmissing.data.visits.panel import Panel
-from smmissing.data.visits.wide import Lengthener
 from smmissing.errors import DataError, IdentificationError
-from smmissing.numerics.pooling import Rubin
-from smmissing.numerics.repeated import Satterthwaite
-from smmissing.results.base import Results
+from smmissing.results.base import Details
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
-from smmissing.results.imputed import ImputedResults
-from smmissing.results.likelihood import LikelihoodResults
 from smmissing.results.records import Table
 
 _MOST_LEVELS = 100
@@ -35,19 +30,38 @@ class _Rows(NamedTuple):
     visit: np.ndarray
 
 
-class VisitMeans(Results):
-    """Estimated means and contrasts by visit, for any fit whose `model` is an ``MMRM``."""
+class VisitMeans(Details):
+    """Estimated means and contrasts by visit. Under mi they are over all subjects."""
 
-    model: Any
-
-    def _rows(self) -> Iterator[_Rows]:
-        model = self.model
-        variables = {name: model.rows.variable(name) for name in model.design.variables}
-        yield _Rows(model.design, variables, model.subject, model.visit)
+    @property
+    def _analysis(self) -> Longitudinal:
+        assert isinstance(self.result.analysis, Longitudinal)
+        return self.result.analysis
 
     @property
     def _visits(self) -> Visits:
-        return self.model.visits
+        return self._analysis.visits
+
+    def _rows(self) -> Iterator[_Rows]:
+        analysis, completions = self._analysis, self.result.completions
+        variables = {name: analysis.source.variable(name) for name in analysis.covariates}
+        layout = self._visits.subject, self._visits.visit
+        if completions is None or not analysis.source.any_missing(variables).any():
+            yield _Rows(analysis.design, variables, *layout)
+            return
+        for number in range(min(len(completions.analyses), 20)):
+            values = completions.values(number)
+            filled = {name: replace(v, values=values.get(name, v.values)) for name, v in variables.items()}
+            yield _Rows(analysis.design, filled, *layout)
+
+    @property
+    def cov_visits(self) -> pd.DataFrame:
+        """The covariance of a subject's outcomes given the covariates, averaged over any imputations."""
+        labels = pd.Index(self._visits.labels, name=self._visits.name)
+        return pd.DataFrame(self.result.mean_extra("sigma"), index=labels, columns=labels)
+
+    def _tables(self, alpha: float) -> Sequence[Table]:
+        return [Table(self.cov_visits.rename(index=str, columns=str), "Covariance over visits")]
 
     def means(
         self, by: str | None = None, *, at: Mapping[str, Any] | None = None, alpha: float = 0.05
@@ -121,8 +135,8 @@ class VisitMeans(Results):
 
     def _linear_frame(self, rows: np.ndarray, index: pd.Index, alpha: float) -> pd.DataFrame:
         rows = rows.reshape(len(index), -1)
-        estimate, error = rows @ self.estimates.params, np.sqrt(self.estimates.variances(rows))
-        statistic, df = ratio(estimate, error), self.estimates.df_rule.each(rows)
+        estimate, error = rows @ self.result.estimates.params, np.sqrt(self.result.estimates.variances(rows))
+        statistic, df = ratio(estimate, error), self.result.estimates.df_rule.each(rows)
         half = critical_value(alpha, df) * error
         tests = {"statistic": statistic, "df": df, "p_value": two_sided_pvalue(statistic, df)}
         limits = {"conf_low": estimate - half, "conf_high": estimate + half}
@@ -183,76 +197,3 @@ def _encode(variable: Variable, value: Any, nominal: bool) -> float:
     if value not in levels:
         raise DataError(f"{variable.name!r} has no level {value!r}. Use one of {levels}.")
     return settings[levels.index(value)][variable.name]
-
-
-class MMRMLikelihoodResults(VisitMeans, LikelihoodResults):
-    """A fit by REML or ML.
-
-    Attributes
-    ----------
-    cov_visits : DataFrame
-        The covariance of a subject's outcomes, given the covariates.
-    """
-
-    def __init__(self, *arguments: Any, sigma: np.ndarray, **rest: Any) -> None:
-        super().__init__(*arguments, **rest)
-        labels = pd.Index(self.model.visits.labels, name=self.model.visits.name)
-        self.cov_visits = pd.DataFrame(sigma, index=labels, columns=labels)
-
-    def _extra_tables(self, alpha: float) -> Sequence[Table]:
-        return [Table(self.cov_visits.rename(index=str, columns=str), "Covariance over visits")]
-
-
-@dataclass(frozen=True, eq=False)
-class _PooledDf:
-    """Barnard and Rubin's df, from each contrast's own Satterthwaite df in a completed data set."""
-
-    rubin: Rubin
-    complete: Satterthwaite
-
-    def each(self, contrasts: np.ndarray) -> np.ndarray:
-        complete, df = self.complete.each(contrasts).round(1), np.empty(len(contrasts))
-        for value in np.unique(complete):
-            df[complete == value] = replace(self.rubin, df_complete=value).each(contrasts[complete == value])
-        return df
-
-    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
-        return replace(self.rubin, df_complete=self.complete.joint(contrasts, cov)[1]).joint(contrasts, cov)
-
-
-class PooledMMRMResults(VisitMeans, ImputedResults):
-    """REML fits pooled over imputations. Means are over all subjects, with their imputed covariates."""
-
-    def __init__(self, *arguments: Any, grid: tuple[Panel, Design, Lengthener], **rest: Any) -> None:
-        super().__init__(*arguments, **rest)
-        self._panel, self._design, self._lengthen = grid
-
-    @property
-    def analyses(self) -> list[Any]:
-        """Each imputation's coefficients, their covariance, that of the visits, and its rule for the df."""
-        return self._analyses
-
-    @analyses.setter
-    def analyses(self, analyses: list[Any]) -> None:
-        self._analyses = analyses
-        self.estimates = replace(self.estimates, df=_PooledDf(self.rubin, analyses[0][3]))
-
-    @property
-    def cov_visits(self) -> pd.DataFrame:
-        """The covariance of a subject's outcomes given the covariates, averaged over the imputations."""
-        labels = pd.Index(self._visits.labels, name=self._visits.name)
-        return pd.DataFrame(
-            np.mean([each[2] for each in self.analyses], axis=0), index=labels, columns=labels
-        )
-
-    @property
-    def _visits(self) -> Visits:
-        return self._panel.visits
-
-    def _rows(self) -> Iterator[_Rows]:
-        panel, design = self._panel, self._design
-        for number in range(min(self.m, 20) if panel.source.any_missing(design.variables).any() else 1):
-            long = self._lengthen(self.analysis.values(self.departure, number))
-            variables = {name: panel.source.variable(name) for name in design.variables}
-            filled = {name: replace(v, values=long.get(name, v.values)) for name, v in variables.items()}
-            yield _Rows(design, filled, panel.subject, panel.visit)

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from smmissing.results.base import Results
+from smmissing.results.base import Details
 from smmissing.results.derived import FISHER, derive
-from smmissing.results.likelihood import LikelihoodResults
-from smmissing.results.posterior import PosteriorResults
 
 
-class MomentResults(Results):
+class MomentDetails(Details):
     """Parameters ``mean[a]`` and ``cov[a, b]``, as vectors and matrices."""
 
-    model: Any
+    @property
+    def _columns(self) -> list[str]:
+        return [name[5:-1] for name in self.result.estimates.names if name.startswith("mean[")]
 
     @property
     def mean(self) -> pd.Series:
         """The means."""
-        return pd.Series(self.estimates.params[: len(self.model.columns)].copy(), index=self.model.columns)
+        return pd.Series(self.result.estimates.params[: len(self._columns)].copy(), index=self._columns)
 
     @property
     def cov(self) -> pd.DataFrame:
         """The covariance matrix of the variables."""
-        return self._symmetric(self.estimates.params[len(self.model.columns) :], 0)
+        return self._symmetric(self.result.estimates.params[len(self._columns) :], 0)
 
     @property
     def corr(self) -> pd.DataFrame:
@@ -34,7 +32,7 @@ class MomentResults(Results):
         return self._symmetric(self.correlations()["estimate"].to_numpy(), 1)
 
     def _symmetric(self, triangle: np.ndarray, above: int) -> pd.DataFrame:
-        columns = self.model.columns
+        columns = self._columns
         matrix, upper = np.eye(len(columns)), np.triu_indices(len(columns), above)
         matrix[upper] = matrix.T[upper] = triangle
         return pd.DataFrame(matrix, index=columns, columns=columns)
@@ -54,9 +52,9 @@ class MomentResults(Results):
         DataFrame
             One row for each pair, labelled ``corr[a, b]``.
         """
-        columns = self.model.columns
+        columns = self._columns
         position = np.zeros((len(columns), len(columns)), dtype=int)
-        position[np.triu_indices(len(columns))] = np.arange(len(columns), len(self.estimates.names))
+        position[np.triu_indices(len(columns))] = np.arange(len(columns), len(self.result.estimates.names))
         a, b = np.triu_indices(len(columns), 1)
         shared, first, second = position[a, b], position[a, a], position[b, b]
 
@@ -71,12 +69,4 @@ class MomentResults(Results):
             return slopes
 
         labels = [f"corr[{columns[i]}, {columns[j]}]" for i, j in zip(a, b, strict=True)]
-        return derive(self, value, jacobian, FISHER, alpha).set_axis(labels)
-
-
-class MomentLikelihoodResults(MomentResults, LikelihoodResults):
-    """Means and covariances by maximum likelihood."""
-
-
-class MomentPosteriorResults(MomentResults, PosteriorResults):
-    """The posterior of means and covariances."""
+        return derive(self.result, value, jacobian, FISHER, alpha).set_axis(labels)

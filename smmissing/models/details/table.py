@@ -3,47 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 import pandas as pd
 
 from smmissing.errors import DataError, IdentificationError
-from smmissing.results.base import Results
+from smmissing.results.base import Details
 from smmissing.results.derived import LOG, LOGIT, derive, scaled_frame
-from smmissing.results.likelihood import LikelihoodResults
-from smmissing.results.posterior import PosteriorResults
 
 Names = str | Sequence[str]
+
+
+class Classified(Protocol):
+    """A table's variables with their levels."""
+
+    levels: dict[str, list[Any]]
+    shape: tuple[int, ...]
 
 
 def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-class TableResults(Results):
+class TableDetails(Details):
     """Parameters ``p[a=0, b=1]``, with their margins and odds ratios."""
 
-    model: Any
+    is_tested = False
+
+    @property
+    def _model(self) -> Classified:
+        return cast("Classified", self.result.model)
 
     @property
     def probabilities(self) -> pd.Series:
         """The cell probabilities, indexed by level; ``unstack()`` lays them out as a table."""
-        return pd.Series(self.estimates.params.copy(), index=self._cells(list(self.model.levels))[0])
+        return pd.Series(self.result.estimates.params.copy(), index=self._cells(list(self._model.levels))[0])
 
     def _cells(self, names: list[str]) -> tuple[pd.Index, np.ndarray]:
         """The cells of the table of `names` alone, and which of the full table's cells each one holds."""
-        levels = self.model.levels
+        levels = self._model.levels
         if not names or len(set(names) & set(levels)) < len(names):
             raise DataError(f"Name different variables of the table, from {list(levels)}; got {names}.")
-        codes = dict(zip(levels, np.indices(self.model.shape).reshape(len(levels), -1), strict=True))
+        codes = dict(zip(levels, np.indices(self._model.shape).reshape(len(levels), -1), strict=True))
         index = pd.MultiIndex.from_product([levels[name] for name in names], names=names)
         cell = np.ravel_multi_index([codes[name] for name in names], [len(levels[name]) for name in names])
         members = (np.arange(len(index))[:, None] == cell).astype(float)
         return (index if len(names) > 1 else index.get_level_values(0)), members
 
     def _require_filled(self, index: pd.Index, members: np.ndarray, what: str) -> None:
-        if (empty := members @ self.estimates.params == 0).any():
+        if (empty := members @ self.result.estimates.params == 0).any():
             raise IdentificationError(
                 f"{what} has no finite estimate, because the cell {index[empty].tolist()[0]} of "
                 f"{list(index.names)} is empty. Merge levels, or use method='bayes'."
@@ -79,7 +88,7 @@ class TableResults(Results):
         def jacobian(p: np.ndarray) -> np.ndarray:
             return (members - value(p)[:, None] * totals) / (totals @ p)[:, None]
 
-        return derive(self, value, jacobian, LOGIT, alpha).set_axis(index)
+        return derive(self.result, value, jacobian, LOGIT, alpha).set_axis(index)
 
     def odds_ratio(
         self, first: str | None = None, second: str | None = None, *, given: Names = (), alpha: float = 0.05
@@ -100,7 +109,7 @@ class TableResults(Results):
         DataFrame
             One row for each pair of later levels; a 2 by 2 table has one row.
         """
-        levels = self.model.levels
+        levels = self._model.levels
         pair = [name for name in (first, second) if name is not None] or list(levels)
         if len(pair) != 2:
             raise DataError(f"Name two of the table's variables, {list(levels)}.")
@@ -116,32 +125,21 @@ class TableResults(Results):
         def jacobian(p: np.ndarray) -> np.ndarray:
             return value(p)[:, None] * sum(sign * cells / (cells @ p)[:, None] for sign, cells in signed)
 
-        return derive(self, value, jacobian, LOG, alpha).set_axis(index[corners[0].ravel()])
+        return derive(self.result, value, jacobian, LOG, alpha).set_axis(index[corners[0].ravel()])
 
-    def _test_columns(self) -> dict[str, pd.Series]:
-        return {}
-
-
-class TableLikelihoodResults(TableResults, LikelihoodResults):
-    """Cell probabilities by maximum likelihood. `slack` is the log-likelihood's fall per unit of each."""
-
-    def __init__(self, *arguments: Any, slack: np.ndarray, **rest: Any) -> None:
-        super().__init__(*arguments, **rest)
-        self._slack = slack
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+    def _limits(self, alpha: float) -> pd.DataFrame | None:
         """Limits made on the logit scale.
 
         An empty cell's upper limit is where the likelihood of its staying empty falls to alpha / 2.
         """
-        params = self.estimates.params
-        frame = scaled_frame(params, self.bse.to_numpy(), LOGIT, alpha)
+        if not self.result.extras:  # A posterior has its own limits.
+            return None
+        params = self.result.estimates.params
+        frame = scaled_frame(params, self.result.bse.to_numpy(), LOGIT, alpha)
         limits = frame[["conf_low", "conf_high"]].to_numpy(copy=True)
         empty = params == 0
         limits[empty, 0] = 0.0
-        limits[empty, 1] = -np.expm1(np.log(alpha / 2) / np.maximum(self._slack[empty], 1e-12))
-        return pd.DataFrame(limits, index=list(self.estimates.names))
-
-
-class TablePosteriorResults(TableResults, PosteriorResults):
-    """The posterior of the cell probabilities."""
+        limits[empty, 1] = -np.expm1(
+            np.log(alpha / 2) / np.maximum(self.result.mean_extra("slack")[empty], 1e-12)
+        )
+        return pd.DataFrame(limits, index=list(self.result.estimates.names))

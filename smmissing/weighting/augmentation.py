@@ -1,29 +1,27 @@
-"""Doubly robust estimation: inverse-probability weighting, augmented by working models."""
+"""Augmented inverse-probability weighting (Robins, Rotnitzky and Zhao 1994), on any analysis's scores."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import singledispatch
 
 import numpy as np
 
-from smmissing.analysis.equations import Cases, Leverage, Target
-from smmissing.analysis.regression import Problem
+from smmissing.analysis.base import Analysis
+from smmissing.analysis.fit import Cases, Leverage, SolvedEquations
 from smmissing.errors import ConvergenceError
 from smmissing.joint.integration.expectation import Expectation, NormalRule, WeightedNodes
-from smmissing.methods.ipw import (
-    TARGET,
-    WeightedEstimate,
-    glm_results,
-    stacked_sandwich,
-    total_weights,
-    weigh_problem,
-    weighted_estimate,
-)
 from smmissing.numerics.newton import find_root
 from smmissing.numerics.sandwich import Block, invert
-from smmissing.results.weighted import WeightedResults, WeightingOptions
+from smmissing.results.weighted import WeightingOptions
+from smmissing.weighting.base import (
+    TARGET,
+    InverseWeights,
+    WeightedEstimate,
+    stacked_covariance,
+    weighted_estimate,
+)
 from smmissing.weighting.response import Response
 from smmissing.weighting.stages import right_hand_side
 from smmissing.weighting.working_sequence import WorkingModel, fit_working
@@ -33,55 +31,32 @@ _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
 
 
-def fit_dr(
-    problem: Problem,
-    *,
-    response: str | Mapping[str, str] | None = None,
-    working: Mapping[str, str] | None = None,
-    cov_type: str = "HC3",
-    by_pattern: bool | None = None,
-    truncate: float | None = None,
-    delta: Mapping[str, Any] | None = None,
-) -> WeightedResults:
-    """Solve the weighted score equations, plus a term that uses the incomplete rows.
-
-    Parameters
-    ----------
-    working : dict, optional
-        ``{variable: right-hand side}`` for each incomplete variable given what is observed, the outcome
-        included. By default: the formula's observed terms, the outcome and the auxiliaries.
-    response, cov_type, by_pattern, truncate, delta
-        As for ``method="ipw"``.
-    """
-    options = WeightingOptions(response, cov_type, by_pattern, truncate, delta, working)
-    model, target = weigh_problem(problem, options)
-    estimate = augmented_estimate(model, fit_glm_working(problem, model, working), target, cov_type)
-    return glm_results(problem, target, estimate, options)
+@singledispatch
+def augment(
+    analysis: Analysis,
+    weights: InverseWeights,
+    fit: SolvedEquations,
+    options: WeightingOptions,
+    cov_type: str,
+) -> WeightedEstimate:
+    """Fit the working models, and solve the augmented equations from the weighted `fit`."""
+    assert isinstance(weights, Response)
+    return _augmented_estimate(weights, fit_working(weights, options.working), fit, cov_type)
 
 
-def fit_glm_working(
-    problem: Problem, model: Response, working: Mapping[str, str] | None
-) -> Sequence[Sequence[WorkingModel]]:
-    """Fit a regression's working models. An outcome that is a plain column keeps the formula's family."""
-    outcome = problem.outcome
-    is_linear = outcome.expression.is_raw and outcome.variables[0] not in problem.design.variables
-    family = problem.family if is_linear else None
-    return fit_working(model, working, outcome=outcome.variables, family=family, offset=problem.offset)
-
-
-def augmented_estimate(
-    model: Response, working: Sequence[Sequence[WorkingModel]], target: Target, cov_type: str
+def _augmented_estimate(
+    model: Response, working: Sequence[Sequence[WorkingModel]], target: SolvedEquations, cov_type: str
 ) -> WeightedEstimate:
     """Solve the augmented equations from `target`'s weighted solution, and stack all three sets of scores."""
     if not model.stages:
-        return replace(weighted_estimate(model, target, cov_type), method="dr")
+        return weighted_estimate(model, target, cov_type)
     study = model.study
-    weights = total_weights(model)[study.complete]
+    weights = model.total
     spread = target.spread
     terms = list(_augmentations(model, working, target, np.sqrt(np.diag(spread) / (weights @ weights))))
 
     def equations(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        observed = target.complete.at(theta)
+        observed = target.fitted.at(theta)
         total, jacobian = observed.total(weights), observed.jacobian(weights)
         for term in terms:
             for cells, cases, probabilities in term.chunks(with_branches=False):
@@ -102,18 +77,14 @@ def augmented_estimate(
     inverse = invert(solution.information) if cov_type == "HC3" else None
     block, leverage = _target_block(model, terms, target, solution.x, inverse)
     fitted = [each for stage in working for each in stage]
-    blocks = [*model.weights.blocks, *(each.block for each in fitted), block]
-    cov = stacked_sandwich(study, blocks, leverage).transformed(target.transform)
+    cov = stacked_covariance(model, target, [*(each.block for each in fitted), block], leverage)
     helpers = {m.block.name: f"{m.law_name}, {right_hand_side(m.inputs.design)}" for m in fitted}
     notes = [
         f"{m.block.name}: it was separated, and so fitted with a weak prior." for m in fitted if m.repaired
     ]
     either = not model.by_pattern and not (model.delta and len(fitted) > 1)
     needed = "either the response model or the working models are" if either else "the response model is"
-    assumption = f"{model.mechanism}, and {needed} right."
-    return WeightedEstimate(
-        "dr", model, target.transform @ solution.x, cov, cov_type, assumption, helpers, notes
-    )
+    return WeightedEstimate(target.transform @ solution.x, cov, needed, helpers, notes)
 
 
 Chunk = tuple[WeightedNodes, Cases, np.ndarray]
@@ -127,7 +98,7 @@ class _Augmentation:
     models: Sequence[WorkingModel]
     expectation: Expectation
     multiples: np.ndarray
-    target: Target
+    target: SolvedEquations
     rule: NormalRule | None = None
     _kept: dict[int, Chunk] = field(default_factory=dict)
 
@@ -170,7 +141,7 @@ class _Augmentation:
 
 
 def _augmentations(
-    model: Response, working: Sequence[Sequence[WorkingModel]], target: Target, unit: np.ndarray
+    model: Response, working: Sequence[Sequence[WorkingModel]], target: SolvedEquations, unit: np.ndarray
 ) -> Iterator[_Augmentation]:
     after, sampling = model.weights.after, 1.0 if model.study.weights is None else model.study.weights
     losing = [index for index, stage in enumerate(model.stages) if stage.leavers.any()]
@@ -187,7 +158,7 @@ def _augmentations(
 def _target_block(
     model: Response,
     terms: Sequence[_Augmentation],
-    target: Target,
+    target: SolvedEquations,
     theta: np.ndarray,
     inverse: np.ndarray | None,
 ) -> tuple[Block, np.ndarray | None]:
@@ -195,14 +166,14 @@ def _target_block(
     study, steps = model.study, model.weights
     size, rows = len(study.source), np.flatnonzero(study.complete)
     sampling = np.ones(size) if study.weights is None else study.weights
-    jacobian: dict[str, Any] = {}
-    leverage = Leverage(inverse, study.groups, size)
+    jacobian: dict[str, np.ndarray] = {}
+    leverage = Leverage(inverse, model.analysis.sampling)
 
     def add(derivatives: Mapping[str, np.ndarray], sign: float = 1.0) -> None:
         for name, derivative in derivatives.items():
             jacobian[name] = jacobian.get(name, 0.0) + sign * derivative
 
-    observed, weights = target.complete.at(theta), total_weights(model)[rows]
+    observed, weights = target.fitted.at(theta), model.total
     scores = np.zeros((len(theta), size))
     scores[:, rows] = observed.scores.T * sampling[rows]
     add({TARGET: observed.jacobian(weights), **steps.jacobian(len(steps.steps), scores.T)})

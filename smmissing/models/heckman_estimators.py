@@ -9,16 +9,17 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from smmissing.errors import IdentificationError
-from smmissing.models.details.heckman import HeckmanLikelihoodResults, HeckmanResults, SelectionFit
+from smmissing.models.details.heckman import SelectionFit, selection_parts
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, NoMaximumError, maximize
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.heckman import HeckmanLikelihood, mills
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
-from smmissing.numerics.sandwich import Block, sandwich
+from smmissing.numerics.sandwich import Block
 from smmissing.numerics.scaling import gram, whiten
 from smmissing.numerics.separation import SeparationError
-from smmissing.results.likelihood import LikelihoodFit, RatioTest, fingerprint
+from smmissing.results.base import Results
+from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, RatioTest, fingerprint
 
 if TYPE_CHECKING:
     from smmissing.models.heckman import Heckman
@@ -47,11 +48,15 @@ class _Steps:
 
     @classmethod
     def of(cls, model: Heckman) -> _Steps:
-        selected, weights = model.selected.astype(float), model.weights[model.usable]
+        selected, weights = model.selected.astype(float), model.sampling.row_weights[model.usable]
         try:
             family = replace(resolve_family("binomial"), link=PROBIT)
             probit = fit_glm(
-                model.selectors, selected, family, model.weights, names=model.selection_design.names
+                model.selectors,
+                selected,
+                family,
+                model.sampling.row_weights,
+                names=model.selection_design.names,
             )
         except SeparationError as error:
             raise SeparationError(
@@ -95,17 +100,17 @@ class _Steps:
 def _covariance_name(model: Heckman, cov_type: str) -> str:
     if cov_type not in ("nonrobust", "HC0", "HC1"):
         raise ValueError(f"cov_type must be 'nonrobust', 'HC0' or 'HC1', not {cov_type!r}.")
-    if model.groups is not None:
+    if model.sampling.groups is not None:
         return "cluster"
-    return "HC0" if model.is_weighted and cov_type == "nonrobust" else cov_type
+    return "HC0" if model.sampling.weights is not None and cov_type == "nonrobust" else cov_type
 
 
 def _robust(model: Heckman, blocks: list[Block], cov_type: str) -> np.ndarray:
-    cov = sandwich(blocks, [block.name for block in blocks], groups=model.groups, cluster_factor=True).cov
+    cov = model.sampling.covariance(blocks, [block.name for block in blocks])
     return cov * (model.nobs / (model.nobs - len(cov)) if cov_type == "HC1" else 1.0)
 
 
-def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> HeckmanResults:
+def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> Results:
     """Fit the probit, then regress the selected outcomes on their terms and the inverse Mills ratio."""
     cov_type, steps, notes = _covariance_name(model, cov_type), _Steps.of(model), []
     probit, exog, slope = steps.probit, steps.exog, steps.coefficients[-1]
@@ -127,7 +132,7 @@ def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> HeckmanResult
     else:
         residuals = steps.weights * (steps.endog - exog @ steps.coefficients)
         drift[-1] -= (residuals * steps.shrinkage) @ selectors
-        first = probit.Z * (model.weights * probit.family.score(probit.y, probit.eta))[:, None]
+        first = probit.Z * (model.sampling.row_weights * probit.family.score(probit.y, probit.eta))[:, None]
         blocks = [
             Block("outcome", exog * residuals[:, None], {"outcome": -cross, "probit": drift}, model.usable),
             Block("probit", first, {"probit": -probit.information}),
@@ -142,7 +147,8 @@ def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> HeckmanResult
         test=RatioTest.of(slope**2 / cov[last, last], 1),
         test_name="Wald",
     )
-    return HeckmanResults(fit, model.describe("twostep", cov_type, notes), model)
+    description = model.describe("twostep", cov_type, notes)
+    return Results(*fit.report(model, description), **selection_parts(model, fit.extras, description))
 
 
 def _best_of_starts(likelihood: HeckmanLikelihood, steps: _Steps, notes: list[str]) -> Maximum:
@@ -177,11 +183,16 @@ def _best_of_starts(likelihood: HeckmanLikelihood, steps: _Steps, notes: list[st
     return best
 
 
-def fit_ml(model: Heckman, *, cov_type: str = "nonrobust") -> HeckmanLikelihoodResults:
+def fit_ml(model: Heckman, *, cov_type: str = "nonrobust") -> LikelihoodResults:
     """Maximise the likelihood of both equations."""
     cov_type, steps = _covariance_name(model, cov_type), _Steps.of(model)
     likelihood = HeckmanLikelihood(
-        steps.endog, steps.exog[:, :-1], steps.probit.Z, model.selected, model.usable, model.weights
+        steps.endog,
+        steps.exog[:, :-1],
+        steps.probit.Z,
+        model.selected,
+        model.usable,
+        model.sampling.row_weights,
     )
     notes: list[str] = []
     best = _best_of_starts(likelihood, steps, notes)
@@ -209,4 +220,6 @@ def fit_ml(model: Heckman, *, cov_type: str = "nonrobust") -> HeckmanLikelihoodR
     history = best.history - steps.weights.sum() * np.log(steps.scale)
     data = fingerprint({model.endog_names: model.outcome.observed, "the rows selected": model.selected + 1.0})
     maximum = LikelihoodFit(history, len(theta), model.nobs, data, refusal)
-    return HeckmanLikelihoodResults(fit, model.describe("ml", cov_type, notes), model, maximum)
+    description = model.describe("ml", cov_type, notes)
+    parts = selection_parts(model, fit.extras, description)
+    return LikelihoodResults(*fit.report(model, description), maximum, **parts)

@@ -1,0 +1,254 @@
+"""An analysis model bound to its rows: what every method is written against."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from smmissing.analysis.fit import Cases, Fit, SolvedEquations, require_spare_rows
+from smmissing.data.design import ALL_ROWS, Rows, TermCode
+from smmissing.data.expression import Expression, Values
+from smmissing.data.sampling import Sampling
+from smmissing.data.source import Source
+from smmissing.errors import DataError
+from smmissing.numerics.equations import Evaluate, FunctionTerms, solve_equations
+from smmissing.results.base import Details, ResultParts
+from smmissing.results.prediction import Predictor
+from smmissing.results.records import Description, Estimate
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from smmissing.models.base import AnalysisModel
+
+# Clusters times squared coefficients. Past this a default leverage correction would cost more than the fit.
+_MOST_LEVERAGE_VALUES = 20_000_000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Analysis(ABC):
+    """What the user would fit if nothing were missing, on the rows that one fit uses.
+
+    A subclass gives its `names` and `variables`, and either `equations` with `start`, or its own `fit`.
+
+    Attributes
+    ----------
+    auxiliary : tuple of str
+        Further columns, for the response and imputation models alone.
+    model : Model or None
+        The model that results refer to.
+    """
+
+    title: ClassVar[str]
+    #: Whether every unit that could lack a value has a row. A missed visit may have none.
+    has_every_row: ClassVar[bool] = True
+    #: What this model's results add to those of their method.
+    details: ClassVar[tuple[type[Details], ...]] = ()
+
+    source: Source
+    sampling: Sampling = field(default_factory=lambda: Sampling(0))
+    auxiliary: tuple[str, ...] = ()
+    model: AnalysisModel | None = None
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[str]:
+        """The names of the parameters."""
+
+    @property
+    @abstractmethod
+    def variables(self) -> tuple[str, ...]:
+        """The columns that a complete row has."""
+
+    def equations(self, rows: Rows, values: Values) -> Evaluate:
+        """Return each row's estimating functions, as a function of the parameters.
+
+        `values` replaces variables, one value for each of `rows`.
+        """
+        raise NotImplementedError
+
+    def start(self, rows: Rows, values: Values) -> np.ndarray:
+        """Return parameters from which to solve `equations`."""
+        return np.zeros(len(self.names))
+
+    def fit(
+        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
+    ) -> Fit:
+        """Fit `rows`, which have no gaps once `values` fill them. `weights` has a value for each of them.
+
+        `start` holds estimates from similar data. With it, an error far below Monte Carlo noise is allowed.
+        """
+        weights = self.sampling.take(rows).row_weights if weights is None else weights
+        require_spare_rows(len(self.names), len(weights))
+        theta = self.start(rows, values) if start is None else start
+        solved = solve_equations(
+            self.equations(rows, values), theta, weights, self.names, is_near=start is not None
+        )
+        return NumericalSolution(self, *solved, weights)
+
+    def estimate(
+        self, rows: Rows, values: Values, cov_type: str, start: np.ndarray | None = None
+    ) -> Estimate:
+        """Return the numbers of an ordinary fit, which are small enough to keep for each imputation."""
+        sampling = self.sampling.take(rows)
+        fit = self.fit(rows, values, sampling.weights, start)
+        return Estimate(fit.params, fit.covariance(cov_type, sampling), fit.extras, fit.df)
+
+    @property
+    def nobs(self) -> int:
+        return len(self.source)
+
+    @cached_property
+    def incomplete(self) -> tuple[str, ...]:
+        """Those of `variables` that have missing values."""
+        return tuple(name for name in self.variables if self.source.variable(name).missing.any())
+
+    @cached_property
+    def complete(self) -> np.ndarray:
+        """Marks the rows that have all of `variables`."""
+        return ~self.source.any_missing(self.incomplete)
+
+    @property
+    def complete_rows(self) -> Rows:
+        return ALL_ROWS if self.complete.all() else np.flatnonzero(self.complete)
+
+    @property
+    def outcome_name(self) -> str:
+        """What heads a table's column."""
+        return self.title.split()[-1].lower()
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """The variables that are conditioned on, and not explained."""
+        return ()
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        """The compiled factors of `own_terms`, which show each variable's scale and domain."""
+        return ()
+
+    @property
+    def own_terms(self) -> tuple[TermCode, ...]:
+        """The terms, the outcome among them, that default response and working models reuse."""
+        return ()
+
+    def is_linear_in(self, variable: str) -> bool:
+        """Whether the estimates are linear, and their covariance quadratic, in a variable's values."""
+        return False
+
+    def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
+        """Return the analysis of the marked rows of the user's data."""
+        return replace(self, sampling=sampling) if used.all() else self.take(np.flatnonzero(used), sampling)
+
+    def take(self, rows: np.ndarray, sampling: Sampling | None = None) -> Self:
+        """Return the analysis of the given positions, which may repeat. Names, levels and knots stay."""
+        return replace(self, source=self.source.take(rows), sampling=sampling or self.sampling.take(rows))
+
+    def available(self) -> Self:
+        """Return the form of the analysis whose complete rows cc fits."""
+        return self
+
+    @property
+    def resampling(self) -> Sampling:
+        """The design from which the bootstrap draws."""
+        return self.sampling
+
+    def resample(self, rows: np.ndarray, sampling: Sampling) -> Self:
+        """Return the analysis of a draw from `resampling`."""
+        taken = self.take(rows, sampling)
+        taken.source.namespace = self.source.namespace.frozen()
+        return taken
+
+    def detached(self) -> Self:
+        """Return the analysis without its model and the unread columns, to be sent to a worker."""
+        return replace(self, source=self.source.narrowed(), model=None)
+
+    @property
+    def cov_types(self) -> tuple[str, ...]:
+        """The covariances of an ordinary fit. HC2 for clusters needs a symmetric Jacobian."""
+        return ("HC0", "HC1", "HC2", "HC3") if self.sampling.groups is None else ("HC0", "HC1", "HC3")
+
+    def read_cov_type(self, cov_type: str | None, allowed: Sequence[str] | None = None) -> str:
+        """Check the option ``cov_type``. The default is HC3 where it is defined, and else HC0."""
+        allowed = allowed or self.cov_types
+        if cov_type is None:
+            is_dear = (self.sampling.n_clusters or 0) * len(self.names) ** 2 > _MOST_LEVERAGE_VALUES
+            return next((name for name in ("HC3", "HC0")[is_dear:] if name in allowed), allowed[0])
+        if cov_type not in allowed:
+            raise DataError(f"cov_type must be one of {', '.join(allowed)} or bootstrap; got {cov_type!r}.")
+        return cov_type
+
+    def covariance_name(self, cov_type: str) -> str:
+        return self.sampling.covariance_name(cov_type)
+
+    def df(self, sampling: Sampling, cov_type: str) -> float:
+        """Return the degrees of freedom of an ordinary fit to rows with this design."""
+        return sampling.df(np.inf)
+
+    @property
+    def complete_case_assumption(self) -> str:
+        return "The equations have mean zero among the complete rows."
+
+    def describe(self, method: str) -> Description:
+        """Return what any summary of this analysis says."""
+        return Description(
+            title=self.title,
+            method=method,
+            nobs=self.nobs,
+            nobs_supplied=len(self.source.frame),
+            nobs_complete=int(self.complete.sum()),
+            clusters=self.sampling.n_clusters,
+        )
+
+    @property
+    def terms(self) -> Mapping[str, slice] | None:
+        """The parameters that are tested together. By default each stands alone."""
+        return None
+
+    @property
+    def predictor(self) -> Predictor | None:
+        return None
+
+    @property
+    def result_parts(self) -> ResultParts:
+        return ResultParts(
+            model=self.model, analysis=self, terms=self.terms, predictor=self.predictor, details=self.details
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _FunctionCases:
+    evaluate: Evaluate
+    steps: np.ndarray
+    valid: np.ndarray | None = None
+
+    def at(self, theta: np.ndarray) -> FunctionTerms:
+        valid = self.valid
+        if valid is None:
+            return FunctionTerms(self.evaluate, theta, self.steps)
+        return FunctionTerms(lambda at: np.where(valid[:, None], self.evaluate(at), 0.0), theta, self.steps)
+
+
+class NumericalSolution(SolvedEquations):
+    """The root of an analysis's `equations`, which are differentiated numerically."""
+
+    def __init__(
+        self, analysis: Analysis, terms: FunctionTerms, jacobian: np.ndarray, weights: np.ndarray
+    ) -> None:
+        self._analysis, self._terms, self._jacobian = analysis, terms, jacobian
+        self.theta, self.transform, self.weights = terms.theta, np.eye(len(terms.theta)), weights
+        self.fitted = _FunctionCases(terms.evaluate, terms.steps)
+
+    @property
+    def spread(self) -> np.ndarray:
+        return self._terms.spread(self.weights, self._jacobian)
+
+    def cases(self, rows: np.ndarray, values: Values) -> Cases:
+        evaluate = self._analysis.equations(rows, values)
+        valid = np.asarray(np.isfinite(evaluate(self.theta)).all(axis=1))
+        return _FunctionCases(evaluate, self._terms.steps, None if valid.all() else valid)

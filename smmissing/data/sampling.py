@@ -1,0 +1,102 @@
+"""How the rows were sampled: their weights and clusters, and what those mean for a variance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.numerics.sandwich import Block, sandwich
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """The sampling design of `size` rows.
+
+    Attributes
+    ----------
+    weights : ndarray or None
+        Sampling weights, with a mean of one.
+    groups : ndarray or None
+        Cluster codes from zero, without gaps.
+    """
+
+    size: int
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether rows are independent and count equally, as a model-based variance assumes."""
+        return self.weights is None and self.groups is None
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        return np.ones(self.size) if self.weights is None else self.weights
+
+    @cached_property
+    def n_clusters(self) -> int | None:
+        return None if self.groups is None else int(self.groups.max()) + 1
+
+    @property
+    def n_units(self) -> int:
+        """The number of independent units: clusters, or else rows."""
+        return self.n_clusters or self.size
+
+    def df(self, otherwise: float) -> float:
+        """Return the design's degrees of freedom, or `otherwise` if the rows are independent."""
+        return otherwise if self.n_clusters is None else self.n_clusters - 1
+
+    def take(self, rows: Rows) -> Sampling:
+        """Return the design of the given positions, which may repeat."""
+        if isinstance(rows, slice):
+            assert rows == ALL_ROWS
+            return self
+        weights = None if self.weights is None else self.weights[rows] / self.weights[rows].mean()
+        return Sampling(
+            len(rows), weights, None if self.groups is None else pd.factorize(self.groups[rows])[0]
+        )
+
+    def resample(self, rng: np.random.Generator) -> tuple[np.ndarray, Sampling]:
+        """Return the rows of a bootstrap resample, and their design. A cluster drawn twice counts as two."""
+        chosen = np.sort(rng.integers(self.n_units, size=self.n_units))
+        if self.groups is None:
+            return chosen, self.take(chosen)
+        order, sizes = np.argsort(self.groups, kind="stable"), np.bincount(self.groups)
+        groups = np.repeat(np.arange(len(sizes)), sizes[chosen])
+        moves = np.cumsum(sizes)[chosen] - np.cumsum(sizes[chosen])
+        rows = order[np.arange(len(groups)) + moves[groups]]
+        return rows, replace(self.take(rows), groups=groups)
+
+    def covariance(
+        self,
+        blocks: Sequence[Block],
+        target: str | Sequence[str] | None = None,
+        *,
+        leverage: np.ndarray | None = None,
+        root: bool = False,
+        cluster_factor: bool = True,
+    ) -> np.ndarray:
+        """Return the sandwich of stacked equations on these rows. The arguments are those of `sandwich`.
+
+        The factor G / (G - 1) applies only where no `leverage` corrects for few clusters.
+        """
+        return sandwich(
+            blocks,
+            target,
+            groups=self.groups,
+            leverage=leverage,
+            root=root,
+            cluster_factor=cluster_factor and leverage is None,
+            size=self.size,
+        ).cov
+
+    def covariance_name(self, cov_type: str) -> str:
+        """Return what the option `cov_type` amounts to under this design, for a summary."""
+        if self.groups is not None:
+            return f"cluster {cov_type}" if cov_type in ("HC2", "HC3") else "cluster"
+        return "HC0" if self.weights is not None and cov_type == "nonrobust" else cov_type
