@@ -133,7 +133,8 @@ class Design:
             raise SizeLimitError(
                 f"The design would have {columns:,} columns and {self.nobs:,} rows, most of them from "
                 f"{':'.join(max(sizes, key=sizes.__getitem__))!r}; the limits are {MOST_COLUMNS:,} columns "
-                f"and {MOST_CELLS:,} cells. Merge levels, or pass an identifier as groups=."
+                f"and {MOST_CELLS:,} cells. Merge levels. If it identifies units, absorb it as a fixed "
+                "effect: 'y ~ x | firm'."
             )
 
     def _code_terms(self, terms: Sequence[TermCode]) -> None:

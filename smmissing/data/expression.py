@@ -74,7 +74,7 @@ class Expression:
         return self._coding["contrast"]
 
     def _compile(self, finder: ColumnFinder, source: Source) -> None:
-        tree = finder.visit(ast.parse(self.name.strip(), mode="eval").body)
+        tree = finder.visit(source.parse(self.name))
         self.variables = tuple(finder.aliases)
         self._aliases = finder.aliases
         self._names = Portable(finder.names)
@@ -165,7 +165,7 @@ class Expression:
         if len(seen) > MOST_LEVELS:
             raise SizeLimitError(
                 f"{self.name!r} has {len(seen):,} levels; the limit is {MOST_LEVELS:,}. If it identifies "
-                "subjects or clusters, pass it as groups= instead."
+                "units, absorb it as a fixed effect: 'y ~ x | firm'."
             )
         if is_boxed and result.levels is not None:
             seen = [level for level in result.levels if level in seen]

@@ -70,7 +70,7 @@ def columns_read(code: str, source: Source) -> tuple[str, ...]:
     """Return the raw columns that a factor's code names, without evaluating it."""
     finder = ColumnFinder(source, code)
     try:
-        finder.visit(ast.parse(code.strip(), mode="eval").body)
+        finder.visit(source.parse(code))
     except SyntaxError as error:
         raise FormulaError(
             f"The term {code!r} cannot be read. Write a name with spaces as Q('a b')."

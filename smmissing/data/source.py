@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import difflib
 import unicodedata
@@ -64,6 +65,18 @@ class Source:
     @property
     def index(self) -> pd.Index:
         return self.frame.index if self._is_whole else self.frame.index[self.rows]
+
+    def parse(self, code: str) -> ast.expr:
+        """Return the syntax tree of a factor's code."""
+        return ast.parse(code.strip(), mode="eval").body
+
+    def like(self, data: Any) -> Source:
+        """Return other data, to be read as these are."""
+        return Source(data)
+
+    def in_scope(self, names: Iterable[str]) -> np.ndarray:
+        """Mark the rows on which all of `names` exist, observed or not."""
+        return np.ones(len(self), dtype=bool)
 
     def name_rows(self, mask: np.ndarray) -> str:
         """Count the rows in `mask` and give the first few labels, for an error message."""
