@@ -16,6 +16,7 @@ from smmissing.data.names import ColumnFinder
 from smmissing.data.namespace import Portable
 from smmissing.data.recode import recoded, require_known_levels
 from smmissing.data.source import Source
+from smmissing.data.splines import SHARED, knots_of
 from smmissing.errors import DataError, FormulaError, SizeLimitError, SmmissingError
 
 MOST_LEVELS = 1500
@@ -137,13 +138,21 @@ class Expression:
         for call in reversed([child for child in ast.walk(node) if isinstance(child, ast.Call)]):
             kind = getattr(self._names.get(ast.unparse(call.func)), "__patsy_stateful_transform__", None)
             if kind is not None:
-                transform, name = kind(), f"_state{len(self._names)}"
+                transform, name, key = kind(), f"_state{len(self._names)}", f"{self.name} {call.col_offset}"
                 self._names[name] = transform
                 call.func = ast.Attribute(ast.Name(name, ast.Load()), "memorize_chunk", ast.Load())
                 self._run(ast.unparse(call), values)
                 transform.memorize_finish()
+                if len(knots_of(transform)) and (shared := SHARED.get()) is not None:
+                    self._names[name] = shared.setdefault(key, transform)
                 call.func.attr = "transform"
         return node
+
+    @property
+    def knots(self) -> np.ndarray:
+        """The knots of the factor's splines."""
+        states = [state for name, state in self._names.items() if name.startswith("_state")]
+        return np.concatenate([[], *map(knots_of, states)])
 
     def _run(self, code: str, values: Values) -> Any:
         scope = dict(self._names)

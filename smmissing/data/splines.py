@@ -2,11 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from patsy import stateful_transform
 from patsy.splines import BS
+
+#: Inside `shared_knots`, the splines that have been fitted, by their code.
+SHARED: ContextVar[dict[str, Any] | None] = ContextVar("shared_splines", default=None)
+
+
+@contextmanager
+def shared_knots() -> Iterator[None]:
+    """Make each spline keep the knots of the first data that it sees, so that several fits can be pooled."""
+    token = SHARED.set({})
+    try:
+        yield
+    finally:
+        SHARED.reset(token)
+
+
+def knots_of(transform: Any) -> np.ndarray:
+    """Return the knots of a fitted stateful transform; none unless it is a spline."""
+    # patsy has no public name for them.
+    return np.asarray(getattr(transform, "_all_knots", ()), dtype=float)
 
 
 class ExtendedSpline(BS):
@@ -50,6 +72,7 @@ class Curve:
         x = np.asarray(x, dtype=float).ravel()
         self._centre, self._spread = x.mean(), x.std()
         self._knots = np.unique(np.quantile((x - self._centre) / self._spread, np.linspace(0.03, 0.97, 6)))
+        self._all_knots = self._centre + self._spread * self._knots
         basis = self._basis(x[:: len(x) // 5000 + 1])
         triangle = np.linalg.qr(basis / np.sqrt(len(basis)), mode="r")
         self._whiten = np.linalg.pinv(triangle * np.sign(np.diag(triangle))[:, None])[:, 2:]
