@@ -34,6 +34,8 @@ setup(
     ],
     extras_require={
         "plot": ["matplotlib>=3.8"],
+        "learners": ["scikit-learn>=1.3"],
+        "tables": ["openpyxl", "python-docx"],
         "test": [
             "delicatessen",
             "distributed",
@@ -41,10 +43,13 @@ setup(
             "linearmodels",
             "maketables",
             "matplotlib>=3.8",
+            "openpyxl",
             "polars",
             "pyarrow",
             "pytest",
             "pytest-xdist",
+            "python-docx",
+            "scikit-learn>=1.3",
             "stargazer",
         ],
         "benchmarks": ["delicatessen", "matplotlib>=3.8", "scikit-learn", "threadpoolctl"],

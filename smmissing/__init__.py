@@ -25,7 +25,22 @@ _HOMES = {
     "logit": "models.glm",
     "probit": "models.glm",
     "poisson": "models.glm",
+    "multinomial": "models.multinomial",
+    "ordinal": "models.ordinal",
+    "tobit": "models.tobit",
     "ate": "models.ate",
+    "iv": "models.iv",
+    "quantreg": "models.quantreg",
+    "lee_bounds": "sensitivity.lee",
+    "cox": "models.cox",
+    "aft": "models.aft",
+    "kaplan_meier": "models.kaplan_meier",
+    "censoring_tipping_point": "sensitivity.censoring",
+    "only_if": "data.rules",
+    "derived": "data.rules",
+    "between": "data.rules",
+    "missing_codes": "data.rules",
+    "Imputations": "results.imputations",
     "gee": "models.gee",
     "mmrm": "models.mmrm",
     "mvn": "models.mvn",
@@ -70,14 +85,17 @@ __all__ = [
     "little_test",
     "logit",
     "mmrm",
+    "multinomial",
     "mvn",
     "ols",
+    "ordinal",
     "poisson",
     "pool",
     "probit",
     "report",
     "table",
     "tipping_point",
+    "tobit",
 ]
 
 if TYPE_CHECKING:
@@ -93,8 +111,11 @@ if TYPE_CHECKING:
     from smmissing.models.heckman import heckman
     from smmissing.models.impute import impute
     from smmissing.models.mmrm import mmrm
+    from smmissing.models.multinomial import multinomial
     from smmissing.models.mvn import mvn
+    from smmissing.models.ordinal import ordinal
     from smmissing.models.table import table
+    from smmissing.models.tobit import tobit
     from smmissing.reporting.compare import compare
     from smmissing.reporting.report import report
     from smmissing.results.pool import pool

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
@@ -19,7 +19,7 @@ from smmissing.errors import DataError
 from smmissing.numerics.equations import Evaluate, FunctionTerms, solve_equations
 from smmissing.results.base import Details, ResultParts
 from smmissing.results.prediction import Predictor
-from smmissing.results.records import Description, Estimate
+from smmissing.results.records import Description, Estimate, TermPositions
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -175,7 +175,7 @@ class Analysis(ABC):
 
     def read_cov_type(self, cov_type: str | None, allowed: Sequence[str] | None = None) -> str:
         """Check the option ``cov_type``. The default is HC3 where it is defined, and else HC0."""
-        allowed = allowed or self.cov_types
+        allowed = [name for name in allowed or self.cov_types if name in self.cov_types]
         if cov_type is None:
             is_dear = (self.sampling.n_clusters or 0) * len(self.names) ** 2 > _MOST_LEVERAGE_VALUES
             return next((name for name in ("HC3", "HC0")[is_dear:] if name in allowed), allowed[0])
@@ -206,7 +206,7 @@ class Analysis(ABC):
         )
 
     @property
-    def terms(self) -> Mapping[str, slice] | None:
+    def terms(self) -> TermPositions | None:
         """The parameters that are tested together. By default each stands alone."""
         return None
 

@@ -148,10 +148,14 @@ class SolvedEquations(Fit):
             [block], leverage=leverage, root=cov_type == "HC2", cluster_factor=self.has_cluster_factor
         )
         if leverage is None and sampling.groups is not None and self.has_cluster_factor:
-            cov *= (sampling.size - 1) / (sampling.size - len(self.theta))
+            cov *= (sampling.size - 1) / (sampling.size - self.n_parameters(sampling))
         elif cov_type == "HC1":
-            cov *= sampling.n_units / (sampling.n_units - len(self.theta))
+            cov *= sampling.n_units / (sampling.n_units - self.n_parameters(sampling))
         return self.reported(cov)
+
+    def n_parameters(self, sampling: Sampling) -> int:
+        """Return the K of the small-sample factors, which may count parameters that are not reported."""
+        return len(self.theta)
 
     def reported(self, cov: np.ndarray) -> np.ndarray:
         """Carry a covariance of `theta` over to `params`."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import singledispatch
 
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.likelihood import LikelihoodRegression
 from smmissing.analysis.regression import Regression
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.design import Design
@@ -17,7 +18,7 @@ from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import ConvergenceError, IdentificationError
 from smmissing.numerics.regression import fit_glm
-from smmissing.numerics.scaling import whiten
+from smmissing.numerics.scaling import CollinearityError, whiten
 from smmissing.numerics.separation import SeparationError
 
 _ROWS_TO_SCREEN = 5000
@@ -68,6 +69,19 @@ def _require_regression(analysis: Regression, *, allow_separation: bool = False)
             _confirm_collinearity(analysis, matrix, observed, columns[relation != 0])
         if analysis.family.discrete and not allow_separation and rows.sum() > len(columns):
             _confirm_separation(analysis, matrix, observed, columns)
+
+
+@require_identified.register
+def _require_likelihood(analysis: LikelihoodRegression, *, allow_separation: bool = False) -> None:
+    _require_regression(analysis)
+    # A few rows that happen to be complete are always separated.
+    rows, seen = np.flatnonzero(analysis.complete), ~np.isnan(analysis.outcome.observed)
+    if not allow_separation and len(rows) >= seen.sum() / 2:
+        try:
+            analysis.fit(rows[:: len(rows) // _ROWS_TO_SCREEN + 1], {}, None)
+        except (IdentificationError, ConvergenceError):
+            with suppress(CollinearityError, ConvergenceError):
+                analysis.fit(rows, {}, None)
 
 
 def _is_sound(analysis: Regression, rows: np.ndarray) -> bool:

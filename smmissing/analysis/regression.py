@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,12 @@ from smmissing.data.expression import Expression, Values
 from smmissing.data.outcome import Outcome, compile_formula, require_in_range
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
+from smmissing.distributions.base import Law
 from smmissing.errors import DataError
 from smmissing.numerics.families import Family, resolve_family
+from smmissing.numerics.means import LinkMean, MeanFunction
 from smmissing.results.prediction import Predictor
-from smmissing.results.records import Description
+from smmissing.results.records import Description, TermPositions
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -40,6 +42,8 @@ class Regression(Analysis):
         ``offset`` and ``exposure`` as the user gave them, for predictions on new data.
     """
 
+    outcome_kind: ClassVar[type[Outcome]] = Outcome
+
     formula: str
     outcome: Outcome
     design: Design
@@ -50,7 +54,7 @@ class Regression(Analysis):
     @classmethod
     def compile(cls, formula: str, source: Source, **fields: Any) -> Self:
         """Compile `formula` on all the rows of `source`. `fields` are the subclass's own settings."""
-        outcome, design = compile_formula(formula, source)
+        outcome, design = compile_formula(formula, source, cls.outcome_kind)
         analysis = cls(source=source, formula=formula, outcome=outcome, design=design, **fields)
         require_in_range(outcome, analysis.family, source)
         if analysis.offset_arguments.get("exposure") is not None and analysis.family.link.name != "log":
@@ -69,7 +73,7 @@ class Regression(Analysis):
 
     @property
     def outcome_name(self) -> str:
-        return self.outcome.name
+        return self.outcome.variables[0] if self.outcome.name.startswith("Q(") else self.outcome.name
 
     @property
     def covariates(self) -> tuple[str, ...]:
@@ -81,7 +85,26 @@ class Regression(Analysis):
 
     @property
     def own_terms(self) -> tuple[TermCode, ...]:
-        return (self.outcome.name,), *(term.factors for term in self.design.terms if term.factors)
+        return (self.outcome.expression.name,), *(term.factors for term in self.design.terms if term.factors)
+
+    @property
+    def distribution(self) -> Family | Law:
+        """The model of `coded_outcome` under mi, ml and bayes. The data may overrule a family, but no law."""
+        return self.family
+
+    @property
+    def coded_outcome(self) -> np.ndarray:
+        return self.outcome.observed
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether the linear predictor is in the outcome's units, or the outcome has a free variance."""
+        return self.family.has_dispersion
+
+    @property
+    def means(self) -> MeanFunction:
+        """What margins are taken of."""
+        return LinkMean(self.family, len(self.design.names))
 
     @property
     def scores_are_linear(self) -> bool:
@@ -121,7 +144,7 @@ class Regression(Analysis):
 
     def describe(self, method: str) -> Description:
         event = None if self.outcome.event is None else str(self.outcome.event)
-        return replace(super().describe(method), formula=self.formula, outcome=self.outcome.name, event=event)
+        return replace(super().describe(method), formula=self.formula, outcome=self.outcome_name, event=event)
 
     def describe_family(self, description: Description) -> Description:
         """Add the family, the link and the name of an exponentiated coefficient."""
@@ -136,7 +159,7 @@ class Regression(Analysis):
         )
 
     @property
-    def terms(self) -> Mapping[str, slice] | None:
+    def terms(self) -> TermPositions | None:
         return self.design.term_slices
 
     @property

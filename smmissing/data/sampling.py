@@ -35,6 +35,11 @@ class Sampling:
         return self.weights is None and self.groups is None
 
     @property
+    def clusterings(self) -> tuple[np.ndarray, ...]:
+        """The cluster codes of each dimension."""
+        return () if self.groups is None else (self.groups,)
+
+    @property
     def row_weights(self) -> np.ndarray:
         return np.ones(self.size) if self.weights is None else self.weights
 

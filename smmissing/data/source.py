@@ -118,6 +118,20 @@ class Source:
             self._taken[name] = self._read[name].take(self.rows)
         return self._taken[name]
 
+    def numbers_with_infinity(self, name: str) -> np.ndarray:
+        """Return a numeric column in which infinity is meant, as an open end is."""
+        column = self.column(name)
+        is_infinite = column.isin([-np.inf, np.inf]).to_numpy(dtype=bool)
+        variable = read_column(name, column.mask(is_infinite))
+        variable.require_well_read()
+        if variable.levels is not None and not variable.missing.all():
+            raise DataError(
+                f"Column {name!r} holds categories or text in {len(column)} rows. Convert it to numbers."
+            )
+        values = variable.values.copy()
+        values[is_infinite] = column[is_infinite].to_numpy(dtype=float)
+        return values[self.rows]
+
     def any_missing(self, names: Iterable[str]) -> np.ndarray:
         """Mark the rows that lack at least one of `names`."""
         mask = np.zeros(len(self), dtype=bool)

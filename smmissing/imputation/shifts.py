@@ -66,7 +66,7 @@ def read_quantity(key: str, plan: Plan, layout: Layout) -> ShiftTarget:
             f"delta names {column!r}, of which this fit imputes no value, so a shift would change nothing. "
             "Name a variable of the model that has missing values."
         )
-    family = layout.families.get(column, None if isinstance(nodes[0].law, str) else nodes[0].law)
+    family = layout.families.get(column, nodes[0].law if isinstance(nodes[0].law, Family) else None)
     is_hidden = hidden is not None and column == hidden.column
     name = hidden.outcome.name if hidden is not None and is_hidden else column
     seen = np.unique(variable.values[~variable.missing])

@@ -19,6 +19,7 @@ from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.joint.columns import Columns
 from smmissing.joint.plan import Node, Plan
 from smmissing.joint.sequential import Factor, SequentialModel
+from smmissing.numerics.families import Family
 
 MOST_PARAMETERS = 3000
 MOST_INCOMPLETE_LEVELS = 200
@@ -155,6 +156,8 @@ class Builder:
 
     def _first_law(self, node: Node) -> Law:
         target = self.targets[node.name]
+        if isinstance(node.law, Law):
+            return node.law
         if not isinstance(node.law, str):
             if node.may_leave_family and (law := outside_family(target, node.law, node.offset is not None)):
                 return law
@@ -187,7 +190,7 @@ class Builder:
         regression = ConditionalModel.start(law, cases, columns.has_intercept)
         unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, ~np.isnan(observed))
         regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix, unseen))
-        family = None if isinstance(node.law, str) else node.law
+        family = node.law if isinstance(node.law, Family) else None
         possible = self._possible(node, law)
         return Factor(
             node.name,
@@ -213,8 +216,10 @@ class Builder:
                 f"{node.name!r} lies outside its bounds {node.bounds} in "
                 f"{self.plan.source.name_rows(outside)}. Widen the bounds, or correct these values."
             )
-        if law.support is not None and isinstance(node.law, str):
+        if law.support is not None and not isinstance(node.law, Family):
             return PossibleValues()
+        if isinstance(node.law, Law):
+            return PossibleValues(*given)
         target = self.targets[node.name]
         return target.reach or _within_bounds(node, target)
 

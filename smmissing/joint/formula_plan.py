@@ -9,6 +9,8 @@ import numpy as np
 
 from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column, require_pairs_observed
+from smmissing.data.outcome import CategoricalOutcome
+from smmissing.distributions.base import Law
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.clusters import cluster_context
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
@@ -50,7 +52,7 @@ def _pivot(analysis: Regression) -> str | None:
 def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str, Covariate], list[str]]:
     """Return an empty plan, the user's wishes, and the auxiliaries with the outcome's other columns."""
     source, outcome = analysis.source, analysis.outcome
-    wishes, pivot = read_models(source, models), _pivot(analysis)
+    wishes, pivot = read_models(source, models), None if outcome.is_pair else _pivot(analysis)
     unknown = [name for name in wishes if name not in analysis.variables + analysis.auxiliary]
     if unknown:
         raise FormulaError(
@@ -64,7 +66,7 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
         source.variable(pivot).values, outcome.observed, equal_nan=True
     )
     if not is_column and (pivot is not None or not is_missing):
-        source, target = source.with_variable("outcome", outcome.observed)
+        source, target = source.with_variable("outcome", analysis.coded_outcome)
         hidden = pivot if is_missing else None
     # A column that an observed outcome is made of would only restate it.
     others = [
@@ -76,7 +78,8 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
     notes = tuple(
         f"The auxiliary {v!r} is constant and was left out." for v in analysis.auxiliary if v not in varying
     )
-    plan = Plan(source, (), tuple(analysis.design.expressions.values()), analysis.sampling.weights)
+    levels = [outcome.expression] * (is_column and isinstance(outcome, CategoricalOutcome))
+    plan = Plan(source, (), (*analysis.design.expressions.values(), *levels), analysis.sampling.weights)
     return AnalysisPlan(plan, target, hidden, notes), wishes, others * (pivot is not None) + varying
 
 
@@ -132,6 +135,11 @@ def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
     # When the user has written out every model, the joint law is theirs, family included.
     is_open = np.isnan(analysis.outcome.observed).any() or any(node.may_change_law for node in plan.nodes)
     bounds = own[0].bounds if own and start.outcome in analysis.outcome.variables else (None, None)
+    if isinstance(analysis.distribution, Law):
+        node = Node(
+            start.outcome, terms, analysis.distribution, False, bool(is_open), False, bounds, analysis.offset
+        )
+        return replace(start, plan=plan.then(node), notes=notes)
     node = Node(
         start.outcome, terms, analysis.family, False, bool(is_open), bool(is_open), bounds, analysis.offset
     )
@@ -148,6 +156,14 @@ def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
 def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
     """Return the chain for ml and bayes: covariates, the analysis model as written, then auxiliaries."""
     start, wishes, auxiliary = _start(analysis, models)
+    if start.outcome is None and analysis.outcome.is_pair:
+        if auxiliary:
+            raise DataError(
+                f"With auxiliaries, this method would have to model the missing trials of {analysis.outcome.name!r}. "
+                "Use method='mi', or leave out auxiliary=."
+            )
+        source, name = start.plan.source.with_variable("outcome", analysis.coded_outcome)
+        start = replace(start, plan=replace(start.plan, source=source), outcome=name)
     if start.outcome is None:
         raise DataError(
             f"The columns of the outcome {analysis.outcome.name!r} are missing in different rows, which this "
@@ -155,6 +171,6 @@ def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
         )
     plan = _add_covariates(start.plan, analysis, analysis.design.variables, wishes)
     terms = tuple(term.factors for term in analysis.design.terms)
-    plan = plan.then(Node(start.outcome, terms, analysis.family, offset=analysis.offset))
+    plan = plan.then(Node(start.outcome, terms, analysis.distribution, offset=analysis.offset))
     given = [*analysis.design.variables, start.outcome]
     return replace(start, plan=add_variables(plan, auxiliary if analysis.incomplete else [], given, wishes))

@@ -12,6 +12,7 @@ from smmissing.data.expression import Expression
 from smmissing.data.names import columns_read
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
+from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import LAWS
 from smmissing.errors import FormulaError
 from smmissing.numerics.families import Family
@@ -60,8 +61,8 @@ class Node:
     ----------
     name : str
         The target, a variable of the plan's source.
-    law : str or Family
-        A name from the catalogue, or the family of an outcome.
+    law : str, Family or Law
+        A name from the catalogue; or for an outcome, its family or the analysis's own likelihood.
     has_default_terms : bool
         Whether `terms` are just the main effects of what comes before.
     may_add_terms, may_change_law : bool
@@ -72,7 +73,7 @@ class Node:
 
     name: str
     terms: tuple[TermCode, ...]
-    law: str | Family = "auto"
+    law: str | Family | Law = "auto"
     has_default_terms: bool = False
     may_add_terms: bool = False
     may_change_law: bool = False

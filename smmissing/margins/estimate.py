@@ -16,6 +16,7 @@ from smmissing.margins.population import Population
 from smmissing.margins.quantities import effects, is_binary, is_categorical, margins, read_scenarios
 from smmissing.margins.rows import Request, Spread, WeightedRows, average
 from smmissing.margins.weighted import stack_margins
+from smmissing.numerics.means import LogMean
 from smmissing.numerics.pooling import Rubin
 from smmissing.results.base import MarginsRequest, ResultParts, Results
 from smmissing.results.margins import Margins
@@ -89,15 +90,14 @@ def _read_request(
         scenarios = read_scenarios(design, at)
     elif isinstance(at, str) and at in ("overall", "mean"):
         numeric = [name for name in design.variables if at == "mean" and not is_categorical(design, name)]
-        means = population.means(numeric) if numeric else {}
+        means = population.averages(numeric) if numeric else {}
         scenarios = {"": next(iter(read_scenarios(design, means).values()))}
         notes += ["Numeric variables are at their means; factors are as observed."] * bool(numeric)
     else:
         raise ValueError(f"at must be 'overall', 'mean' or a dict such as {{'age': [40, 60]}}, not {at!r}.")
     notes += ["Each row keeps its own offset or exposure."] * (population.offset is not None)
-    parts = design, population.family, population.offset
     if isinstance(at, Mapping) and method is None and variables is None:
-        return Request(*parts, margins(scenarios)), "margin", notes
+        return Request(design, population.means, population.offset, margins(scenarios)), "margin", notes
     # In the order of the coefficients.
     ordered = [
         v for term in design.terms for code in term.factors for v in design.expressions[code].variables
@@ -116,9 +116,10 @@ def _read_request(
             f"For a factor or a step, the effect is the change in the {scale} from its reference level."
         )
     binary = dict.fromkeys(q.variable for q in quantities if q.variable and is_binary(design, q.variable))
-    if binary and not population.family.linear:
+    if binary and not population.means.is_linear:
         notes.append(f"For {', '.join(binary)} this is a slope; dummy=True gives the change from 0 to 1.")
-    return Request(*parts, quantities, method[0] == "e", method[2] == "e"), LABELS[method], notes
+    function = LogMean(population.means) if method[0] == "e" else population.means
+    return Request(design, function, population.offset, quantities, method[2] == "e"), LABELS[method], notes
 
 
 def _describe(fit: Description, population: Population, label: str, notes: Sequence[str]) -> Description:
@@ -170,7 +171,7 @@ def _posterior(
     """Return draws of the margins. What a straight line misses is small, and is averaged over few rows."""
     beta, draws = result.estimates.params, result.draws.to_numpy()
     values = found.value + (draws - beta) @ found.slope.T
-    if request.log_mean or request.family.link.name != "identity":
+    if not request.means.is_linear:
         cases = _thinned(population)
         value, gradient, total = average(request, [cases], beta)
         values -= value + (draws - beta) @ gradient.T

@@ -14,7 +14,7 @@ from smmissing.data.design import Design
 from smmissing.data.sampling import Sampling
 from smmissing.margins.rows import WeightedRows
 from smmissing.methods.joint import JointFit
-from smmissing.numerics.families import Family
+from smmissing.numerics.means import MeanFunction
 from smmissing.results.base import Results, refuse_margins
 from smmissing.results.records import Completions
 from smmissing.results.weighted import WeightedResults
@@ -33,7 +33,7 @@ class Population:
     """
 
     design: Design
-    family: Family
+    means: MeanFunction
     offset: np.ndarray | None
     sampling: Sampling
     samples: Callable[[], Iterable[Iterable[WeightedRows]]]
@@ -42,7 +42,7 @@ class Population:
     joint: JointFit | None = None
     weighted: WeightedResults | None = None
 
-    def means(self, names: Iterable[str]) -> dict[str, float]:
+    def averages(self, names: Iterable[str]) -> dict[str, float]:
         """Return the mean of each of some numeric variables."""
         sums, total = dict.fromkeys(names, 0.0), 0.0
         for cases in (cases for sample in self.samples() for cases in sample):
@@ -62,7 +62,7 @@ def find_population(result: Results) -> Population:
         refuse_margins(result)
     design, weights = analysis.design, analysis.sampling.row_weights
     known = ~analysis.source.any_missing(analysis.covariates)
-    population = partial(Population, design, analysis.family, analysis.offset, analysis.sampling)
+    population = partial(Population, design, analysis.means, analysis.offset, analysis.sampling)
     everyone = f"all {design.nobs} {analysis.row_name}"
 
     if (completions := result.completions) is not None:

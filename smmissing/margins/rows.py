@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from smmissing.data.design import Design
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
 from smmissing.errors import DataError
-from smmissing.margins.quantities import Quantity
-from smmissing.numerics.families import Family
+from smmissing.margins.quantities import Quantity, Setting
+from smmissing.numerics.means import MeanFunction, Means
 
 _VALUES_AT_ONCE = 2**19
 #: Sums a (columns, rows) array over its rows, each times a number.
@@ -37,27 +38,21 @@ class WeightedRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What to compute for each row. `log_mean` and `log_variable` make effects elasticities."""
+    """What to compute for each row: each of `asked`, for each category of `means`.
+
+    `log_variable` makes slopes semi-elasticities.
+    """
 
     design: Design
-    family: Family
+    means: MeanFunction
     offset: np.ndarray | None
-    quantities: Sequence[Quantity]
-    log_mean: bool = False
+    asked: Sequence[Quantity]
     log_variable: bool = False
 
-    def curve(self, eta: np.ndarray, order: int) -> np.ndarray:
-        """Return the mean or its logarithm, or else the first or second derivative of that in `eta`."""
-        link = self.family.link
-        value = (link.mean, link.derivative, link.second_derivative)[order](eta)
-        if self.log_mean or not (self.family.always_valid or link.name == "identity"):
-            mean = link.mean(eta)
-            value = np.where(mean > 0, value, np.nan)
-            if self.log_mean and order == 0:
-                return np.log(value)
-            if self.log_mean:
-                return value / mean - (order == 2) * (link.derivative(eta) / mean) ** 2
-        return np.broadcast_to(value, eta.shape)
+    @cached_property
+    def quantities(self) -> list[Quantity]:
+        prefixes = [f"{label}: " * bool(label) for label in self.means.categories]
+        return [replace(each, name=prefix + each.name) for each in self.asked for prefix in prefixes]
 
     def chunks(self, cases: Iterable[WeightedRows]) -> Iterator[WeightedRows]:
         """Split the cases that have a weight into parts that stay in the processor's cache."""
@@ -77,10 +72,10 @@ class Request:
         offset = 0.0 if self.offset is None else self.offset[rows]
         pairs = []
         with np.errstate(all="ignore"):
-            for at, quantities in groupby(self.quantities, lambda quantity: quantity.at):
+            for at, quantities in groupby(self.asked, lambda quantity: quantity.at):
                 scenario = _Scenario(self, filled.setting(at), offset, beta, reduce)
                 pairs += [scenario.compute(quantity) for quantity in quantities]
-        return np.array([value for value, _ in pairs]), np.array([gradient for _, gradient in pairs])
+        return np.concatenate([value for value, _ in pairs]), np.concatenate([slope for _, slope in pairs])
 
     def require_finite(self, values: np.ndarray) -> None:
         for quantity, row in zip(self.quantities, values, strict=True):
@@ -93,56 +88,70 @@ class Request:
 
 
 class _Scenario:
-    """Rows at one choice of ``at``."""
+    """Rows at one choice of ``at``. Answers have a value and a gradient for each category."""
 
     def __init__(
-        self, request: Request, filled: Filled, offset: Any, beta: np.ndarray, reduce: Reduce | None
+        self,
+        request: Request,
+        filled: Filled,
+        offset: np.ndarray | float,
+        beta: np.ndarray,
+        reduce: Reduce | None,
     ) -> None:
-        self.request, self.filled, self.beta, self.reduce = request, filled, beta, reduce
+        self.request, self.filled, self.reduce = request, filled, reduce
         self.X = filled.columns(request.design.terms)
-        self.eta = beta @ self.X + offset
-        self.slope, self.bend = request.curve(self.eta, 1), request.curve(self.eta, 2)
-        self._reference: tuple[Any, Any] = None, None
+        self.coefficients, self.shape = request.means.split(beta)
+        self.eta = self.coefficients @ self.X + offset
+        self.means = request.means(self.eta, self.shape)
+        self._reference: tuple[Setting, tuple[np.ndarray, np.ndarray]] | None = None
 
-    def compute(self, quantity: Quantity) -> tuple[np.ndarray, Any]:
+    def compute(self, quantity: Quantity) -> tuple[np.ndarray, np.ndarray]:
         if not quantity.terms:
-            return self.request.curve(self.eta, 0), self.reduce(self.X, self.slope) if self.reduce else 0.0
+            return self.means.value, self._gradient(self.means)
         columns = np.r_[tuple(term.columns for term in quantity.terms)]
         if quantity.settings is None:
             return self._slope(quantity, columns)
         low, high = quantity.settings
-        if self._reference[0] is not low:
+        if self._reference is None or self._reference[0] is not low:
             self._reference = low, self._level(quantity, columns, low)
-        (start, start_gradient), (end, end_gradient) = (
-            self._reference[1],
-            self._level(quantity, columns, high),
-        )
-        return end - start, end_gradient - start_gradient
+        start, end = self._reference[1], self._level(quantity, columns, high)
+        return end[0] - start[0], end[1] - start[1]
 
-    def _slope(self, quantity: Quantity, columns: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _slope(self, quantity: Quantity, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         name = quantity.variable
         change = self.filled.slopes(quantity.terms, name, quantity.smooth, quantity.spread)
         if self.request.log_variable:
             change *= self.filled.inputs[name]
-        speed = self.beta[..., columns] @ change
-        return self.slope * speed, self._gradient(self.bend * speed, columns, change, self.slope)
-
-    def _level(self, quantity: Quantity, columns: np.ndarray, setting: Any) -> tuple[np.ndarray, Any]:
-        change = self.filled.setting(*setting).columns(quantity.terms) - self.X[columns]
-        eta = self.eta + self.beta[..., columns] @ change
+        speed = self.coefficients[..., columns] @ change
+        value = (self.means.in_eta * speed).sum(axis=1)
         if self.reduce is None:
-            return self.request.curve(eta, 0), 0.0
-        slope = self.request.curve(eta, 1)
-        return self.request.curve(eta, 0), self._gradient(slope, columns, change, slope)
+            return value, np.zeros(0)
+        bend = self.request.means.along(self.eta, self.shape, speed)
+        return value, self._gradient(bend, (columns, change, self.means.in_eta))
+
+    def _level(
+        self, quantity: Quantity, columns: np.ndarray, setting: Setting
+    ) -> tuple[np.ndarray, np.ndarray]:
+        change = self.filled.setting(*setting).columns(quantity.terms) - self.X[columns]
+        means = self.request.means(self.eta + self.coefficients[..., columns] @ change, self.shape)
+        return means.value, self._gradient(means, (columns, change, means.in_eta))
 
     def _gradient(
-        self, on_all: np.ndarray, columns: np.ndarray, change: np.ndarray, on_own: np.ndarray
-    ) -> Any:
+        self, slopes: Means, moved: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Sum `slopes` in the parameters. `moved` has columns that changed, their change, and its slopes."""
         if self.reduce is None:
-            return 0.0
-        gradient = self.reduce(self.X, on_all)
-        gradient[columns] += self.reduce(change, on_own)
-        return gradient
+            return np.zeros(0)
+        gradients = []
+        for category, (in_eta, in_shape) in enumerate(zip(slopes.in_eta, slopes.in_shape, strict=True)):
+            in_coefficients = np.array([self.reduce(self.X, slope) for slope in in_eta])
+            if moved is not None:
+                in_coefficients[:, moved[0]] += [self.reduce(moved[1], slope) for slope in moved[2][category]]
+            in_shape = (
+                self.reduce(in_shape, np.ones(self.filled.size)) if len(in_shape) else in_coefficients[0, :0]
+            )
+            gradients.append(self.request.means.join(in_coefficients, in_shape))
+        return np.array(gradients)
 
 
 def summing(weights: np.ndarray) -> Reduce:

@@ -29,11 +29,13 @@ def ordinary_fit(
     fit = analysis.fit(rows, values, sampling.weights)
     cov, df = fit.covariance(cov_type, sampling), fit.df or analysis.df(sampling, cov_type)
     description = replace(
-        fit.describe(description),
+        description,
         cov_type=analysis.covariance_name(cov_type),
         nobs=sampling.size,
         clusters=description.clusters and sampling.n_clusters,
     )
-    result = Results(Estimates(analysis.names, fit.params, cov, df), description, **analysis.result_parts)
+    result = Results(
+        Estimates(analysis.names, fit.params, cov, df), fit.describe(description), **analysis.result_parts
+    )
     result.extras = [fit.extras]
     return result

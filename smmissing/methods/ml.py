@@ -95,16 +95,21 @@ def _results(model: JointModel, found: Search, cov_type: str) -> LikelihoodResul
 def _df(analysis: Regression) -> float:
     """Student's t allows for a variance that was estimated from few rows or clusters."""
     outcomes = int(np.count_nonzero(~np.isnan(analysis.outcome.observed)))
-    return analysis.sampling.df(outcomes - len(analysis.names) if analysis.family.has_dispersion else np.inf)
+    return analysis.sampling.df(
+        outcomes - len(analysis.names)
+        if analysis.family.has_dispersion and analysis.distribution is analysis.family
+        else np.inf
+    )
 
 
 def _statistics(model: JointModel, peak: Peak) -> dict[str, float | str]:
     readout, family = read_factor(model.chain.factors[model.position]), model.analysis.family
     values = readout.values(peak.theta[model.spans[model.position]])
     statistics = dict(family.statistics)
-    statistics.update(
-        {readout.names[k].capitalize(): float(values[k]) for k in np.flatnonzero(readout.is_log)}
-    )
+    if model.analysis.distribution is family:
+        statistics |= {
+            readout.names[k].capitalize(): float(values[k]) for k in np.flatnonzero(readout.is_log)
+        }
     if peak.error:
         statistics["Integration error"] = f"{peak.error:.0e} SE"
     return statistics

@@ -112,5 +112,6 @@ class Method:
             if name not in allowed:
                 hint = " It goes with cov_type='bootstrap'." * (name in self.options.__annotations__)
                 raise TypeError(
-                    f"method={label!r} has no option {name!r}.{hint} Its options are: {', '.join(allowed)}."
+                    f"method={label!r} has no option {name!r}.{hint} "
+                    + (f"Its options are: {', '.join(allowed)}." if allowed else "It has no options.")
                 )

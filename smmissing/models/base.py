@@ -50,7 +50,11 @@ SCORE_METHODS = {
     "ipw": Method(fit_ipw, WeightOptions),
     "dr": Method(fit_dr, DoublyRobustOptions),
 }
-LIKELIHOOD_METHODS = {"ml": Method(fit_ml, LikelihoodOptions), "bayes": Method(fit_bayes, BayesOptions)}
+ALL_METHODS = {
+    **SCORE_METHODS,
+    "ml": Method(fit_ml, LikelihoodOptions),
+    "bayes": Method(fit_bayes, BayesOptions),
+}
 
 _REFUSALS = {
     "ml": "it has no likelihood for incomplete covariates to enter",

@@ -11,14 +11,16 @@ import numpy as np
 from smmissing.analysis.fit import SolvedEquations
 from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column
-from smmissing.data.design import Rows
+from smmissing.data.design import Rows, parse_formula
 from smmissing.data.expression import Values
 from smmissing.data.intake import DataOptions, Intake
+from smmissing.data.outcome import CountsOutcome
 from smmissing.data.sampling import Sampling
+from smmissing.distributions.trials import BinomialTrials
 from smmissing.errors import DataWarning, warn
 from smmissing.methods.options import FrequentistOptions, Method
 from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regression
-from smmissing.models.base import LIKELIHOOD_METHODS, SCORE_METHODS, StandardModel, constructor
+from smmissing.models.base import ALL_METHODS, StandardModel, constructor
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
@@ -30,8 +32,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 METHODS = {
-    **SCORE_METHODS,
-    **LIKELIHOOD_METHODS,
+    **ALL_METHODS,
     "mean": Method(fit_mean, FrequentistOptions),
     "regression": Method(fit_regression, FrequentistOptions),
     "hotdeck": Method(fit_hotdeck, FrequentistOptions),
@@ -47,20 +48,24 @@ class GLM(Regression):
     def fit(
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
     ) -> GLMSolution:
-        X, y, offset = self.arrays(rows, values)
+        (X, y, offset), trials = self.arrays(rows, values), self.trials(rows, values)
         is_fixed = start is not None and isinstance(rows, slice) and values.keys().isdisjoint(self.covariates)
         fit = fit_glm(
             X,
             y,
             self.family,
-            weights,
+            weights if trials is None else trials * (1.0 if weights is None else weights),
             offset,
             start,
             names=self.names,
             tol=1e-12 if start is None else 1e-3,
             whitening=self._whitening if is_fixed else None,
         )
-        return GLMSolution(self, fit, offset)
+        return GLMSolution(self, fit, offset, weights, trials)
+
+    def trials(self, rows: Rows, values: Values) -> np.ndarray | None:
+        """Return each row's number of trials, if the outcome is a share of them."""
+        return None
 
     @cached_property
     def _whitening(self) -> Whitening:
@@ -85,6 +90,30 @@ class GLM(Regression):
     def describe(self, method: str) -> Description:
         description = self.describe_family(super().describe(method))
         return replace(description, title="Linear model") if self.family.linear else description
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BinomialCounts(GLM):
+    """A binomial GLM of ``successes + failures``. A row is one unit of the sandwich, whatever its trials."""
+
+    outcome_kind = CountsOutcome
+
+    outcome: CountsOutcome
+
+    def trials(self, rows: Rows, values: Values) -> np.ndarray:
+        return self.outcome.counts(rows, values)[1]
+
+    @property
+    def scores_are_linear(self) -> bool:
+        return False
+
+    @cached_property
+    def distribution(self) -> BinomialTrials:
+        return BinomialTrials(*self.outcome.counts(), self.family)
+
+    @property
+    def coded_outcome(self) -> np.ndarray:
+        return self.distribution.pairs.observed
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +145,14 @@ class GLMCases:
     Z: np.ndarray
     y: np.ndarray
     offset: np.ndarray | None
+    trials: np.ndarray | None = None
     valid: np.ndarray | None = None
 
     def at(self, theta: np.ndarray) -> GLMTerms:
         eta = self.Z @ theta if self.offset is None else self.Z @ theta + self.offset
         score, curvature = self.family.derivatives(self.y, eta)
+        if self.trials is not None:
+            score, curvature = score * self.trials, curvature * self.trials
         if self.valid is not None:
             score, curvature = np.where(self.valid, score, 0.0), np.where(self.valid, curvature, 0.0)
         return GLMTerms(self.Z, score, curvature)
@@ -131,11 +163,18 @@ class GLMSolution(SolvedEquations):
 
     fitted: GLMCases
 
-    def __init__(self, analysis: GLM, fit: GLMFit, offset: np.ndarray | None) -> None:
+    def __init__(
+        self,
+        analysis: GLM,
+        fit: GLMFit,
+        offset: np.ndarray | None,
+        weights: np.ndarray | None,
+        trials: np.ndarray | None,
+    ) -> None:
         self._analysis, self._fit = analysis, fit
         self.theta, self.transform = fit.gamma, fit.whitening.transform
-        self.fitted = GLMCases(fit.family, fit.Z, fit.y, offset)
-        self.weights = np.ones(len(fit.y)) if fit.weights is None else fit.weights
+        self.fitted = GLMCases(fit.family, fit.Z, fit.y, offset, trials)
+        self.weights = np.ones(len(fit.y)) if weights is None else weights
 
     def model_covariance(self) -> np.ndarray:
         return self._fit.dispersion * np.linalg.inv(self._fit.expected_information)
@@ -143,9 +182,10 @@ class GLMSolution(SolvedEquations):
     def equations(self, sampling: Sampling, with_leverage: bool) -> tuple[Block, np.ndarray | None]:
         """The bread is the observed information, while hat values use the expected one, as in R."""
         fit, groups, leverage = self._fit, sampling.groups, None
-        scores = fit.Z * (self.weights * fit.family.score(fit.y, fit.eta))[:, None]
+        weights = self.weights if fit.weights is None else fit.weights
+        scores = fit.Z * (weights * fit.family.score(fit.y, fit.eta))[:, None]
         if with_leverage:
-            fisher = self.weights * fit.family.fisher(fit.eta)
+            fisher = weights * fit.family.fisher(fit.eta)
             leverage = row_leverage(fit.Z, fisher) if groups is None else cluster_grams(fit.Z, fisher, groups)
         return Block("glm", scores, {"glm": -fit.information}), leverage
 
@@ -164,7 +204,7 @@ class GLMSolution(SolvedEquations):
 
     def cases(self, rows: np.ndarray, values: Values) -> GLMCases:
         X, y, offset = self._analysis.arrays(rows, values)
-        Z = self._fit.whitening.apply(X)
+        Z, trials = self._fit.whitening.apply(X), self._analysis.trials(rows, values)
         valid = np.isfinite(Z[:, -1] + y)
         if not self.fitted.family.always_valid:
             # Under a link such as the inverse, the mean is infinite at some far value of a covariate.
@@ -172,9 +212,9 @@ class GLMSolution(SolvedEquations):
             means = self._natural_means(Z, offset)
             valid &= (means >= low) & (means <= high)
         if valid.all():
-            return replace(self.fitted, Z=Z, y=y, offset=offset)
+            return replace(self.fitted, Z=Z, y=y, offset=offset, trials=trials)
         Z[~valid] = 0.0
-        return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, valid=valid)
+        return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, trials=trials, valid=valid)
 
     def _natural_means(self, Z: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
         family = self.fitted.family
@@ -209,7 +249,8 @@ def glm(
     Parameters
     ----------
     formula : str
-        A patsy formula. It sees the columns, ``np``, patsy's built-ins and the caller's names.
+        A patsy formula. It sees the columns, ``np``, patsy's built-ins and the caller's names. A
+        binomial outcome may be two columns of counts: ``successes + failures ~ x``.
     data : DataFrame
         A pandas or polars frame. Only the columns that are named are read.
     family : str or statsmodels family
@@ -238,7 +279,9 @@ def glm(
     """
     intake = Intake(data, **arguments)
     offsets = {"offset": offset, "exposure": exposure}
-    analysis = GLM.compile(formula, intake.source, family=resolve_family(family), offset_arguments=offsets)
+    family, is_pair = resolve_family(family), len(parse_formula(formula)[0]) == 2
+    kind = BinomialCounts if is_pair and family.name == "binomial" else GLM
+    analysis = kind.compile(formula, intake.source, family=family, offset_arguments=offsets)
     model = StandardModel(analysis, intake, METHODS)
     if derived := find_derived_column(intake.source, analysis.covariates + model.whole.auxiliary):
         warn(derived, DataWarning)

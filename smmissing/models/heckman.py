@@ -24,6 +24,7 @@ from smmissing.models.base import Model, Subject, constructor
 from smmissing.models.glm import glm
 from smmissing.models.heckman_estimators import fit_ml, fit_twostep
 from smmissing.numerics.families import resolve_family
+from smmissing.numerics.means import LinkMean
 from smmissing.results.base import MarginsRequest, Results
 from smmissing.results.likelihood import LikelihoodResults
 from smmissing.results.records import Description
@@ -149,7 +150,12 @@ class Heckman(Model):
         text = f"all {count} rows" if count == self.nobs else f"the {count} rows whose covariates are known"
         text += ", selected or not. The outcome is the one that would be seen without selection"
         population = Population(
-            design, resolve_family("gaussian"), None, self.sampling, lambda: [[cases]], text
+            design,
+            LinkMean(resolve_family("gaussian"), len(design.names)),
+            None,
+            self.sampling,
+            lambda: [[cases]],
+            text,
         )
         return get_margeff(result, population, request)
 

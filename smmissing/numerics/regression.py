@@ -60,9 +60,10 @@ class GLMFit:
 
     @property
     def expected_information(self) -> np.ndarray:
-        """Fisher's information about ``gamma``, for an unweighted fit, at unit dispersion."""
+        """Fisher's information about ``gamma``, weighted, at unit dispersion."""
         canonical = self.family.link == self.family.natural and self.family.name in _CANONICAL
-        return self.information if canonical else gram(self.Z, self.family.fisher(self.eta))
+        weights = 1.0 if self.weights is None else self.weights
+        return self.information if canonical else gram(self.Z, weights * self.family.fisher(self.eta))
 
 
 def fit_glm(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from smmissing.errors import FormulaError
@@ -68,7 +69,7 @@ def _choose(results: Sequence[Results], terms: Sequence[str] | Mapping[str, str]
             name
             for result in results
             if (at := find_name(term, list(result.terms))) is not None
-            for name in list(result.estimates.names)[list(result.terms.values())[at]]
+            for name in np.array(result.estimates.names)[list(result.terms.values())[at]].tolist()
         ]
         if not members:
             raise FormulaError(f"No result has the term {term!r}. Choose from: {', '.join(names)}.")

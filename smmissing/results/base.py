@@ -13,7 +13,7 @@ from statsmodels.base.wrapper import ResultsWrapper
 from smmissing.results import hypotheses, layout
 from smmissing.results.imputations import Imputations
 from smmissing.results.prediction import Prediction, Predictor
-from smmissing.results.records import Completions, Description, Estimates, Extra, Table
+from smmissing.results.records import Completions, Description, Estimates, Extra, Table, TermPositions
 
 if TYPE_CHECKING:
     from smmissing.analysis.base import Analysis
@@ -81,7 +81,7 @@ class ResultParts(TypedDict, total=False):
 
     model: FittedModel | None
     analysis: Analysis | None
-    terms: Mapping[str, slice] | None
+    terms: TermPositions | None
     predictor: Predictor | None
     details: Sequence[type[Details]]
     extras: Sequence[Mapping[str, Extra]]
@@ -124,7 +124,7 @@ class Results(ResultsWrapper):
         *,
         model: FittedModel | None = None,
         analysis: Analysis | None = None,
-        terms: Mapping[str, slice] | None = None,
+        terms: TermPositions | None = None,
         predictor: Predictor | None = None,
         details: Sequence[type[Details]] = (),
         extras: Sequence[Mapping[str, Extra]] = (),

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.results.base import Results
-from smmissing.results.records import Description, Estimates
+from smmissing.results.records import Description, Estimates, TermPositions
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Fit:
     cov: np.ndarray
     description: Description
     df: float = np.inf
-    terms: Mapping[str, slice] = field(default_factory=dict)
+    terms: TermPositions = field(default_factory=dict)
     knots: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 

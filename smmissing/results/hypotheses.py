@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, special
 
 from smmissing.errors import FormulaError, IdentificationError
-from smmissing.results.records import Estimates
+from smmissing.results.records import Estimates, TermPositions
 
 Constraints = tuple[np.ndarray, np.ndarray]
 
@@ -65,14 +65,14 @@ def find_name(text: str, names: Sequence[str]) -> int | None:
     return int(match[1]) if match else None
 
 
-def read_constraints(hypothesis: Any, names: Sequence[str], terms: Mapping[str, slice]) -> Constraints:
+def read_constraints(hypothesis: Any, names: Sequence[str], terms: TermPositions) -> Constraints:
     """The matrix L and values q of the hypothesis L params = q."""
     from patsy import DesignInfo, PatsyError
 
     def numbered(text: str) -> str:
         term = find_name(text, list(terms))
         if term is not None and find_name(text, names) is None:
-            return ", ".join(placeholders[list(terms.values())[term]])
+            return ", ".join(np.array(placeholders)[list(terms.values())[term]])
         return _number_names(text, names)
 
     placeholders = [f"_{position}_" for position in range(len(names))]

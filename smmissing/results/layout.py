@@ -19,6 +19,7 @@ METHOD_NAMES = {
     "reml": "restricted maximum likelihood",
     "bayes": "Bayesian",
     "twostep": "two-step",
+    "conditional_mean": "conditional mean imputation",
 }
 
 # The heading and number format of the tidy columns that are not on the coefficient's scale.

@@ -34,8 +34,8 @@ class PosteriorPrediction(Prediction):
     """Posterior means, SDs and credible intervals of each row's mean; NaN where an input is missing."""
 
     def __init__(self, draws: np.ndarray, inputs: LinearInputs) -> None:
-        index, exog, eta, family = inputs
-        self._index, self._family, self._known = index, family, ~np.isnan(eta)
+        index, exog, eta, link, self._exact = inputs
+        self._index, self._link, self._known, self._sample = index, link, ~np.isnan(eta), draws
         self._exog, self._eta, self._departures = (
             exog[self._known],
             eta[self._known],
@@ -47,6 +47,8 @@ class PosteriorPrediction(Prediction):
         self.df = self._by_row(np.full(len(self._eta), np.inf))
 
     def _draws(self, rows: slice) -> np.ndarray:
+        if self._exact is not None:
+            return self._exact(self._sample, np.flatnonzero(self._known)[rows])
         return self._mean(self._eta[rows] + self._departures @ self._exog[rows].T)
 
     def _reduce(self, two_columns: Callable[[np.ndarray], np.ndarray]) -> pd.DataFrame:
@@ -162,7 +164,7 @@ class PosteriorResults(Results):
         """The posterior mean of each row's mean. The arguments are those of `Results.predict`."""
         if which == "linear" or self.description.link == "identity":
             return super().predict(exog, which=which, **inputs)
-        return self.get_prediction(exog, which=which, **inputs).predicted
+        return self._predictor().by_row(self.get_prediction(exog, which=which, **inputs).predicted, which)
 
     def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> PosteriorPrediction:
         """As `predict`, with posterior SDs, credible intervals and draws."""

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from smmissing.numerics.families import Family
+from smmissing.numerics.links import Link
 from smmissing.results.hypotheses import critical_value
 from smmissing.results.records import Estimates
 
 
 class LinearInputs(NamedTuple):
-    """Rows to predict for. `family` is None for predictions on the link scale."""
+    """Rows to predict for. `link` is None for predictions on its own scale.
+
+    Where `eta` is only linearised in the parameters, `exact` gives the predictions at some positions for many
+    draws of them.
+    """
 
     index: pd.Index  # type: ignore[assignment]
     exog: np.ndarray
     eta: np.ndarray
-    family: Family | None
+    link: Link | None
+    exact: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
 
 class Prediction:
@@ -35,20 +42,20 @@ class Prediction:
     """
 
     def __init__(self, estimates: Estimates, inputs: LinearInputs) -> None:
-        index, exog, eta, family = inputs
-        self._index, self._family = index, family
+        index, exog, eta, link, _ = inputs
+        self._index, self._link = index, link
         self._known = ~np.isnan(eta)
         exog = exog if self._known.all() else exog[self._known]
         self._eta = eta[self._known]
         self._error = np.sqrt(estimates.variances(exog))
         self._df = estimates.df_rule.each(exog)
-        slope = 1.0 if family is None else np.abs(family.link.derivative(self._eta))
+        slope = 1.0 if link is None else np.abs(link.derivative(self._eta))
         self.predicted = self.predicted_mean = self._by_row(self._mean(self._eta))
         self.se = self.se_mean = self._by_row(slope * self._error)
         self.df = self._by_row(self._df)
 
     def _mean(self, eta: np.ndarray) -> np.ndarray:
-        return eta if self._family is None else self._family.mean(eta)
+        return eta if self._link is None else self._link.mean(eta)
 
     def _by_row(self, values: np.ndarray) -> pd.Series:
         full = np.full(len(self._index), np.nan)
@@ -60,7 +67,7 @@ class Prediction:
         half = critical_value(alpha, self._df) * self._error
         with np.errstate(all="ignore"):
             centre, first, second = (self._mean(self._eta + shift) for shift in (0.0, -half, half))
-        rising = self._family is None or self._family.link.derivative(self._eta) >= 0
+        rising = self._link is None or self._link.derivative(self._eta) >= 0
         lower, upper = np.where(rising, first, second), np.where(rising, second, first)
         # An inverse link has a pole at zero: an interval that crosses it is unbounded on that side.
         lower = np.where(lower <= centre, lower, np.where(centre > 0, 0.0, -np.inf))
@@ -89,17 +96,26 @@ class Predictor(ABC):
         """
 
     def inputs(self, params: np.ndarray, data: Any, which: str, **given: Any) -> LinearInputs:
+        self.require_which(which)
+        index, exog, offset = self.linear(data, **given)
+        link = self.family.link if self.family is not None and which == "mean" else None
+        return LinearInputs(index, exog, exog @ params + offset, link)
+
+    @staticmethod
+    def require_which(which: str) -> None:
         if which not in ("mean", "linear"):
             raise ValueError(f"which must be 'mean' or 'linear'; got {which!r}.")
-        index, exog, offset = self.linear(data, **given)
-        return LinearInputs(index, exog, exog @ params + offset, self.family if which == "mean" else None)
+
+    def by_row(self, values: pd.Series, which: str) -> pd.Series | pd.DataFrame:
+        """Arrange the values of a `Prediction` as `predict` does."""
+        return values
 
     def predict(self, estimates: Estimates, data: Any, which: str, **given: Any) -> pd.Series | pd.DataFrame:
         """Return the predictions alone."""
-        index, _, eta, family = self.inputs(estimates.params, data, which, **given)
-        if family is not None:
+        index, _, eta, link, _ = self.inputs(estimates.params, data, which, **given)
+        if link is not None:
             known = ~np.isnan(eta)
-            eta[known] = family.mean(eta[known])
+            eta[known] = link.mean(eta[known])
         return pd.Series(eta, index=index)
 
     def prediction(self, estimates: Estimates, data: Any, which: str, **given: Any) -> Prediction:

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
+#: For each term of a formula, the positions of its coefficients.
+TermPositions = Mapping[str, slice | np.ndarray]
 #: Plain data that a fit keeps beside its estimates.
 Extra = np.ndarray | float | str | Sequence[str]
 

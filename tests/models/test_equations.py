@@ -83,7 +83,7 @@ def test_a_ratio_has_its_delta_method_error_and_a_lambda_pickles():
     result, ratio = pickle.loads(pickle.dumps(model.fit("cc", cov_type="HC0"))), data.x.sum() / data.w.sum()
     assert_allclose(result.params["theta[0]"], ratio)
     assert_allclose(result.bse, np.linalg.norm(data.x - ratio * data.w) / data.w.sum())
-    assert_allclose(model.fit("mi", rng=0).bse, result.bse)
+    assert_allclose(model.fit("mi", rng=0, cov_type="HC0").bse, result.bse)
     assert_allclose(model.fit("cc", cov_type="bootstrap", resamples=60, rng=0).bse, result.bse, 0.3)
 
 

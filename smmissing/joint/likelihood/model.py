@@ -8,7 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from smmissing.analysis.likelihood import LikelihoodRegression
 from smmissing.analysis.regression import Regression
+from smmissing.distributions.base import Law
 from smmissing.distributions.family import law_of_family
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.errors import DataError
@@ -29,6 +31,7 @@ from smmissing.joint.plan import Node, Plan
 from smmissing.joint.sampling.parameters import Tuning, inverse_root
 from smmissing.joint.sampling.sampler import State
 from smmissing.joint.sequential import Factor, SequentialModel
+from smmissing.numerics.families import Family
 
 _ROWS_AT_ONCE = 2**16
 
@@ -76,7 +79,11 @@ class JointModel:
     @cached_property
     def coefficients(self) -> Readout:
         """The analysis coefficients, as a function of that factor's parameters."""
-        return read_factor(self.chain.factors[self.position]).select(self.analysis.design.names)
+        factor, names = self.chain.factors[self.position], list(self.analysis.names)
+        if isinstance(self.analysis, LikelihoodRegression):
+            affine = self.analysis.parametrize(factor.regression, factor.columns.to_original())
+            return Readout(names, *affine, np.zeros(len(names), dtype=bool))
+        return read_factor(factor).select(names)
 
     @cached_property
     def selection_slopes(self) -> np.ndarray:
@@ -124,7 +131,11 @@ class JointModel:
         node = nodes[self.position] = replace(nodes[self.position], terms=terms)
         builder = Builder(replace(self.plan, nodes=tuple(nodes)))
         observed = builder.targets[node.name].observed
-        law = law_of_family(self.analysis.family, observed, centred=() in terms, adaptive=False)
+        law = (
+            node.law
+            if isinstance(node.law, Law)
+            else law_of_family(self.analysis.family, observed, centred=() in terms, adaptive=False)
+        )
         factor = replace(builder.factor(node, builder.columns(terms), law), possible=old.possible)
         model = replace(self, analysis=replace(self.analysis, design=self.analysis.nuisance_design(terms)))
         return model.with_factor(self.position, factor, factor.regression.initial)
@@ -175,7 +186,13 @@ def _stated_bounds(node: Node, factor: Factor) -> Factor:
 
 
 def _require_likelihood(analysis: Regression, has_selection: bool) -> None:
-    is_fraction = np.nan_to_num(analysis.outcome.observed) % 1 != 0
+    if analysis.outcome.is_pair and has_selection:
+        raise DataError(
+            f"A selection model cannot be used with the counts {analysis.outcome.name!r}. Use method='mi' with delta=."
+        )
+    is_fraction = isinstance(analysis.distribution, Family) & (
+        np.nan_to_num(analysis.outcome.observed) % 1 != 0
+    )
     is_used = has_selection or analysis.auxiliary or set(analysis.incomplete) & set(analysis.design.variables)
     if analysis.family.discrete and is_fraction.any() and is_used and analysis.incomplete:
         raise DataError(

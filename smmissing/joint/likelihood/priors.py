@@ -99,12 +99,15 @@ def _default(model: JointModel) -> Prior:
     factor = model.chain.factors[model.position]
     prior, width = factor.regression.prior, factor.width
     assert prior is not None
-    sd = _LINEAR_SD if model.analysis.family.has_dispersion else _LINK_SD
-    precision = prior.precision.copy()
-    precision[:width, :width] = model.mean_squares(model.position) / sd**2 + 1e-16 * np.eye(width)
-    if factor.columns.has_intercept and not model.analysis.family.has_dispersion:
+    sd = _LINEAR_SD if model.analysis.has_scale else _LINK_SD
+    own = model.mean_squares(model.position) / sd**2 + 1e-16 * np.eye(width)
+    if factor.columns.has_intercept and not model.analysis.has_scale:
         # That alone would let a rare level's log odds ratio run to dozens under separation.
-        precision[np.diag_indices(width)] += _is_contrast(factor) / sd**2
+        own[np.diag_indices(width)] += _is_contrast(factor) / sd**2
+    free, precision = factor.regression.free[: factor.regression.n_coefficients], prior.precision.copy()
+    precision[: free.sum(), : free.sum()] = np.kron(np.eye(len(factor.law.predictors)), own)[
+        np.ix_(free, free)
+    ]
     return replace(prior, precision=precision)
 
 

@@ -34,7 +34,7 @@ def guards_of(model: JointModel) -> list[Guard]:
         if position in unseen:
             covered = ~unseen[position][factor.regression.free]
         elif position == model.position:
-            covered[: factor.width + (not model.analysis.family.estimates_alpha)] = False
+            covered[: factor.width if model.analysis.family.estimates_alpha else None] = False
         if covered.any():
             at = span.start + np.flatnonzero(covered)
             guards.append(Guard(position, at, prior.mean[covered], prior.precision[np.ix_(covered, covered)]))

@@ -1,0 +1,43 @@
+"""Outcomes of two columns, such as successes and trials, as the single number that a `Law` takes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+class Pairs:
+    """A code for each distinct pair of values, which is also a usable summary of that pair.
+
+    Parameters
+    ----------
+    first, second : ndarray
+        The pair in each row; NaN where it is missing.
+    summary : ndarray
+        A number that stands for it as a predictor, such as a proportion or a midpoint. Pairs that share one
+        get codes that differ only in their last digits.
+
+    Attributes
+    ----------
+    observed : ndarray
+        Each row's code, or NaN.
+    codes, first, second : ndarray
+        The distinct codes in increasing order, with their pairs.
+    """
+
+    def __init__(self, first: np.ndarray, second: np.ndarray, summary: np.ndarray) -> None:
+        seen = np.flatnonzero(~(np.isnan(first) | np.isnan(second)))
+        order = seen[np.lexsort((second[seen], first[seen], summary[seen]))]
+        is_new = np.r_[
+            True, (first[order[1:]] != first[order[:-1]]) | (second[order[1:]] != second[order[:-1]])
+        ]
+        distinct = order[is_new]
+        steps = 4 * np.spacing(np.abs(summary[seen]).max()) * np.arange(len(distinct))
+        self.codes = np.maximum.accumulate(summary[distinct] - steps) + steps
+        self.first, self.second = first[distinct], second[distinct]
+        self.observed = np.full(len(first), np.nan)
+        self.observed[order] = self.codes[np.cumsum(is_new) - 1]
+
+    def locate(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each value's position among the codes, and whether it is one of them."""
+        at = np.searchsorted(self.codes, y).clip(max=len(self.codes) - 1)
+        return at, self.codes[at] == y
