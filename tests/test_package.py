@@ -40,6 +40,7 @@ LAYERS = [
     {"models"},
     {"explore", "sensitivity"},
     {"reporting"},
+    {"storage"},
 ]
 
 

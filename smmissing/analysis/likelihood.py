@@ -90,7 +90,10 @@ class LikelihoodRegression(Regression):
         transform: np.ndarray,
         X: np.ndarray,
     ) -> None:
-        """At a maximum the last step is tiny. Towards an infinite estimate it stays long, and gains nothing."""
+        """At a maximum the last step is tiny.
+
+        Towards an infinite estimate it stays long, and gains nothing.
+        """
         coefficients, shape = replace(model, template=0 * model.template).unpack(solution.step)
         moves = np.abs(coefficients @ cases.columns).max(axis=0)
         if moves.max() > 5e-3 and np.isfinite(moves).all():
@@ -100,14 +103,14 @@ class LikelihoodRegression(Regression):
             sizes *= np.abs(transform @ solution.step)
             culprits = np.flatnonzero(sizes > 0.3 * sizes.max()).tolist()
             raise SeparationError(
-                f"Separation: the outcome is predicted perfectly in some of the {len(X)} rows, so the estimate of "
-                f"{column_names(culprits, self.names)} is infinite. Remove or coarsen the term, merge rare "
-                "levels, or use method='bayes' with a prior."
+                f"Separation: the outcome is predicted perfectly in some of the {len(X)} rows, so the "
+                f"estimate of {column_names(culprits, self.names)} is infinite. Remove or coarsen the term, "
+                "merge rare levels, or use method='bayes' with a prior."
             )
         if not solution.converged or np.abs(shape).max(initial=0) > 5e-3:
             raise ConvergenceError(
-                f"The likelihood of {self.outcome.name!r} has no maximum on these {len(X)} rows: the terms fit it "
-                "exactly, or one of its levels does not occur. Use fewer terms, or merge levels."
+                f"The likelihood of {self.outcome.name!r} has no maximum on these {len(X)} rows: the terms "
+                "fit it exactly, or one of its levels does not occur. Use fewer terms, or merge levels."
             )
 
     @property
@@ -143,7 +146,7 @@ class _LikelihoodTerms:
 
 @dataclass(frozen=True, eq=False)
 class _LikelihoodCases:
-    """The working parameters are the model's own plus `origin`, so that the reported ones are linear in them."""
+    """The working parameters are the model's own plus `origin`, so that the estimates are linear in them."""
 
     model: ConditionalModel
     cases: Observations
@@ -190,7 +193,10 @@ class MaximumLikelihood(SolvedEquations):
 
 @dataclass(frozen=True, eq=False)
 class MeanPredictor(FormulaPredictor):
-    """Predicts a `MeanFunction`. With several categories there is a prediction for each row and each of them."""
+    """Predicts a `MeanFunction`.
+
+    With several categories there is a prediction for each row and each of them.
+    """
 
     means: MeanFunction = field(kw_only=True)
 

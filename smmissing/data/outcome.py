@@ -113,8 +113,8 @@ class CategoricalOutcome(Outcome):
         present, first = np.unique(codes[codes >= 0], return_index=True)
         if len(present) < 2:
             raise IdentificationError(
-                f"The outcome {self.name!r} has one level in all {(codes >= 0).sum()} rows where it is observed, "
-                "so there is nothing to explain. Check its coding, or use more rows."
+                f"The outcome {self.name!r} has one level in all {(codes >= 0).sum()} rows where it is "
+                "observed, so there is nothing to explain. Check its coding, or use more rows."
             )
         own = self._raw[self.variables[0]][codes >= 0][first]
         self.support = own if self.expression.is_raw and (np.diff(own) > 0).all() else present * 1.0
@@ -123,8 +123,8 @@ class CategoricalOutcome(Outcome):
     def _require_few(self, count: int) -> None:
         if count > MOST_OUTCOME_LEVELS:
             raise SizeLimitError(
-                f"The outcome {self.name!r} has {count:,} levels; the limit is {MOST_OUTCOME_LEVELS}. Merge levels, "
-                "or treat it as a number with smm.glm."
+                f"The outcome {self.name!r} has {count:,} levels; the limit is {MOST_OUTCOME_LEVELS}. Merge "
+                "levels, or treat it as a number with smm.glm."
             )
 
     def _as_number(self, encoded: np.ndarray) -> np.ndarray:

@@ -159,8 +159,8 @@ def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
     if start.outcome is None and analysis.outcome.is_pair:
         if auxiliary:
             raise DataError(
-                f"With auxiliaries, this method would have to model the missing trials of {analysis.outcome.name!r}. "
-                "Use method='mi', or leave out auxiliary=."
+                "With auxiliaries, this method would have to model the missing trials of "
+                f"{analysis.outcome.name!r}. Use method='mi', or leave out auxiliary=."
             )
         source, name = start.plan.source.with_variable("outcome", analysis.coded_outcome)
         start = replace(start, plan=replace(start.plan, source=source), outcome=name)

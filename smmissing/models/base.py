@@ -35,9 +35,11 @@ from smmissing.methods.options import (
 )
 from smmissing.methods.weighted import fit_dr, fit_ipw
 from smmissing.results.base import FittedModel, MarginsRequest, Results
+from smmissing.results.imputations import Imputations
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.likelihood import LikelihoodResults
 from smmissing.results.posterior import PosteriorResults
+from smmissing.results.records import FitRequest
 from smmissing.results.weighted import WeightedResults
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ Arguments = ParamSpec("Arguments")
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """The public function that made a model, with every argument but the data."""
+    """The public function that made a model, with every argument but a frame of data."""
 
     function: str
     arguments: Mapping[str, Any]
@@ -85,7 +87,8 @@ def constructor(function: Callable[Arguments, ModelT]) -> Callable[Arguments, Mo
     def construct(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> ModelT:
         model = function(*arguments, **keywords)
         given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
-        del given["data"]
+        if not isinstance(given["data"], Imputations):
+            del given["data"]
         model.call = Call(function.__name__, Portable(given))
         return model
 
@@ -130,6 +133,11 @@ class Model(FittedModel):
         """Check the options, and fit by the method `name`."""
         method = self.method(name)
         method.require_options(name, options)
+        result = self._fit(method, options)
+        result.request = FitRequest(name, options)
+        return result
+
+    def _fit(self, method: Method, options: Mapping[str, Any]) -> Results:
         return method.fit(self, **options)
 
     def subject(self, result: Results) -> Subject | None:
@@ -182,9 +190,7 @@ class AnalysisModel(Model, Generic[AnalysisT]):
                 used = np.ones(len(source), dtype=bool)
         return used
 
-    def run(self, name: str, options: Mapping[str, Any]) -> Results:
-        method = self.method(name)
-        method.require_options(name, options)
+    def _fit(self, method: Method, options: Mapping[str, Any]) -> Results:
         if not method.is_bootstrap(options):
             return method.fit(self.analysis(options), **options)
         rest = {option: value for option, value in options.items() if option != "cov_type"}

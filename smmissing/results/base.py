@@ -13,7 +13,15 @@ from statsmodels.base.wrapper import ResultsWrapper
 from smmissing.results import hypotheses, layout
 from smmissing.results.imputations import Imputations
 from smmissing.results.prediction import Prediction, Predictor
-from smmissing.results.records import Completions, Description, Estimates, Extra, Table, TermPositions
+from smmissing.results.records import (
+    Completions,
+    Description,
+    Estimates,
+    Extra,
+    FitRequest,
+    Table,
+    TermPositions,
+)
 
 if TYPE_CHECKING:
     from smmissing.analysis.base import Analysis
@@ -116,6 +124,8 @@ class Results(ResultsWrapper):
     imputations: Imputations | None = None
     #: The estimates from each resample, if the covariance is a bootstrap's.
     replicates: pd.DataFrame
+    #: How to make the fit again.
+    request: FitRequest | None = None
 
     def __init__(
         self,

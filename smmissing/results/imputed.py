@@ -61,4 +61,6 @@ class ImputedResults(PooledResults):
         if self.refit_with_empty_rows is not None and not departs(delta):
             return self
         unpooled = self.shiftable.unpooled
-        return unpooled.pool(unpooled.read(delta), n_jobs)
+        result = unpooled.pool(unpooled.read(delta), n_jobs)
+        result.request = self.request and self.request.changed(delta=delta)
+        return result

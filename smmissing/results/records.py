@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
 #: For each term of a formula, the positions of its coefficients.
 TermPositions = Mapping[str, slice | np.ndarray]
+from smmissing import __version__
+from smmissing.errors import DataError
+
 #: Plain data that a fit keeps beside its estimates.
 Extra = np.ndarray | float | str | Sequence[str]
 
@@ -68,6 +71,16 @@ class Estimate(NamedTuple):
     df: DfRule | None = None
 
 
+class FitRequest(NamedTuple):
+    """The arguments of ``fit`` that gave a result."""
+
+    method: str
+    options: Mapping[str, Any]
+
+    def changed(self, **options: Any) -> FitRequest:
+        return FitRequest(self.method, {**self.options, **options})
+
+
 class Completions(Protocol):
     """The completed data sets behind a result."""
 
@@ -105,6 +118,8 @@ class Description:
         What exp(coefficient) is, such as "odds ratio".
     heading : str
         What heads the estimates in the summary.
+    version : str
+        The release of smmissing that made the fit.
     """
 
     title: str
@@ -126,6 +141,12 @@ class Description:
     statistics: Mapping[str, float | str] = field(default_factory=dict)
     exponentiated: str | None = None
     heading: str = "coef"
+    version: str = __version__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "version" not in state:
+            raise DataError("This pickle was made by smmissing 0.3.0. Open it with smmissing.load(path).")
+        vars(self).update(state)
 
     def adding(
         self,

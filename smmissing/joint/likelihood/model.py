@@ -188,7 +188,8 @@ def _stated_bounds(node: Node, factor: Factor) -> Factor:
 def _require_likelihood(analysis: Regression, has_selection: bool) -> None:
     if analysis.outcome.is_pair and has_selection:
         raise DataError(
-            f"A selection model cannot be used with the counts {analysis.outcome.name!r}. Use method='mi' with delta=."
+            f"A selection model cannot be used with the counts {analysis.outcome.name!r}. Use method='mi' "
+            "with delta=."
         )
     is_fraction = isinstance(analysis.distribution, Family) & (
         np.nan_to_num(analysis.outcome.observed) % 1 != 0
