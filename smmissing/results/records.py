@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-#: For each term of a formula, the positions of its coefficients.
-TermPositions = Mapping[str, slice | np.ndarray]
 from smmissing import __version__
 from smmissing.errors import DataError
+
+#: For each term of a formula, the positions of its coefficients.
+TermPositions = Mapping[str, slice | np.ndarray]
 
 #: Plain data that a fit keeps beside its estimates.
 Extra = np.ndarray | float | str | Sequence[str]
