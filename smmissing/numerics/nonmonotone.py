@@ -29,6 +29,7 @@ def pattern_step(
     members: Sequence[np.ndarray],
     complete: np.ndarray,
     weights: np.ndarray,
+    ridges: Sequence[np.ndarray] | None = None,
 ) -> tuple[Step, np.ndarray]:
     """Fit all patterns' models by maximum likelihood.
 
@@ -40,6 +41,8 @@ def pattern_step(
         The positions of each pattern's rows, and of the complete rows.
     weights
         Every row's sampling weight.
+    ridges
+        Each design's penalties, as for `logistic_step`.
 
     Returns
     -------
@@ -52,6 +55,10 @@ def pattern_step(
     own = [basis.apply(pair[0]) for basis, pair in zip(bases, designs, strict=True)]
     shared = [basis.apply(pair[1]) for basis, pair in zip(bases, designs, strict=True)]
     cuts, w = np.cumsum([Z.shape[1] for Z in own])[:-1], weights[complete]
+    ridge = np.full(sum(Z.shape[1] for Z in own), _RIDGE)
+    if ridges is not None:
+        shares = [len(rows) / (len(rows) + len(complete)) for rows in members]
+        ridge += np.concatenate([part * p * (1 - p) for part, p in zip(ridges, shares, strict=True)])
 
     def chances(designs: list[np.ndarray], gamma: np.ndarray) -> list[np.ndarray]:
         return [LOGIT.mean(Z @ part) for Z, part in zip(designs, np.split(gamma, cuts), strict=True)]
@@ -73,10 +80,10 @@ def pattern_step(
             bends.append(
                 gram(Z, weights[rows] * p * (1 - p)) + gram(other, w * q * (1 - q) * (1 - 2 * q) / rest)
             )
-        information = block_diag(*bends) + gram(slopes, w) + _RIDGE * np.eye(len(gamma))
+        information = block_diag(*bends) + gram(slopes, w) + np.diag(ridge)
         return (
-            value - _RIDGE * gamma @ gamma / 2,
-            np.concatenate(pulls) - w @ slopes - _RIDGE * gamma,
+            value - ridge * gamma @ gamma / 2,
+            np.concatenate(pulls) - w @ slopes - ridge * gamma,
             information,
         )
 
@@ -104,20 +111,20 @@ def pattern_step(
     return Step(complete, probability, gradient, (block,), solution.x, transform), ceiling
 
 
-def dependence(Z: np.ndarray, complete: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each column of `values`, a z statistic for its relation to being complete, given `Z`.
+def dependence(Z: np.ndarray, indicators: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the largest absolute z statistic of each of `indicators` with one of `values`, given `Z`.
 
-    It is the standardised sum of products of two residuals, over the rows where `values` is not NaN. It is
-    set to zero when their correlation is too small to matter.
+    It is the generalised covariance measure (Shah and Peters 2020), on the rows where `values` are not NaN,
+    or zero when the correlation is too small to matter. Both arguments have shape (columns, rows).
     """
-    seen = ~np.isnan(values[:, 0])
-    both = np.where(seen, np.vstack([complete, (values - values[seen.argmax()]).T]), 0.0)
-    slopes = np.linalg.lstsq(gram(Z, seen * 1.0), (both @ Z).T, rcond=1e-12)[0]
-    residuals = (both - slopes.T @ Z.T) * seen
-    products, squares = residuals[1:] @ residuals[0], residuals**2
-    sizes = squares.sum(axis=1)
-    matters = (products**2 > 0.02**2 * sizes[0] * sizes[1:]) & (
-        sizes[1:] > 1e-12 * (both[1:] ** 2).sum(axis=1)
-    )
-    variances = squares[1:] @ squares[0]
-    return np.where(matters, products, 0.0) / np.sqrt(np.where(matters, variances, 1.0))
+    seen = ~np.isnan(values[0])
+    Z, both = Z[seen], np.vstack([indicators[:, seen], values[:, seen]])
+    both -= both[:, :1]
+    residuals = both - np.linalg.lstsq(gram(Z), (both @ Z).T, rcond=1e-12)[0].T @ Z.T
+    sizes = np.sum(residuals**2, axis=1)
+    residuals *= np.where(sizes > 1e-12 * np.sum(both**2, axis=1), 1 / np.sqrt(sizes + 1e-300), 0)[:, None]
+    first, second = residuals[: len(indicators)], residuals[len(indicators) :]
+    correlations = np.abs(first @ second.T)
+    # The usual variance is a floor, since that of a rare indicator's products is poorly estimated.
+    variances = np.maximum(first**2 @ (second**2).T, 1 / len(Z))
+    return np.where(correlations > 0.02, correlations / np.sqrt(variances), 0.0).max(axis=1)

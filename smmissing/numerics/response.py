@@ -43,6 +43,8 @@ class Step:
         How many rows were given a probability of one because every row like them stays.
     stranded : ndarray
         Positions of rows that leave while no row like them stays. If any, the fit has a weak prior.
+    ridge : ndarray or float
+        The prior precision of `gamma`.
     """
 
     rows: Any
@@ -54,6 +56,7 @@ class Step:
     separating: tuple[int, ...] = ()
     certain: int = 0
     stranded: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
+    ridge: np.ndarray | float = 0.0
 
     @property
     def name(self) -> str:
@@ -66,19 +69,22 @@ def logistic_step(
     stays: np.ndarray,
     weights: np.ndarray | None = None,
     at_risk: np.ndarray | None = None,
+    ridge: np.ndarray | None = None,
 ) -> tuple[Step, GLMFit]:
     """Fit a logistic model for `stays` on the rows `at_risk`, some of which stay and some not.
 
     Every argument has a value for every row. Redundant columns are dropped, and separation is repaired.
+    `ridge` has a penalty in rows for each column, if they are whitened on the rows at risk.
     """
     positions = np.arange(len(stays)) if at_risk is None else np.flatnonzero(at_risk)
-    size, penalty, stranded = len(positions), 0.0, positions[:0]
+    size, stranded, share = len(positions), positions[:0], stays[positions].mean()
+    penalty = 0.0 if ridge is None else np.diag(ridge * share * (1 - share))
     separating: tuple[int, ...] = ()
     while True:
         rows = slice(None) if len(positions) == len(stays) else positions
         y, w = stays[rows].astype(float), None if weights is None else weights[rows]
         # The prior is centred on equal probabilities for all.
-        level = LOGIT.apply(np.average(y, weights=w)) if penalty and np.ptp(X[rows, 0]) == 0 else 0.0
+        level = LOGIT.apply(np.average(y, weights=w)) if len(stranded) and np.ptp(X[rows, 0]) == 0 else 0.0
         offset = np.full(len(y), level) if level else None
         try:
             fit = fit_glm(
@@ -96,20 +102,20 @@ def logistic_step(
     gamma = fit.gamma + level * fit.Z.mean(axis=0) if level else fit.gamma
     gradient, transform = fit.Z * (probability - 1)[:, None], fit.whitening.transform
     step = Step(rows, probability, gradient, (block,), gamma, transform, separating, size - len(y), stranded)
-    return step, fit
+    return replace(step, ridge=np.diag(penalty) if np.ndim(penalty) else penalty), fit
 
 
 def tilt_step(step: Step, fit: GLMFit, shift: np.ndarray) -> Step:
-    """Refit a `logistic_step` with `shift` added to each row's log-odds of staying.
+    """Refit a `logistic_step` with `shift` added to each row's log-odds of staying (Scharfstein et al. 1999).
 
     The shift is needed only for rows that stay. The equations ``sum((R / p - 1) p0 z) = 0``, where ``p0`` is
-    the untilted probability, are the logistic score when the shift is zero.
+    the probability without the shift, are the logistic score when the shift is zero.
     """
     Z, stays, plain = fit.Z, fit.y == 1, step.probability
     weights = plain if fit.weights is None else plain * fit.weights
-    shift, name = np.where(stays, shift[step.rows], 0.0), f"{step.name}, tilted"
-    # With a weak prior the untilted score is not zero at its solution.
-    left_over, ridge = step.blocks[0].scores.sum(axis=0), WEAK_PRIOR * bool(len(step.stranded))
+    shift, name = np.where(stays, shift[step.rows], 0.0), f"{step.name}, with delta"
+    # With a prior the first score is not zero at its solution.
+    left_over, ridge = step.blocks[0].scores.sum(axis=0), step.ridge
 
     def objective(move: np.ndarray) -> tuple[Any, Any, Any]:
         eta = fit.eta + Z @ move

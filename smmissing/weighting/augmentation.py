@@ -11,8 +11,9 @@ import numpy as np
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.fit import Cases, Leverage, SolvedEquations
 from smmissing.errors import ConvergenceError
-from smmissing.joint.integration.expectation import Expectation, NormalRule, WeightedNodes
+from smmissing.joint.integration.expectation import Expectation, WeightedNodes
 from smmissing.numerics.newton import find_root
+from smmissing.numerics.quadrature import Rule
 from smmissing.numerics.sandwich import Block, invert
 from smmissing.results.weighted import WeightingOptions
 from smmissing.weighting.base import (
@@ -22,8 +23,8 @@ from smmissing.weighting.base import (
     stacked_covariance,
     weighted_estimate,
 )
+from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
-from smmissing.weighting.stages import right_hand_side
 from smmissing.weighting.working_sequence import WorkingModel, fit_working
 
 _VALUES_PER_CHUNK = 2**18
@@ -78,7 +79,7 @@ def _augmented_estimate(
     block, leverage = _target_block(model, terms, target, solution.x, inverse)
     fitted = [each for stage in working for each in stage]
     cov = stacked_covariance(model, target, [*(each.block for each in fitted), block], leverage)
-    helpers = {m.block.name: f"{m.law_name}, {right_hand_side(m.inputs.design)}" for m in fitted}
+    helpers = {m.block.name: f"{m.distribution}, {m.inputs.text}" for m in fitted}
     notes = [
         f"{m.block.name}: it was separated, and so fitted with a weak prior." for m in fitted if m.repaired
     ]
@@ -99,11 +100,11 @@ class _Augmentation:
     expectation: Expectation
     multiples: np.ndarray
     target: SolvedEquations
-    rule: NormalRule | None = None
+    rule: Rule | None = None
     _kept: dict[int, Chunk] = field(default_factory=dict)
 
-    def chunk(self, rows: np.ndarray, rule: NormalRule) -> Chunk:
-        cells = self.expectation.cells(rows, rule)
+    def chunk(self, rows: np.ndarray, rule: Rule) -> Chunk:
+        cells = self.expectation.nodes(rows, rule)
         cases = self.target.cases(cells.positions, cells.values)
         return cells, cases, cells.probabilities(cases.valid)
 
@@ -113,20 +114,21 @@ class _Augmentation:
         picks = np.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).astype(int)
         trial = rows[np.argsort(self.multiples[rows])[picks]]
 
-        def integrate(rule: NormalRule) -> np.ndarray:
+        def integrate(rule: Rule) -> np.ndarray:
             _, cases, probabilities = self.chunk(trial, rule)
             scores = cases.at(self.target.theta).scores.T.reshape(len(unit), *probabilities.shape)
             return np.einsum("enr,nr->re", scores, probabilities) / np.where(unit > 0, unit, np.inf)
 
-        self.rule = self.expectation.choose_rule(len(rows), integrate)
+        is_default = all(isinstance(model.inputs.design, FlexibleDesign) for model in self.models)
+        self.rule = self.expectation.choose_rule(len(rows), integrate, is_default)
 
     def chunks(self, with_branches: bool) -> Iterator[Chunk]:
         """Build the cells a few rows at a time. As much as fits is kept between passes."""
         rule, rows = self.rule, np.flatnonzero(self.multiples)
         assert rule is not None
-        columns = sum(len(model.inputs.design.names) for model in self.models) if rule.joint else 0
+        columns = sum(len(model.inputs.design.names) for model in self.models) if rule.kind == "sobol" else 0
         light, whole = (
-            rule.size(self.models) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
+            self.expectation.size(rule) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
         )
         size = max(_VALUES_PER_CHUNK // light, 16)
         for first in range(0, len(rows), size):
@@ -147,9 +149,9 @@ def _augmentations(
     losing = [index for index, stage in enumerate(model.stages) if stage.leavers.any()]
     for step, index in enumerate(losing):
         models = [each for stage in working[index:] for each in stage]
-        tilts = {name: shift for name, shift in model.delta.items() if name in model.stages[index].variables}
+        deltas = {name: shift for name, shift in model.delta.items() if name in model.stages[index].variables}
         term = _Augmentation(
-            step, models, Expectation(models, tilts), sampling * (after[step] - after[step + 1]), target
+            step, models, Expectation(models, deltas), sampling * (after[step] - after[step + 1]), target
         )
         term.choose_rule(unit)
         yield term

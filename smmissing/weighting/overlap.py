@@ -1,4 +1,4 @@
-"""Whether the rows that get a weight can stand for the rest, for dropout and treatment models."""
+"""Whether the rows that get a weight can stand for the rest, in response, dropout and treatment models."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smmissing.errors import IdentificationError
+from smmissing.errors import DataWarning, IdentificationError, warn
 from smmissing.numerics.response import Step, count_unrepresented
 from smmissing.numerics.scaling import column_names
 
 
 def judge_separation(
-    step: Step, names: Sequence[str], count: int, size: int, fault: str, remedy: str
+    step: Step, names: Sequence[str], count: int, size: int, fault: str, remedy: str, who: str | None = None
 ) -> list[str]:
-    """Refuse a model that sets apart `count` of `size` rows with no counterpart, or else note any repair."""
+    """Refuse a model that sets apart `count` of `size` rows with no counterpart, or else note any repair.
+
+    `who` describes those rows, if something better is known than the columns that single them out.
+    """
     columns = column_names(step.separating, names)
     # A handful of rows can be separated by chance, and cannot move an estimate far.
     if count > max(5, np.sqrt(size) / 4, min(len(names) / 2, 20)):
+        who = who or f"the values of {columns} single out {count} rows"
         raise IdentificationError(
-            f"Positivity fails: the values of {columns} single out {count} rows {fault}, so no weight can "
+            f"Positivity fails: {who} {fault}, so no weight can "
             f"stand for them. Merge or drop the term, {remedy}."
         )
     notes = []
@@ -32,8 +36,13 @@ def judge_separation(
     return notes
 
 
-def judge_positivity(probability: np.ndarray, event: str, given: Sequence[str], remedy: str) -> list[str]:
-    """Refuse probabilities of `event` that leave over root n rows with no counterpart. Note half as many."""
+def judge_positivity(
+    probability: np.ndarray, event: str, given: Sequence[str], remedy: str, is_truncated: bool = False
+) -> list[str]:
+    """Refuse probabilities of `event` that leave over root n rows with no counterpart. Note half as many.
+
+    Leaving out that many rows of one kind biases an estimate by more than its standard error.
+    """
     count, limit = count_unrepresented(probability), max(5, np.sqrt(len(probability)))
     if count <= max(5, limit / 2):
         return []
@@ -41,8 +50,10 @@ def judge_positivity(probability: np.ndarray, event: str, given: Sequence[str], 
         f"{count} rows have a fitted probability of at most {np.sort(probability)[count - 1]:.2g} of "
         f"{event}, given {', '.join(given)}, so no weighted row stands for them."
     )
-    if count > limit:
+    if count > limit and not is_truncated:
         raise IdentificationError(f"Positivity fails: {fact} Simplify the model, {remedy}.")
+    if count > limit:
+        warn(f"{fact} Truncating the weights does not remove that bias.", DataWarning)
     return [f"Weak overlap: {fact}"]
 
 

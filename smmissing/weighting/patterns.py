@@ -1,24 +1,26 @@
-"""Response models by pattern, for data that are not monotone."""
+"""Response models for data that are not monotone: in stages if some order allows, or else by pattern."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.linalg import block_diag
+from scipy.special import ndtri
 
 from smmissing.data.design import Design
 from smmissing.errors import FormulaError, SizeLimitError
 from smmissing.numerics.nonmonotone import dependence, pattern_step
-from smmissing.numerics.regression import GLMFit
 from smmissing.numerics.response import Step
+from smmissing.numerics.shrinkage import NormalScores
+from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.stages import FEWEST_ROWS, Study, right_hand_side
 
 MOST_PATTERNS = 20
 MOST_VALUES = 100_000_000
 _ROWS_PER_COEFFICIENT = 3
-_SIGNIFICANCE = 0.001
+_SIGNIFICANCE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,22 +35,50 @@ class Patterns:
     notes: list[str]
 
 
-def find_dependence(study: Study, step: Step, fit: GLMFit) -> str | None:
-    """Describe any clear evidence that being complete depends on a partly observed variable."""
-    Z, complete = np.vstack([fit.Z.T, step.probability]).T, study.complete[step.rows]
-    names = [v for v in study.incomplete if (~study.missing(v)[step.rows] & ~complete).sum() >= FEWEST_ROWS]
-    design, strongest = study.design([(), *map(study.main_effect, names)]), {}
-    for term in design.terms[1:]:
-        statistics = dependence(Z, complete, design.block([term], step.rows, {}).T)
-        strongest[min(term.variables)] = np.abs(statistics).max(initial=0.0)
-    tests = len(design.names) - 1
-    found = [name for name, z in strongest.items() if 2 * tests * ndtr(-z) < _SIGNIFICANCE]
-    if not found:
-        return None
-    return (
-        f"Being complete depends on the partly observed {', '.join(found)} (p < {_SIGNIFICANCE}), "
-        "so each pattern needs its own response model."
-    )
+def find_order(study: Study) -> tuple[list[tuple[str, ...]] | None, list[str]]:
+    """Put first the variables whose observed values bear on whether others are missing, and say so.
+
+    Return the batches of variables in that order, or None if two bear on each other. A model for each batch,
+    given those before it, is a randomised monotone one (Robins and Gill 1997).
+    """
+    first: list[str] = []
+    waiting = list(study.incomplete)
+    while len(waiting) > 1:
+        statistics = _dependences(study, first, waiting)
+        limit = -ndtri(_SIGNIFICANCE / (4 * len(waiting) * (len(waiting) - 1)))
+        bears, suffers = statistics.max(axis=1), statistics.max(axis=0)
+        if bears.max() < limit:
+            break
+        k = int(np.where(bears < limit, -np.inf, bears - suffers).argmax())
+        # Selection on being observed induces a weaker dependence in the other direction.
+        if suffers[k] > max(limit, bears[k] / 2):
+            other = waiting[statistics[:, k].argmax()]
+            return None, [
+                f"Missingness depends on the partly observed {waiting[k]} and {other}, in no one order, so "
+                "each pattern has its own response model."
+            ]
+        first.append(waiting.pop(k))
+    note = f"Missingness depends on the partly observed {', '.join(first)}, so the response model has stages."
+    return [*((name,) for name in first), tuple(waiting)], [note] * bool(first)
+
+
+def _dependences(study: Study, first: list[str], waiting: list[str]) -> np.ndarray:
+    """Return z statistics for each variable's values (rows) against each one's missingness (columns)."""
+    rows = np.flatnonzero(~study.source.any_missing(first))
+    gaps = np.array([study.missing(name)[rows] for name in waiting], dtype=float)
+    Z = FlexibleDesign.learn(study, [*study.always, *first], rows, gaps, evidence=0).matrix(rows)
+    statistics = np.zeros((len(waiting), len(waiting)))
+    for k, name in enumerate(waiting):
+        values, design = study.source.variable(name).values[rows], study.design([(), study.main_effect(name)])
+        if name in design.nominal:
+            columns = design.matrix(rows).T[1:]
+        else:
+            columns = NormalScores.learn(values[gaps[k] == 0])(values) ** np.array([[1], [2]])
+        is_testable = gaps @ (1 - gaps[k]) >= FEWEST_ROWS
+        if is_testable.any() and len(columns):
+            columns[:, gaps[k] == 1] = np.nan
+            statistics[k, is_testable] = dependence(Z, gaps[is_testable], columns)
+    return statistics
 
 
 def fit_patterns(study: Study, rhs: str | None) -> Patterns:
@@ -89,21 +119,25 @@ def fit_patterns(study: Study, rhs: str | None) -> Patterns:
             f"{len(rare)} rare patterns with {len(pooled)} rows in all were pooled, and share the "
             f"response model {right_hand_side(designs[-1])}."
         )
-    names = [
-        f"{label}: {name}" for label, design in zip(labels, designs, strict=True) for name in design.names
-    ]
+    flexible = []
+    for rows, design in zip(members, designs, strict=True) if written is None else ():
+        both = np.r_[rows, complete]
+        flexible.append(FlexibleDesign.learn(study, design.variables, both, 1.0 * study.complete[None, both]))
+    models = flexible or designs
+    names = [f"{label}: {name}" for label, model in zip(labels, models, strict=True) for name in model.names]
     if len(names) * len(study.source) > MOST_VALUES:
         raise SizeLimitError(
             f"Response models by pattern would have {len(names):,} coefficients on {len(study.source):,} "
             f"rows; the limit for their product is {MOST_VALUES:,}. Give a shorter response model, or use "
             "method='mi'."
         )
-    pairs = [
-        (design.matrix(rows), design.matrix(complete)) for design, rows in zip(designs, members, strict=True)
-    ]
+    pairs = [(m.matrix(rows), m.matrix(complete)) for m, rows in zip(models, members, strict=True)]
     weights = np.ones(len(study.source)) if study.weights is None else study.weights
-    step, ceiling = pattern_step("Response model", pairs, members, complete, weights)
-    terms = right_hand_side(design_for(complete))
+    ridges = [model.ridge for model in flexible] or None
+    step, ceiling = pattern_step("Response model", pairs, members, complete, weights, ridges)
+    if flexible:
+        step = replace(step, transform=block_diag(*(model.transform for model in flexible)) @ step.transform)
+    terms = right_hand_side(design_for(complete)) + ", with curves and products, shrunk" * bool(flexible)
     text = f"logit for each of {len(members)} patterns, on what it shows of {terms}"
     return Patterns(step, ceiling, design_for(np.arange(len(weights))), names, text, notes)
 

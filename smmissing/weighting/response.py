@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,26 @@ from smmissing.analysis.base import Analysis
 from smmissing.analysis.identification import find_absent_level
 from smmissing.data.arguments import read_shift
 from smmissing.data.design import Design
-from smmissing.errors import DataError, DataWarning, FormulaError, IdentificationError, warn
-from smmissing.numerics.response import Step, Weights, count_unrepresented, logistic_step, tilt_step
+from smmissing.errors import DataError, FormulaError, IdentificationError
+from smmissing.numerics.response import Step, Weights, logistic_step, tilt_step
 from smmissing.numerics.sandwich import Block
-from smmissing.numerics.scaling import column_names
 from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
 from smmissing.weighting.base import InverseWeights
-from smmissing.weighting.patterns import find_dependence, fit_patterns
+from smmissing.weighting.flexible import FlexibleDesign
+from smmissing.weighting.overlap import find_cap, judge_positivity, judge_separation
+from smmissing.weighting.patterns import find_order, fit_patterns
 from smmissing.weighting.stages import (
     Stage,
     Study,
     default_stages,
+    missing_together,
     right_hand_side,
     single_stage,
     written_stages,
 )
+
+_EVENT = "being complete"
+_REMEDY = "restrict the analysis to the other rows, or use method='mi' or 'ml', which extrapolate"
 
 
 @dataclass(eq=False)
@@ -39,7 +44,7 @@ class Response(InverseWeights):
     weights : Weights
         With one step for each stage that loses rows.
     delta : dict
-        For each tilted variable, every row's multiple of it.
+        For each variable whose own value bears on its missingness, every row's multiple of it.
     reads : list of str
         The fully observed columns that the model uses.
     fits : dict of ResponseFit
@@ -100,7 +105,7 @@ class Response(InverseWeights):
         if self.by_pattern:
             return "Each pattern's chance depends only on the values seen in it (missing at random)"
         if len(self.weights.steps) > 1:
-            return "Each step of dropout depends only on values seen before it (missing at random)"
+            return "Each stage of missingness depends only on values seen before it (missing at random)"
         return "Whether a row is complete depends only on fully observed variables"
 
 
@@ -115,37 +120,34 @@ def fit_response(
     """Fit the probability that a row is complete. The options are those of ``fit(method="ipw")``."""
     if not (response is None or isinstance(response, (str, Mapping))):
         raise TypeError("response must be a right-hand side such as 'y + z', or a dict of them by variable.")
-    if truncate is not None and not truncate > 0.5:
-        raise ValueError(f"truncate is a quantile above 0.5, or a largest weight above 1; got {truncate}.")
     study = Study.of(analysis)
+    notes: list[str] = []
     if isinstance(response, Mapping):
         if by_pattern:
             raise FormulaError("With by_pattern=True, give response as one right-hand side, or leave it out.")
         stages = written_stages(study, response)
-    elif by_pattern:
-        stages = single_stage(study)
+    elif by_pattern or response is not None:
+        stages = single_stage(study, response)
+    elif study.is_monotone:
+        stages = default_stages(study, missing_together(study, study.incomplete))
     else:
-        stages = default_stages(study) if response is None else single_stage(study, response)
-    model = Response(
-        analysis, study, stages, Weights.accumulate(len(study.source), [], []), _read_delta(study, delta)
-    )
+        batches, notes = find_order(study) if by_pattern is None else ([study.incomplete], [])
+        by_pattern = batches is None
+        stages = single_stage(study) if batches is None else default_stages(study, batches)
+    weights = Weights.accumulate(len(study.source), [], [])
+    model = Response(analysis, study, stages, weights, _read_delta(study, delta), notes=notes)
     if by_pattern and stages:
-        _fit_by_pattern(model, response, truncate)
-    elif stages:
-        evidence = _fit_in_stages(model, truncate, by_pattern is None and response is None)
-        if evidence:
-            model = Response(
-                analysis, study, single_stage(study), model.weights, model.delta, notes=[evidence]
-            )
-            _fit_by_pattern(model, None, truncate)
+        _fit_by_pattern(model, stages[0].rhs, truncate is not None)
+    else:
+        _fit_in_stages(model, truncate is not None)
     if response is None and stages:
-        used = {*study.always, *(name for stage in model.stages for name in stage.variables)}
+        used = {*study.always, *(name for stage in stages for name in stage.variables)}
         if unused := [name for name in study.auxiliary if name not in used]:
-            model.notes.append(
-                f"The response model leaves out the incomplete auxiliaries {', '.join(unused)}."
-            )
-    if truncate is not None:
-        _truncate(model, truncate)
+            notes.append(f"The response model leaves out the incomplete auxiliaries {', '.join(unused)}.")
+    cap, capped = find_cap(model.inverse, truncate)
+    if capped:
+        model.weights = model.weights.truncated(cap)
+    notes += capped
     return model
 
 
@@ -172,8 +174,8 @@ def _read_delta(study: Study, delta: Mapping[str, Any] | None) -> dict[str, np.n
     return shifts
 
 
-def _fit_in_stages(model: Response, truncate: float | None, may_switch: bool) -> str | None:
-    """Fit a logistic model for each stage. Return instead any evidence that patterns need their own."""
+def _fit_in_stages(model: Response, is_truncated: bool) -> None:
+    """Fit a logistic model for each stage."""
     study, remaining = model.study, []
     steps: list[Step] = []
     seen, reached = list(study.always), np.ones(len(study.source))
@@ -183,33 +185,33 @@ def _fit_in_stages(model: Response, truncate: float | None, may_switch: bool) ->
             label = "Response model" + f" for {', '.join(stage.variables)}" * (len(losing) > 1)
             design = study.default_design(seen) if stage.rhs is None else _written(study, stage)
             step, fit = logistic_step(label, design.matrix(), stage.remaining, study.weights, stage.at_risk)
-            if may_switch and not steps and not study.is_monotone:
-                evidence = find_dependence(study, step, fit)
-                if evidence:
-                    return evidence
-            reached[step.rows] *= step.probability
-            _judge_separation(model, stage, step, design)
-            _judge_positivity(model, np.where(stage.at_risk, reached, np.nan), design, truncate)
-            tilted = [name for name in stage.variables if name in model.delta]
-            if tilted:
-                shift = np.sum(
-                    [model.delta[name] * study.source.variable(name).values for name in tilted], axis=0
+            model.notes += _judge_separation(study, stage, step, design)
+            names, text = design.names, right_hand_side(design)
+            if stage.rhs is None:
+                # Rows that are certain to stay keep their probability of one.
+                rows, certain = np.arange(len(reached))[step.rows], step.certain
+                flexible = FlexibleDesign.learn(study, seen, rows, 1.0 * stage.remaining[None, rows])
+                is_open = np.bincount(rows, minlength=len(reached)) > 0
+                step, fit = logistic_step(
+                    label, flexible.matrix(), stage.remaining, study.weights, is_open, flexible.ridge
                 )
-                step = tilt_step(step, fit, shift)
+                step = replace(step, transform=flexible.transform @ step.transform, certain=certain)
+                names, text = flexible.names, flexible.text
+            reached[step.rows] *= step.probability
+            at_risk = np.where(stage.at_risk, reached, np.nan)
+            model.notes += judge_positivity(at_risk, _EVENT, design.variables, _REMEDY, is_truncated)
+            if shifted := [name for name in stage.variables if name in model.delta]:
+                shifts = [model.delta[name] * study.source.variable(name).values for name in shifted]
+                step = tilt_step(step, fit, np.sum(shifts, axis=0))
             steps.append(step)
             remaining.append(stage.remaining)
-            model.weights = Weights.accumulate(len(reached), steps, remaining)
             model.reads += [name for name in design.variables if not study.missing(name).any()]
+            text = f"logit, {text}" + "".join(f" + delta * {name}" for name in shifted)
             model.fits[label] = ResponseFit(
-                ", ".join(stage.variables),
-                f"logit, {right_hand_side(design)}" + "".join(f" + delta * {name}" for name in tilted),
-                design.names,
-                step,
-                stage.at_risk,
-                design,
+                ", ".join(stage.variables), text, names, step, stage.at_risk, design
             )
         seen += stage.variables
-    return None
+    model.weights = Weights.accumulate(len(reached), steps, remaining)
 
 
 def _written(study: Study, stage: Stage) -> Design:
@@ -224,7 +226,7 @@ def _written(study: Study, stage: Stage) -> Design:
     return design
 
 
-def _fit_by_pattern(model: Response, rhs: Any, truncate: float | None) -> None:
+def _fit_by_pattern(model: Response, rhs: str | None, is_truncated: bool) -> None:
     study = model.study
     if model.delta:
         raise IdentificationError(
@@ -235,12 +237,12 @@ def _fit_by_pattern(model: Response, rhs: Any, truncate: float | None) -> None:
     # Only the fully observed variables can show which incomplete rows have no complete row like them.
     design = patterns.always
     overall = logistic_step("overall", design.matrix(), study.complete, study.weights)[0]
-    _judge_separation(model, model.stages[0], overall, design, record=False)
+    _judge_separation(study, model.stages[0], overall, design)
     bound = patterns.ceiling.copy()
     bound[overall.rows] = np.minimum(
         bound[overall.rows], np.where(study.complete[overall.rows], 1, overall.probability)
     )
-    _judge_positivity(model, bound, design, truncate)
+    model.notes += judge_positivity(bound, _EVENT, design.variables, _REMEDY, is_truncated)
     model.weights = Weights.accumulate(len(bound), [patterns.step], [study.complete])
     model.by_pattern, model.reads = True, list(design.variables)
     model.notes += patterns.notes
@@ -249,56 +251,11 @@ def _fit_by_pattern(model: Response, rhs: Any, truncate: float | None) -> None:
     )
 
 
-def _judge_separation(model: Response, stage: Stage, step: Step, design: Design, record: bool = True) -> None:
-    source, columns = model.study.source, column_names(step.separating, design.names)
-    # A handful of rows can be separated by chance, and cannot move an estimate far.
-    if len(step.stranded) > max(5, np.sqrt(len(source)) / 4, min(len(design.names) / 2, 20)):
+def _judge_separation(study: Study, stage: Stage, step: Step, design: Design) -> list[str]:
+    source, who = study.source, None
+    if len(step.stranded):
         stranded = np.isin(np.arange(len(source)), step.stranded)
-        level = find_absent_level(
-            source, design.expressions.values(), stage.at_risk & stage.remaining, stranded
-        )
-        raise IdentificationError(
-            "Positivity fails. "
-            f"{level or f'The values of {columns} single out {source.name_rows(stranded)}'}, none with "
-            f"{', '.join(stage.variables)} observed, so no weight can stand for them. Merge or drop the "
-            "term, restrict the analysis to the other rows, or use method='mi' or 'ml', which extrapolate."
-        )
-    if step.certain and record:
-        model.notes.append(
-            f"{step.name}: {step.certain} rows, set apart by {columns}, all respond and get probability 1."
-        )
-    if len(step.stranded) and record:
-        model.notes.append(f"{step.name}: {columns} separated it, so it was fitted with a weak prior.")
-
-
-def _judge_positivity(
-    model: Response, probability: np.ndarray, design: Design, truncate: float | None
-) -> None:
-    """Leaving out more than root n rows of one kind biases an estimate by more than its standard error."""
-    count, limit = count_unrepresented(probability), max(5, np.sqrt(len(probability)))
-    if count <= max(5, limit / 2):
-        return
-    edge = np.sort(probability)[count - 1]
-    fact = (
-        f"{model.study.source.name_rows(probability <= edge)} have a fitted probability of at most "
-        f"{edge:.2g} of being complete, given {', '.join(design.variables)}, so no complete row stands for "
-        "them."
-    )
-    if count > limit and truncate is None:
-        raise IdentificationError(
-            f"Positivity fails: {fact} Use method='mi' or 'ml', which extrapolate, or restrict the analysis "
-            "to the rows that could be complete."
-        )
-    if count > limit:
-        warn(f"{fact} Truncating the weights does not remove that bias.", DataWarning)
-    model.notes.append(f"Weak overlap: {fact}")
-
-
-def _truncate(model: Response, truncate: float) -> None:
-    weights = model.weights.after[-1][model.study.complete]
-    cap = float(np.quantile(weights, truncate)) if truncate <= 1 else truncate
-    if count := int((weights > cap).sum()):
-        model.weights = model.weights.truncated(cap)
-        model.notes.append(
-            f"{count} weights, up to {weights.max():.3g}, were truncated at {cap:.3g}, which adds bias."
-        )
+        staying = stage.at_risk & stage.remaining
+        who = find_absent_level(source, design.expressions.values(), staying, stranded)
+    fault = f"that all lack {' or '.join(stage.variables)}"
+    return judge_separation(step, design.names, len(step.stranded), len(source), fault, _REMEDY, who)

@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.regression import Regression
 from smmissing.data.design import Design, TermCode
 from smmissing.data.expression import Expression
 from smmissing.data.source import Source
@@ -44,10 +45,14 @@ class Study:
 
     @classmethod
     def of(cls, analysis: Analysis) -> Study:
+        source, auxiliary = analysis.source, analysis.auxiliary
+        if isinstance(analysis, Regression) and analysis.offset is not None and np.ptp(analysis.offset) > 0:
+            source, name = source.with_variable("offset", analysis.offset)
+            auxiliary += (name,)
         return cls(
-            analysis.source,
+            source,
             analysis.variables,
-            analysis.auxiliary,
+            auxiliary,
             analysis.own_terms,
             analysis.expressions,
             analysis.sampling.weights,
@@ -117,13 +122,12 @@ def single_stage(study: Study, rhs: str | None = None) -> list[Stage]:
     return [Stage(study.incomplete, everyone, study.complete, rhs)] if study.incomplete else []
 
 
-def default_stages(study: Study) -> list[Stage]:
-    """A stage for each pattern of monotone data, or else one; and before them, incomplete auxiliaries.
+def default_stages(study: Study, batches: Sequence[tuple[str, ...]]) -> list[Stage]:
+    """A stage for each of the `batches` of variables, and before them for incomplete auxiliaries.
 
     An auxiliary gets a stage so that later models can use it. A complete row that lacks it stays in, and is
     not at risk afterwards.
     """
-    batches = _batches(study, study.incomplete) if study.is_monotone else [study.incomplete]
     waiting = list(study.by_gaps(name for name in study.auxiliary if name not in study.always))
     stages: list[Stage] = []
     at_risk = remaining = np.ones(len(study.source), dtype=bool)
@@ -148,7 +152,7 @@ def _can_inform(has: np.ndarray, goes_on: np.ndarray) -> bool:
     return bool(enough and goes_on[has].mean() >= goes_on.mean() / 2)
 
 
-def _batches(study: Study, names: Sequence[str]) -> list[tuple[str, ...]]:
+def missing_together(study: Study, names: Sequence[str]) -> list[tuple[str, ...]]:
     """Group neighbours that are missing in the same rows."""
     batches: list[tuple[str, ...]] = []
     for name in names:
@@ -174,7 +178,7 @@ def written_stages(study: Study, response: Mapping[str, str]) -> list[Stage]:
             )
     stages = []
     at_risk = np.ones(len(source), dtype=bool)
-    for batch in _batches(study, names) if study.incomplete else []:
+    for batch in missing_together(study, names) if study.incomplete else []:
         if not (at_risk & ~study.complete).any():
             raise FormulaError(
                 f"response has a model for {batch[0]!r}, which is missing in rows that are otherwise "

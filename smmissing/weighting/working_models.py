@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from smmissing.data.design import Design
+from smmissing.data.expression import Values
 from smmissing.distributions.base import Law
 from smmissing.distributions.location import Location
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
@@ -20,6 +20,8 @@ from smmissing.numerics.response import WEAK_PRIOR
 from smmissing.numerics.sandwich import Block
 from smmissing.numerics.scaling import Whitening, whiten
 from smmissing.numerics.separation import SeparationError
+from smmissing.weighting.flexible import FlexibleDesign
+from smmissing.weighting.stages import right_hand_side
 
 MOST_SCORES = 150_000_000
 MOST_PARAMETERS = 3000
@@ -29,30 +31,40 @@ MOST_PARAMETERS = 3000
 class Inputs:
     """A working model's design, with an optional `extra` column, whitened on the `rows` that fit it."""
 
-    design: Design
-    extra: np.ndarray | None
+    design: Design | FlexibleDesign
     rows: np.ndarray
+    extra: np.ndarray | None = None
     whitening: Whitening | None = None
 
-    def whitened(self) -> tuple[Inputs, np.ndarray]:
-        """The same inputs with their whitening, and their columns on `rows`."""
-        X = self.columns(self.rows, {}).T
-        whitening = whiten(X, drop_aliased=True)
-        return replace(self, whitening=whitening), whitening.apply(X).T
+    @property
+    def ridge(self) -> np.ndarray:
+        """Each column's penalty, in rows."""
+        design = self.design
+        ridge = design.ridge if isinstance(design, FlexibleDesign) else np.zeros(len(design.names))
+        return np.r_[ridge, [0.0] * (self.extra is not None)]
 
-    def columns(self, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Shape (columns, rows). A term that is undefined at some node counts as zero there."""
+    @property
+    def text(self) -> str:
+        return self.design.text if isinstance(self.design, FlexibleDesign) else right_hand_side(self.design)
+
+    def columns(self, rows: np.ndarray, values: Values) -> np.ndarray:
+        """Shape (columns, rows). They are not finite where a term is undefined."""
         X = self.design.matrix(rows, values)
-        if values and not np.isfinite(X.sum()):
-            X = np.where(np.isfinite(X), X, 0.0)
         if self.extra is not None:
             X = np.vstack([X.T, self.extra[rows]]).T
         return (X if self.whitening is None else self.whitening.apply(X)).T
 
+    def at_nodes(self, rows: np.ndarray, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """Return the columns, and a mask of the nodes at which they are defined. The others get no weight."""
+        columns = self.columns(rows, values)
+        is_defined = np.isfinite(columns.sum(axis=0))
+        columns[:, ~is_defined] = 0.0
+        return columns, is_defined
+
 
 @dataclass(frozen=True, eq=False)
-class LawModel:
-    """A variable's whole conditional law. `repaired` says that separation called for a weak prior."""
+class DistributionModel:
+    """A variable's whole conditional distribution. `repaired` says that separation needed a weak prior."""
 
     name: str
     inputs: Inputs
@@ -60,11 +72,15 @@ class LawModel:
     params: np.ndarray
     block: Block
     repaired: bool
-    tilts_itself = False
+    shifts_itself = False
 
     @classmethod
-    def fit(cls, name: str, values: np.ndarray, law: Law, inputs: Inputs) -> LawModel:
-        inputs, columns = inputs.whitened()
+    def fit(cls, name: str, values: np.ndarray, law: Law, inputs: Inputs) -> DistributionModel:
+        columns, ridge = inputs.columns(inputs.rows, {}), inputs.ridge
+        if not isinstance(inputs.design, FlexibleDesign):
+            whitening = whiten(columns.T, drop_aliased=True)
+            inputs, columns = replace(inputs, whitening=whitening), whitening.apply(columns.T).T
+            ridge = np.zeros(len(columns))
         size = len(law.predictors) * len(columns)
         if size > MOST_PARAMETERS or size * len(inputs.rows) > MOST_SCORES:
             raise SizeLimitError(
@@ -74,14 +90,20 @@ class LawModel:
             )
         cases = Observations(values[inputs.rows], columns, np.ones(len(inputs.rows)))
         regression = ConditionalModel.start(law, cases, inputs.design.has_intercept)
-        if isinstance(law, Location):
+        if type(law) is Location:
             standard = law.scale.forward(cases.y)[0]
-            products = columns @ columns.T
+            products = columns @ columns.T + np.diag(ridge)
             slopes = np.linalg.solve(products, columns @ standard)
             params = np.append(slopes, np.log(max(np.mean((standard - slopes @ columns) ** 2), 1e-12)) / 2)
             # The observed information, in a form that survives an exact fit's floored variance.
             information = block_diag(products * np.exp(-2 * params[-1]), 2.0 * len(standard))
         else:
+            if ridge.any():
+                # A penalty of so many rows is that share of the information at zero slopes.
+                rows = np.r_[np.tile(ridge, len(law.predictors)), np.zeros(len(law.shape_names))]
+                root = np.sqrt(rows[regression.free] / len(cases.y))
+                precision = regression.information(regression.initial, cases) * np.outer(root, root)
+                regression = replace(regression, prior=Prior(regression.initial, precision))
             params = regression.fit(cases, tol=1e-8)
             information = regression.information(params, cases)
         # On whitened columns only separation leaves a direction with next to no information.
@@ -97,7 +119,7 @@ class LawModel:
         return cls(name, inputs, regression, params, block, repaired)
 
     @property
-    def law_name(self) -> str:
+    def distribution(self) -> str:
         return self.regression.law.name
 
     @property
@@ -112,11 +134,11 @@ class LawModel:
     def branch(
         self,
         rows: np.ndarray,
-        values: Mapping[str, np.ndarray],
+        values: Values,
         normal: np.ndarray | None,
-        tilt: np.ndarray | None,
+        delta: np.ndarray | None,
     ) -> Branches:
-        law, columns = self.regression.law, self.inputs.columns(rows, values)
+        law, (columns, is_defined) = self.regression.law, self.inputs.at_nodes(rows, values)
         coefficients, shape = self.regression.unpack(self.params)
         count = self.branching if normal is None else len(normal)
         eta, layout = np.tile(coefficients @ columns, count), (count, len(rows))
@@ -132,7 +154,7 @@ class LawModel:
             in_eta, in_shape = (np.where(np.isfinite(part), part, 0.0) for part in (found.eta, found.shape))
             return in_eta.reshape(len(in_eta), *layout), in_shape.reshape(len(in_shape), *layout)
 
-        return Branches(y.reshape(layout), mass, columns, scores)
+        return Branches(y.reshape(layout), mass * is_defined, columns, scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +173,7 @@ class MeanModel:
     spread: float
     block: Block
     repaired: bool
-    branching, tilts_itself, free = 2, True, slice(None)
+    branching, shifts_itself, free = 2, True, slice(None)
 
     @classmethod
     def fit(
@@ -164,13 +186,14 @@ class MeanModel:
         X, y = inputs.columns(inputs.rows, {}).T, values[inputs.rows]
         known, repaired = None if offset is None else offset[inputs.rows], False
         try:
-            fit = fit_glm(X, y, family, offset=known, drop_aliased=True)
+            penalty = np.diag(inputs.ridge * family.fisher(family.link.apply(y.mean(keepdims=True))))
+            fit = fit_glm(X, y, family, offset=known, penalty=penalty, drop_aliased=True)
         except (SeparationError, ConvergenceError):
             fit, repaired = fit_glm(X, y, family, offset=known, penalty=WEAK_PRIOR, drop_aliased=True), True
         label, scores = f"Working model for {name}", fit.Z * fit.family.score(y, fit.eta)[:, None]
         jacobian, dispersion = -fit.information, 1.0
         if family.has_dispersion:
-            # A tilt also needs the dispersion: the mean squared Pearson residual, on the log scale.
+            # Delta also needs the dispersion: the mean squared Pearson residual, on the log scale.
             mu = family.mean(fit.eta)
             pearson = (y - mu) ** 2 / family.variance(mu)
             dispersion = max(float(pearson.mean()), 1e-300)
@@ -188,7 +211,7 @@ class MeanModel:
         return cls(name, inputs, fit.family, offset, fit.gamma, dispersion, float(y.std()), block, repaired)
 
     @property
-    def law_name(self) -> str:
+    def distribution(self) -> str:
         return (
             "normal"
             if self.family.linear
@@ -198,24 +221,27 @@ class MeanModel:
     def branch(
         self,
         rows: np.ndarray,
-        values: Mapping[str, np.ndarray],
+        values: Values,
         normal: np.ndarray | None,
-        tilt: np.ndarray | None,
+        delta: np.ndarray | None,
     ) -> Branches:
-        family, columns = self.family, self.inputs.columns(rows, values)
+        family, (columns, is_defined) = self.family, self.inputs.at_nodes(rows, values)
         eta = self.gamma @ columns + (0.0 if self.offset is None else self.offset[rows])
         mean, slope, in_dispersion = family.mean(eta), family.link.derivative(eta), np.zeros(len(rows))
-        if tilt is not None:
-            before, mean = family.variance(mean), family.shifted_mean(mean, -tilt * self.dispersion)
+        if delta is not None:
+            before, mean = family.variance(mean), family.shifted_mean(mean, -delta * self.dispersion)
             if np.isnan(mean).any():
                 raise IdentificationError(
-                    f"With this delta the {self.law_name} working model gives the missing {self.name!r} an "
-                    "infinite mean. Use a delta nearer to zero, or method='ipw'."
+                    f"With this delta the {self.distribution} working model gives the missing {self.name!r} "
+                    "an infinite mean. Use a delta nearer to zero, or method='ipw'."
                 )
             slope = slope * family.variance(mean) / np.maximum(before, 1e-300)
-            in_dispersion = -tilt * self.dispersion * family.variance(mean)
+            in_dispersion = -delta * self.dispersion * family.variance(mean)
         sides = np.array([[-1e-3], [1e-3]]) * self.spread
         in_shape = (in_dispersion / sides)[None][: int(family.has_dispersion)]
         return Branches(
-            mean + sides, np.full((2, 1), 0.5), columns, lambda: ((slope / sides)[None], in_shape)
+            mean + sides,
+            np.full((2, 1), 0.5) * is_defined,
+            columns,
+            lambda: ((slope / sides)[None], in_shape),
         )

@@ -11,12 +11,15 @@ from smmissing.data.design import Design
 from smmissing.data.terms import domain
 from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import ObservedVariable, plain
+from smmissing.distributions.location import Location
 from smmissing.errors import FormulaError, IdentificationError
+from smmissing.numerics.shrinkage import NormalScores
+from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
 from smmissing.weighting.stages import Study
-from smmissing.weighting.working_models import Inputs, LawModel, MeanModel
+from smmissing.weighting.working_models import DistributionModel, Inputs, MeanModel
 
-WorkingModel = LawModel | MeanModel
+WorkingModel = DistributionModel | MeanModel
 
 
 def fit_working(
@@ -29,11 +32,8 @@ def fit_working(
     outcome comes last in its stage, so that its default model contains the analysis.
     """
     study, analysis = response.study, response.analysis
-    outcome: Sequence[str] = ()
-    family = offset = None
-    if isinstance(analysis, Regression):
-        outcome, offset = analysis.outcome.variables, analysis.offset
-        family = analysis.family if analysis.scores_are_linear else None
+    regression = analysis if isinstance(analysis, Regression) else None
+    outcome = regression.outcome.variables if regression else ()
     if working is not None and not isinstance(working, Mapping):
         raise TypeError("working must be a dict such as {'x': 'y + z'}.")
     if not response.stages:
@@ -54,23 +54,46 @@ def fit_working(
         while batch:
             name = _next_ready(study, batch, written, seen)
             batch.remove(name)
-            design = written.get(name) or study.default_design(seen)
-            values = study.source.variable(name).values
-            rows = np.flatnonzero(~study.source.any_missing([name, *design.variables]))
-            observed = values[rows]
-            if len(rows) < 2 or np.ptp(observed) == 0:
-                raise IdentificationError(
-                    f"{name!r} has at most one distinct value in the {len(rows)} rows that can fit its "
-                    "working model. Remove it, or use method='ipw'."
-                )
-            is_binary = bool(((observed == observed.min()) | (observed == observed.max())).all())
-            if family is not None and name in outcome and not any(batches) and not is_binary:
-                stages[-1].append(MeanModel.fit(name, values, family, Inputs(design, None, rows), offset))
-            else:
-                inputs = Inputs(design, None if name in written else offset, rows)
-                stages[-1].append(LawModel.fit(name, values, _law(study, name, observed, written), inputs))
+            explains = regression if name in outcome else None
+            stages[-1].append(_fit_one(study, name, seen, written, explains, is_last=not any(batches)))
             seen.append(name)
     return stages
+
+
+def _fit_one(
+    study: Study,
+    name: str,
+    seen: Sequence[str],
+    written: Mapping[str, Design],
+    regression: Regression | None,
+    is_last: bool,
+) -> WorkingModel:
+    """Fit the model for `name`, which is part of the outcome of `regression` if that is given."""
+    values = study.source.variable(name).values
+    rows = np.flatnonzero(
+        ~study.source.any_missing([name, *(written[name].variables if name in written else seen)])
+    )
+    observed = values[rows]
+    if len(rows) < 2 or np.ptp(observed) == 0:
+        raise IdentificationError(
+            f"{name!r} has at most one distinct value in the {len(rows)} rows that can fit its working "
+            "model. Remove it, or use method='ipw'."
+        )
+
+    def inputs(target: np.ndarray) -> Inputs:
+        if name in written:
+            return Inputs(written[name], rows)
+        exact, evidence = study.terms if regression else (), np.log(len(rows))  # Schwarz's rule
+        return Inputs(FlexibleDesign.learn(study, seen, rows, target, evidence=evidence, exact=exact), rows)
+
+    is_binary = ((observed == observed.min()) | (observed == observed.max())).all()
+    if regression and regression.scores_are_linear and is_last and not is_binary:
+        return MeanModel.fit(name, values, regression.family, inputs(observed[None]), regression.offset)
+    law = regression.distribution if regression else None
+    if not (regression and isinstance(law, Law) and np.array_equal(regression.coded_outcome, values, True)):
+        law = _distribution(study, name, observed, written)
+    assert isinstance(law, Law)
+    return DistributionModel.fit(name, values, law, inputs(_target(law, observed)))
 
 
 def _next_ready(study: Study, batch: list[str], written: Mapping[str, Design], seen: list[str]) -> str:
@@ -89,7 +112,16 @@ def _next_ready(study: Study, batch: list[str], written: Mapping[str, Design], s
     )
 
 
-def _law(study: Study, name: str, observed: np.ndarray, written: Mapping[str, Design]) -> Law:
+def _target(law: Law, observed: np.ndarray) -> np.ndarray:
+    """Return the columns whose least-squares fit shows which terms a model needs."""
+    if type(law) is Location:
+        return law.scale.forward(observed)[0][None]
+    if len(law.predictors) == 1:
+        return NormalScores.learn(observed)(observed)[None]
+    return 1.0 * (observed == np.unique(observed)[1:, None])
+
+
+def _distribution(study: Study, name: str, observed: np.ndarray, written: Mapping[str, Design]) -> Law:
     """Logistic, multinomial, or normal on a scale that keeps within the terms' domain."""
     expressions = [
         *study.expressions,

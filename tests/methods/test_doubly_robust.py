@@ -1,3 +1,5 @@
+from functools import partialmethod
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ import smmissing as smm
 from smmissing.analysis.fit import SolvedEquations
 from smmissing.data import sampling
 from smmissing.joint.integration.expectation import Expectation
-from smmissing.weighting import augmentation
+from smmissing.weighting import augmentation, flexible
 
 
 def simulate(n, seed=0):
@@ -47,7 +49,7 @@ def with_gaps(data, rng, names, drivers="a + y", monotone=False):
         ("y ~ x + z", "gaussian", ["x", "y"], {"x": "a", "y": "a + x"}, {"x": "z + a", "y": "x + z + a"}),
     ],
 )
-def test_consistent_when_either_helper_model_is_wrong(formula, family, gaps, response, working):
+def test_consistent_when_either_nuisance_model_is_wrong(formula, family, gaps, response, working):
     data, rng = simulate(10000 if "I(" in formula else 20000)
     truth = smm.glm(formula, data, family).fit("cc").params
     holed = with_gaps(data, rng, gaps, response if len(gaps) == 1 else "a", monotone=len(gaps) > 1)
@@ -61,6 +63,10 @@ def test_consistent_when_either_helper_model_is_wrong(formula, family, gaps, res
     assert worst(response, bad_working) < 2.5
     assert worst(bad_response, working) < 2.5
     assert worst(bad_response, bad_working) > 5
+
+
+def _finely(expectation, choose, n_rows, integrate, is_rough):
+    return choose(expectation, n_rows, integrate, False)
 
 
 GAMMA = sm.families.Gamma(sm.families.links.Log())
@@ -88,7 +94,7 @@ def test_influence_is_the_numerical_effect_of_a_row(
 ):
     """Among many copies of the data, adding or removing one row moves the estimate by that row's influence.
 
-    That checks every block of the stacked Jacobian at once.
+    That checks every block of the stacked Jacobian at once. The choice of terms and penalties is held fixed.
     """
     data, rng = simulate(250)
     holed, copies, found = with_gaps(data, rng, gaps, "a + z", monotone), 16, []
@@ -98,7 +104,13 @@ def test_influence_is_the_numerical_effect_of_a_row(
         found.append(stacks[-1].influence @ fit.transform.T)
         return report(fit, cov)
 
+    def fixed_ridge(products, cross, size, groups, variances):
+        return np.full(len(variances), 1.0), np.zeros(len(variances))
+
     stacks = []
+    monkeypatch.setattr(flexible, "adaptive_ridge", fixed_ridge)
+    monkeypatch.setattr(flexible, "_FENCE", 50)
+    monkeypatch.setattr(Expectation, "choose_rule", partialmethod(_finely, Expectation.choose_rule))
     monkeypatch.setattr(sampling, "sandwich", lambda *a, **k: stacks.append(sandwich(*a, **k)) or stacks[-1])
     monkeypatch.setattr(SolvedEquations, "reported", reported)
 
@@ -158,7 +170,7 @@ def test_many_incomplete_variables_use_joint_points(monkeypatch):
     monkeypatch.setattr(Expectation, "choose_rule", lambda *parts: rules.append(choose(*parts)) or rules[-1])
     formula = "y ~ g + " + " + ".join(names)
     result = smm.glm(formula, holed, auxiliary=["a"]).fit("dr", response="1")
-    assert rules[0].joint
+    assert rules[0].kind == "sobol"
     assert ((result.params - smm.glm(formula, data).fit("cc").params).abs() < 2.5 * result.bse).all()
 
 
@@ -174,7 +186,7 @@ def test_nodes_keep_to_a_terms_domain(term):
 def test_a_separated_working_model_is_repaired_and_recorded():
     data, rng = simulate(400)
     holed = with_gaps(data.assign(b=data.a > 0), rng, ["b"])
-    result = smm.glm("y ~ b + z", holed, auxiliary=["a"]).fit("dr")
+    result = smm.glm("y ~ b + z", holed, auxiliary=["a"]).fit("dr", working={"b": "a + y + z"})
     truth = smm.glm("y ~ b + z", data.assign(b=data.a > 0)).fit("cc").params
     assert "weak prior" in result.description.notes[0] and (np.abs(result.params - truth) < result.bse).all()
 

@@ -13,12 +13,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from smmissing.numerics.quadrature import gauss_hermite, sobol_normal
+from smmissing.numerics.quadrature import Rule, grid_rule, hermite_rule, sobol_rule
 
 _ORDERS = (3, 4, 6, 9, 14, 24, 40)
-# Errors in a row's expectation, in standard deviations of the integrand: negligible, not worth a dear
-# rule, and bearable.
-_EXACT, _CLOSE, _BEARABLE = 2e-4, 2e-3, 5e-3
+# Errors in a row's expectation, in standard deviations of the integrand: negligible, not worth a costly
+# rule, bearable, and below that of a default model itself.
+_EXACT, _CLOSE, _BEARABLE, _ROUGH = 2e-4, 2e-3, 5e-3, 3e-2
 _FEWEST_NODES, _MOST_NODES = 128, 2048
 # Counts of nodes over all rows: too few to be worth saving, costly, and the whole budget.
 _CHEAP_CELLS, _DEAR_CELLS, _TOTAL_CELLS = 10_000, 1_000_000, 10_000_000
@@ -48,32 +48,17 @@ class Conditional(Protocol):
         """How many values give an exact expectation; zero if it needs quadrature."""
 
     @property
-    def tilts_itself(self) -> bool:
-        """Whether `branch` applies the tilt. If not, the branches are reweighted afterwards."""
+    def shifts_itself(self) -> bool:
+        """Whether `branch` applies the delta. If not, the branches are reweighted afterwards."""
 
     def branch(
         self,
         rows: np.ndarray,
         values: Mapping[str, np.ndarray],
         normal: np.ndarray | None,
-        tilt: np.ndarray | None,
+        delta: np.ndarray | None,
     ) -> Branches:
         """The values at the standard normal quantiles `normal`; if None, those of the exact rule."""
-
-
-@dataclass(frozen=True, eq=False)
-class NormalRule:
-    """Normal nodes for each variable that needs them; if `joint`, a column for every variable."""
-
-    nodes: np.ndarray
-    weights: np.ndarray
-    joint: bool = False
-
-    def size(self, models: Sequence[Conditional]) -> int:
-        """Nodes per row."""
-        if self.joint:
-            return len(self.weights) * prod(model.branching for model in models if model.tilts_itself)
-        return prod(model.branching or len(self.weights) for model in models)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,62 +94,70 @@ class WeightedNodes:
 
 @dataclass(frozen=True, eq=False)
 class Expectation:
-    """The law of `models`' variables given the rest of a row, times ``exp(-tilt * variable)`` for `tilts`."""
+    """The distribution of `models`' variables given the rest of a row, times ``exp(-delta * variable)``."""
 
     models: Sequence[Conditional]
-    tilts: Mapping[str, np.ndarray] = field(default_factory=dict)
+    deltas: Mapping[str, np.ndarray] = field(default_factory=dict)
 
-    def cells(self, rows: np.ndarray, rule: NormalRule) -> WeightedNodes:
-        weights: np.ndarray = np.repeat(rule.weights, len(rows)) if rule.joint else np.ones(len(rows))
+    def nodes(self, rows: np.ndarray, rule: Rule) -> WeightedNodes:
+        """Place nodes by `rule`: on each continuous variable in turn or, if it is Sobol's, on all at once."""
+        is_joint = rule.kind == "sobol"
+        weights: np.ndarray = np.repeat(rule.weights, len(rows)) if is_joint else np.ones(len(rows))
         values: dict[str, np.ndarray] = {}
         history = []
         for j, model in enumerate(self.models):
             positions = np.tile(rows, len(weights) // len(rows))
             normal, mass = None, np.ones((1, 1))
-            if rule.joint and not model.tilts_itself:
-                normal = np.repeat(rule.nodes[:, j], len(rows))[None]
+            if is_joint and not model.shifts_itself:
+                normal = np.repeat(rule.points[:, j], len(rows))[None]
             elif not model.branching:
-                normal, mass = rule.nodes, rule.weights[:, None]
-            tilt = self.tilts[model.name][positions] if model.name in self.tilts else None
-            branches = model.branch(positions, values, normal, tilt)
+                normal, mass = rule.points, rule.weights[:, None]
+            delta = self.deltas[model.name][positions] if model.name in self.deltas else None
+            branches = model.branch(positions, values, normal, delta)
             weights = (weights * mass * branches.mass).ravel()
             values = {name: np.tile(column, len(branches.values)) for name, column in values.items()}
             values[model.name] = branches.values.ravel()
             history.append(branches)
         weights = weights.reshape(-1, len(rows))
         for model in self.models:
-            if model.name in self.tilts and not model.tilts_itself:
-                exponent = -self.tilts[model.name][rows] * values[model.name].reshape(weights.shape)
+            if model.name in self.deltas and not model.shifts_itself:
+                exponent = -self.deltas[model.name][rows] * values[model.name].reshape(weights.shape)
                 weights = weights * np.exp(exponent - exponent.max(axis=0))
         return WeightedNodes(rows, values, weights, history)
 
-    def choose_rule(self, n_rows: int, integrate: Callable[[NormalRule], np.ndarray]) -> NormalRule:
-        """The smallest rule that a finer one confirms, within a budget of cells.
+    def size(self, rule: Rule) -> int:
+        """Return the number of nodes for each row."""
+        if rule.kind == "sobol":
+            return len(rule) * prod(model.branching for model in self.models if model.shifts_itself)
+        return prod(model.branching or len(rule) for model in self.models)
+
+    def choose_rule(self, n_rows: int, integrate: Callable[[Rule], np.ndarray], is_rough: bool) -> Rule:
+        """Return the smallest rule that a finer one confirms, within a budget of nodes.
 
         `integrate` gives the expectation on some trial rows, in standard deviations of the integrand.
+        `is_rough` says that the models are only approximations, which do not repay a fine rule.
         """
         budget = int(np.clip(_TOTAL_CELLS // max(n_rows, 1), _FEWEST_NODES, _MOST_NODES))
         dimensions = sum(not model.branching for model in self.models)
-        ladder, error = [NormalRule(*gauss_hermite(order)) for order in _ORDERS], 0.0
-        while len(ladder) > 2 and ladder[1].size(self.models) * max(n_rows, 100) <= _CHEAP_CELLS:
+        ladder, error = [hermite_rule(order) for order in _ORDERS], 0.0
+        while len(ladder) > 2 and self.size(ladder[1]) * max(n_rows, 100) <= _CHEAP_CELLS:
             del ladder[0]
-        rule = ladder[0]
-        if rule.size(self.models) <= budget or len(self.models) == 1:
+        rule, budget = ladder[0], _FEWEST_NODES if is_rough else budget
+        if self.size(rule) <= budget or len(self.models) == 1:
             coarse = integrate(rule) if dimensions else None
             for finer in ladder[1:] if dimensions else ():
                 fine = integrate(finer)
                 error = np.sqrt(np.mean((fine - coarse) ** 2, axis=0)).max()
-                is_dear = finer.size(self.models) * n_rows > _DEAR_CELLS
-                if error < (_CLOSE if is_dear else _EXACT) or finer.size(self.models) > budget:
+                tolerance = _CLOSE if self.size(finer) * n_rows > _DEAR_CELLS else _EXACT
+                if error < (_ROUGH if is_rough else tolerance) or self.size(finer) > budget:
                     break
                 rule, coarse = finer, fine
-            if error < _BEARABLE:
+            if error < (_ROUGH if is_rough else _BEARABLE):
                 return rule
             # Steps and kinks defeat Gaussian rules; evenly spread points cope with them.
-            grid = np.linspace(-5.5, 5.5, min(budget * len(rule.weights) // rule.size(self.models), 400))
-            if dimensions == 1 and len(grid) >= 64:
-                return NormalRule(grid[:, None], np.exp(-(grid**2) / 2))
+            points = min(budget * len(rule) // self.size(rule), 400)
+            if dimensions == 1 and points >= 64:
+                return grid_rule(points, 5.5, 1)
         # Every point is paid for once in each model. Matching two moments needs over twice as many points.
-        affordable = np.clip(_TOTAL_CELLS // (n_rows * len(self.models)), 64, 512)
-        points = 2 ** int(np.log2(max(affordable, 4 * len(self.models))))
-        return NormalRule(*sobol_normal(points, len(self.models)), joint=True)
+        affordable = 64 if is_rough else np.clip(_TOTAL_CELLS // (n_rows * len(self.models)), 64, 512)
+        return sobol_rule(2 ** int(np.log2(max(affordable, 4 * len(self.models)))), len(self.models))

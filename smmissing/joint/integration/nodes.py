@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smmissing.joint.integration.quadrature_rules import ROUGH, TEXTURES, Rule, ladder, log_normal
 from smmissing.joint.integration.unknowns import Unknowns
+from smmissing.numerics.quadrature import ROUGH, TEXTURES, Rule, ladder, log_normal
 
 NODES_AT_ONCE = 2**15
 _UNITS_PER_SECTION = 2**14

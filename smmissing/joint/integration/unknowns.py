@@ -10,8 +10,8 @@ from smmissing.data.expression import Values
 from smmissing.distributions.location import Location
 from smmissing.distributions.mixture import Mixture
 from smmissing.distributions.regression import Observations
-from smmissing.joint.integration.quadrature_rules import DETAILED, ROUGH, SMOOTH, STEPPED
 from smmissing.joint.sequential import Factor, SequentialModel
+from smmissing.numerics.quadrature import DETAILED, ROUGH, SMOOTH, STEPPED
 
 # The most combinations of discrete values that are summed, by the number of continuous values beside them.
 _MOST_COMBINATIONS = np.array([1024, 128, 32, 16, 8, 4])
