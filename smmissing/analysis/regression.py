@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ import pandas as pd
 
 from smmissing.analysis.base import Analysis
 from smmissing.data.arguments import read_offset
+from smmissing.data.centring import Moments, Recentred, centred_quantities, recentred
 from smmissing.data.design import Design, Rows, TermCode
 from smmissing.data.expression import Expression, Values
 from smmissing.data.outcome import Outcome, compile_formula, require_in_range
@@ -40,6 +42,8 @@ class Regression(Analysis):
         The offset plus the log of the exposure.
     offset_arguments : mapping
         ``offset`` and ``exposure`` as the user gave them, for predictions on new data.
+    moments : mapping
+        The constants of ``center()`` and ``standardize()``, where the observed values' would be wrong.
     """
 
     outcome_kind: ClassVar[type[Outcome]] = Outcome
@@ -50,6 +54,24 @@ class Regression(Analysis):
     family: Family = field(default_factory=partial(resolve_family, "gaussian"))
     offset: np.ndarray | None = None
     offset_arguments: Mapping[str, Any] = field(default_factory=dict)
+    moments: Moments = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.moments and not any(isinstance(each, Recentred) for each in self.expressions):
+            outcome, *known = (recentred(each, self.source, self.moments) for each in self.expressions)
+            terms = [term.factors for term in self.design.terms]
+            object.__setattr__(self, "design", Design(terms, self.source, known))
+            if outcome is not self.outcome.expression:
+                own = copy.copy(self.outcome)
+                own.expression, own.observed = outcome, outcome.observed[0]
+                object.__setattr__(self, "outcome", own)
+
+    @property
+    def centred(self) -> dict[str, Expression]:
+        """The incomplete quantities whose `moments` the coefficients depend on."""
+        is_plain = isinstance(self.distribution, Family) and self.outcome.event is None
+        own = self.expressions if is_plain else self.design.expressions.values()
+        return {} if self.predictor is None else centred_quantities(own, self.source)
 
     @classmethod
     def compile(cls, formula: str, source: Source, **fields: Any) -> Self:

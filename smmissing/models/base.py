@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, ove
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.regression import Regression
 from smmissing.data.departure import departs
 from smmissing.data.design import parse_formula
 from smmissing.data.intake import Intake
 from smmissing.data.names import columns_read
 from smmissing.data.namespace import Portable
 from smmissing.data.source import Source
+from smmissing.errors import silenced
 from smmissing.margins.estimate import get_margeff
+from smmissing.margins.moments import whole_sample_moments
 from smmissing.margins.population import find_population
 from smmissing.methods.bayes import fit_bayes
 from smmissing.methods.bootstrap import bootstrap
@@ -34,6 +37,7 @@ from smmissing.methods.options import (
     WeightOptions,
 )
 from smmissing.methods.weighted import fit_dr, fit_ipw
+from smmissing.parallel import resolve_seed
 from smmissing.results.base import FittedModel, MarginsRequest, Results
 from smmissing.results.imputations import Imputations
 from smmissing.results.imputed import ImputedResults
@@ -191,10 +195,21 @@ class AnalysisModel(Model, Generic[AnalysisT]):
         return used
 
     def _fit(self, method: Method, options: Mapping[str, Any]) -> Results:
-        if not method.is_bootstrap(options):
-            return method.fit(self.analysis(options), **options)
-        rest = {option: value for option, value in options.items() if option != "cov_type"}
-        return bootstrap(method, self.analysis(options), **rest)
+        analysis, is_bootstrap = self.analysis(options), method.is_bootstrap(options)
+        options = {
+            name: value for name, value in options.items() if not (is_bootstrap and name == "cov_type")
+        }
+        if isinstance(analysis, Regression) and (quantities := analysis.centred):
+            if "rng" in method.allowed({}):
+                options["rng"] = resolve_seed(options.get("rng"))[1]
+            # A first fit estimates the constants. A shift of imputed values leaves them where they were.
+            allowed = set(method.allowed({})) - ({"delta"} if "m" in method.allowed({}) else set())
+            with silenced():
+                first = method.fit(
+                    analysis, **{name: value for name, value in options.items() if name in allowed}
+                )
+            analysis = replace(analysis, moments=whole_sample_moments(first, quantities))
+        return bootstrap(method, analysis, **options) if is_bootstrap else method.fit(analysis, **options)
 
     def margins(self, result: Results, request: MarginsRequest) -> Results:
         return get_margeff(result, find_population(result), request)
