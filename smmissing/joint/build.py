@@ -149,7 +149,8 @@ class Builder:
             )
             columns = shared if is_prefix and shared else self.columns(node.terms)
             factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
-        return SequentialModel(tuple(factors), self.plan.weights, self.plan.groups, self.plan.finish)
+        plan = self.plan
+        return SequentialModel(tuple(factors), plan.weights, plan.groups, plan.finish, plan.crossed)
 
     def columns(self, terms: tuple[TermCode, ...]) -> Columns:
         return Columns(self._design(terms), self._filled, terms)

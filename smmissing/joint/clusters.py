@@ -1,16 +1,96 @@
-"""What clusters change in a plan: variables that belong to a cluster, and the means of those that do not."""
+"""What clusters and fixed effects change in a plan: its intercepts, and the clusters' own variables."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from smmissing.analysis.regression import Regression
 from smmissing.data.columns import Variable
+from smmissing.data.design import Design, TermCode, quote
+from smmissing.data.expression import Expression
+from smmissing.data.fixed_effects import FixedEffect
 from smmissing.data.source import Source
+from smmissing.joint.plan import Plan
 
 # Fewer agreements than this, expected to have failed by chance, do not show a variable to be constant.
 _CONVINCING = 5
+# Few levels with many rows each are dummies, which cost nothing in bias. Others are random intercepts.
+_FEW_LEVELS, _MANY_ROWS, _MOST_DUMMY_CELLS = 20, 30, 20_000_000
+
+
+class Clustered(NamedTuple):
+    """A plan with its intercepts, and what its factors are to read.
+
+    Attributes
+    ----------
+    terms : tuple
+        The formula's terms, less those that became intercepts.
+    covariates : list of str
+        What the covariates' models read.
+    dummies : list of str
+        Those among them that hold absorbed levels, which the outcome's model needs too.
+    cluster_level : list of str
+        Those that have one value in each cluster.
+    """
+
+    plan: Plan
+    terms: tuple[TermCode, ...]
+    covariates: list[str]
+    dummies: list[str]
+    cluster_level: list[str]
+
+
+def with_clusters(
+    plan: Plan, analysis: Regression, auxiliary: Sequence[str], effects: Sequence[FixedEffect] = ()
+) -> Clustered:
+    """Give `plan` intercepts for absorbed effects and for identifiers written as terms, or else clusters."""
+    identifiers, sets, dummies = _identifiers(analysis.design), [], []
+    for effect in effects:
+        codes = pd.factorize(effect.codes)[0]
+        count = codes.max() + 1
+        if count > min(_FEW_LEVELS, len(codes) / _MANY_ROWS, _MOST_DUMMY_CELLS / len(codes)):
+            sets.append(codes)
+        elif count > 1:
+            source, name = plan.source.with_variable("_".join(effect.columns), codes.astype(float))
+            expression = Expression(f"C({quote(name)})", source)
+            plan = replace(plan, source=source, expressions=(*plan.expressions, expression))
+            dummies.append(name)
+    sets += [pd.factorize(expression.observed)[0] for expression in identifiers]
+    sets.sort(key=lambda codes: -codes.max())
+    groups = analysis.sampling.groups
+    if groups is not None and (not sets or groups.max() > sets[0].max()):
+        sets.insert(0, groups)
+    # Clusters of one row cannot tell a random intercept from the error.
+    sets = [codes for codes in sets if len(codes) > codes.max() + 5]
+    swapped = identifiers if sets else []
+    terms = tuple(t.factors for t in analysis.design.terms if t.factors not in [(e.name,) for e in swapped])
+    terms = ((), *terms) if swapped and () not in terms else terms
+    names = [v for v in analysis.design.variables if all(v not in e.variables for e in swapped)]
+    covariates = [*names, *auxiliary]
+    if not sets:
+        return Clustered(plan, terms, covariates + dummies, dummies, [])
+    source, cluster_level, means = cluster_context(plan.source, sets[0], covariates)
+    carried = set(cluster_level) & set(analysis.incomplete)
+    expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
+    plan = replace(plan, source=source, expressions=expressions, groups=sets[0], crossed=tuple(sets[1:]))
+    return Clustered(plan, terms, covariates + dummies + means, dummies, cluster_level)
+
+
+def _identifiers(design: Design) -> list[Expression]:
+    """Return the complete factors that have many levels of few rows each, and are in no other term."""
+    found = []
+    for term in design.terms:
+        if len(term.factors) == 1 and len(design.terms_of(term.variables)) == 1:
+            expression = design.expressions[term.factors[0]]
+            count = len(expression.levels or ())
+            if count > max(_FEW_LEVELS, design.nobs / _MANY_ROWS) and expression.observed.min() >= 0:
+                found.append(expression)
+    return found
 
 
 def cluster_values(variable: Variable, groups: np.ndarray) -> np.ndarray | None:

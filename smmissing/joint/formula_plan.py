@@ -9,10 +9,11 @@ import numpy as np
 
 from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column, require_pairs_observed
+from smmissing.data.fixed_effects import FixedEffect
 from smmissing.data.outcome import CategoricalOutcome
 from smmissing.distributions.base import Law
 from smmissing.errors import DataError, FormulaError
-from smmissing.joint.clusters import cluster_context
+from smmissing.joint.clusters import with_clusters
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
 from smmissing.joint.sampling_weights import weights_predict_missingness
 
@@ -99,7 +100,9 @@ def _add_covariates(
     return add_variables(plan, targets, given, wishes, forbidden=forbidden, cluster_level=cluster_level)
 
 
-def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
+def plan_imputation(
+    analysis: Regression, models: Models, effects: Sequence[FixedEffect] = ()
+) -> AnalysisPlan:
     """Return the chain for mi: covariates and auxiliaries, then the outcome given all of them."""
     start, wishes, auxiliary = _start(analysis, models)
     plan, notes = start.plan, start.notes
@@ -107,18 +110,10 @@ def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
         source, name = plan.source.with_variable("log_weight", np.log(analysis.sampling.weights))
         plan, auxiliary = replace(plan, source=source), [*auxiliary, name]
         notes += ("The sampling weights predict missingness, so their logarithm is used as an auxiliary.",)
-    covariates = [*analysis.design.variables, *auxiliary]
-    cluster_level: list[str] = []
-    # Clusters of one row cannot tell a random intercept from the error.
-    if analysis.sampling.groups is not None and analysis.nobs > analysis.sampling.groups.max() + 5:
-        source, cluster_level, means = cluster_context(plan.source, analysis.sampling.groups, covariates)
-        carried = set(cluster_level) & set(analysis.incomplete)
-        expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
-        plan = replace(plan, source=source, expressions=expressions, groups=analysis.sampling.groups)
-        covariates += means
+    plan, terms, covariates, dummies, cluster_level = with_clusters(plan, analysis, auxiliary, effects)
     plan = _add_covariates(plan, analysis, covariates, wishes, cluster_level)
 
-    terms = (*(term.factors for term in analysis.design.terms), *plan.main_effects(auxiliary)[1:])
+    terms += plan.main_effects([*auxiliary, *dummies])[1:]
     if start.outcome is None:
         raw = [name for name in analysis.outcome.variables if name not in analysis.design.variables]
         raw.sort(key=lambda name: plan.source.variable(name).missing.sum())
@@ -144,11 +139,7 @@ def plan_imputation(analysis: Regression, models: Models) -> AnalysisPlan:
         start.outcome, terms, analysis.family, False, bool(is_open), bool(is_open), bounds, analysis.offset
     )
     # Random intercepts on another scale than the family's could not be used to impute the outcome.
-    if (
-        is_open
-        and plan.nodes
-        and (analysis.sampling.groups is None or not np.isnan(analysis.outcome.observed).any())
-    ):
+    if is_open and plan.nodes and (plan.groups is None or not np.isnan(analysis.outcome.observed).any()):
         node = replace(node, may_leave_family=True)
     return replace(start, plan=plan.then(node), notes=notes)
 

@@ -103,6 +103,8 @@ class Plan:
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
     finish: Callable[..., dict[str, np.ndarray]] | None = None
+    #: The codes of further sets of intercepts, which need not be nested in `groups`.
+    crossed: tuple[np.ndarray, ...] = ()
 
     def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
         """Return an intercept, and each of `names` on the scale that the user's formula gives it."""

@@ -108,6 +108,12 @@ class SequentialModel:
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
     finish: Callable[..., dict[str, np.ndarray]] | None = None
+    #: The codes of further sets of intercepts, which need not be nested in `groups`.
+    crossed: tuple[np.ndarray, ...] = ()
+
+    @property
+    def level_sets(self) -> tuple[np.ndarray, ...]:
+        return () if self.groups is None else (self.groups, *self.crossed)
 
     @property
     def nobs(self) -> int:
@@ -187,4 +193,5 @@ class SequentialModel:
         )
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else pd.factorize(self.groups[rows])[0]
-        return SequentialModel(factors, weights, groups, self.finish)
+        crossed = tuple(pd.factorize(codes[rows])[0] for codes in self.crossed)
+        return replace(self, factors=factors, weights=weights, groups=groups, crossed=crossed)

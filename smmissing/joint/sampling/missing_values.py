@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
+    from smmissing.joint.sampling.random_intercepts import Effects
     from smmissing.joint.sampling.sampler import Sampler
 
 
@@ -134,11 +135,11 @@ class CellUpdater:
         by_row = accept[unit]
         for kept, new in ((self._blocks, blocks), (self._etas, etas), (self._densities, densities)):
             kept[:] = [np.where(by_row, fresh, old) for fresh, old in zip(new, kept, strict=True)]
-        for intercepts, shift in absorbed:
-            intercepts[:, self._clusters] -= np.where(accept, shift, 0)
+        for effects, shift in absorbed:
+            effects.values[:, self._clusters] -= np.where(accept, shift, 0)
         return accept
 
-    def _absorb(self, changes: list[np.ndarray], gain: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _absorb(self, changes: list[np.ndarray], gain: np.ndarray) -> list[tuple[Effects, np.ndarray]]:
         """Let random intercepts take up a cluster-level change, which a large cluster would else veto."""
         assert isinstance(self._unit, np.ndarray)
         absorbed, sizes = [], np.bincount(self._unit)
@@ -147,6 +148,7 @@ class CellUpdater:
                 effects = self._sampler.intercepts[position].effects
                 shift = np.array([np.bincount(self._unit, row) / sizes for row in change[: len(effects.sd)]])
                 change[: len(shift)] -= shift[:, self._unit]
-                gain += effects.sd**-2 @ (shift * (effects.values[:, self._clusters] - shift / 2))
-                absorbed.append((effects.values, shift))
+                absorbed.append((effects, shift))
+        for position in self._sampler.intercepts.keys() & self._child_positions:
+            gain += self._sampler.intercepts[position].prior_gain(self._clusters, absorbed)
         return absorbed

@@ -13,7 +13,7 @@ from smmissing.distributions.regression import Observations
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
 from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
-from smmissing.joint.sampling.random_intercepts import Effects, RandomIntercepts
+from smmissing.joint.sampling.random_intercepts import Effects, random_intercepts
 from smmissing.joint.sequential import SequentialModel
 
 Moves = Sequence[Callable[[np.random.Generator], None]]
@@ -62,34 +62,12 @@ class Sampler:
             self.blocks.append(
                 GibbsBlock(factor, cases, state.params[position], state.tunings[position], self.values)
             )
-        self.intercepts = self._random_intercepts(state.effects)
+        self.intercepts = random_intercepts(chain, self.blocks, state.effects)
         self.updaters = {
             position: CellUpdater(self, position)
             for position, factor in enumerate(chain.factors)
             if chain.children[position] and len(factor.missing_rows)
         }
-
-    def _random_intercepts(self, effects: dict[int, Effects]) -> dict[int, RandomIntercepts]:
-        chain, groups = self.chain, self.chain.groups
-        if groups is None:
-            return {}
-        first, intercepts = chain.first_of_cluster, {}
-        varying = {factor.target for factor in chain.factors if not factor.per_cluster}
-        for position, block in enumerate(self.blocks):
-            if block.factor.per_cluster:
-                continue
-            layout = block.factor.columns
-            constant = [
-                k
-                for k, column in enumerate(block.cases.columns)
-                if varying.isdisjoint(layout.terms[layout.term_of[k]].variables)
-                and (column == column[first][groups]).all()
-            ]
-            start = effects.get(position) or Effects.start(block, len(first))
-            intercepts[position] = RandomIntercepts(
-                block, start, groups, chain.counted(position), np.array(constant, int)
-            )
-        return intercepts
 
     def state(self) -> State:
         effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}
@@ -114,7 +92,7 @@ class Sampler:
         """Update everything once. With `adapt`, proposals are tuned too, which only warm-up may do."""
         for position, block in enumerate(self.blocks):
             if position in self.intercepts:
-                self.intercepts[position].draw(rng)
+                self.intercepts[position].draw(rng, adapt)
             block.draw(rng, adapt)
         self.update_cells(rng, adapt, also)
 

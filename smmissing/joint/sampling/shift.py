@@ -113,9 +113,8 @@ def full_conditional(chain: SequentialModel, position: int, state: State) -> tup
         cases = chain.factors[k].cases(rows, values, np.ones(len(rows)))
         eta, shape = chain.factors[k].regression.predictors(state.params[k], cases)
         if k in state.effects:
-            assert chain.groups is not None
-            intercepts = state.effects[k].values
-            eta[: len(intercepts)] += intercepts[:, chain.groups[rows]]
+            intercepts = state.effects[k].on_rows(chain)
+            eta[: len(intercepts)] += intercepts[:, rows]
         return chain.factors[k].law.log_density(cases.y, eta, shape)
 
     own, children = [], []
