@@ -18,8 +18,8 @@ from smmissing.joint.sampling.impute import (
     FEWEST_IMPUTATIONS,
     MOST_IMPUTATIONS,
     imputations_for,
-    spacing_needed,
 )
+from smmissing.numerics.mixing import spacing_for_imputations as spacing_needed
 from smmissing.numerics.matching import ChainedEquations, Column, random_donors
 from smmissing.numerics.scaling import whiten
 from smmissing.parallel import map_seeded, resolve_seed

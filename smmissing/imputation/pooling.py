@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,9 @@ import numpy as np
 
 from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
+from smmissing.data.sampling import Sampling
 from smmissing.errors import SmmissingError
+from smmissing.imputation.calibration import Calibration, calibrate
 from smmissing.imputation.layout import Layout
 from smmissing.imputation.setup import CompletedFit, Setup
 from smmissing.imputation.shifts import Delta, Departure
@@ -22,11 +23,17 @@ from smmissing.joint.sampling.impute import (
     FEWEST_IMPUTATIONS,
     MONTE_CARLO_TARGET,
     MOST_AUTOMATIC,
+    Draw,
     Run,
+    advance,
     draw_imputations,
 )
+from smmissing.joint.sampling.parameters import Tuning
+from smmissing.joint.sampling.sampler import State
+from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.gibbs import Schedule
 from smmissing.numerics.pooling import Rubin
-from smmissing.parallel import Seed, resolve_seed
+from smmissing.parallel import Seed, map_seeded, resolve_seed
 from smmissing.results.imputations import Imputations, Provenance
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.pooled import require_several
@@ -35,6 +42,8 @@ from smmissing.results.records import Description, Estimate
 ASSUMPTION = "Values are missing at random given the variables in the models, and the imputation models hold."
 
 Attempt = Estimate | SmmissingError
+# Fixed batches give the same warm starts, and so the same digits, for any number of workers.
+_BATCH = 5
 
 
 def check_m(m: int | None) -> None:
@@ -54,9 +63,9 @@ def _monte_carlo_share(analyses: Sequence[Estimate]) -> float:
     return float((rubin.mcse_bse / np.sqrt(np.diag(rubin.total) + np.finfo(float).tiny)).max())
 
 
-def imputations_needed(analyses: Sequence[Attempt]) -> int:
+def imputations_needed(analyses: Sequence[Estimate]) -> int:
     """Return how many imputations bring every standard error's Monte Carlo error down to the target."""
-    ratio = _monte_carlo_share(_require_fitted(analyses)) / MONTE_CARLO_TARGET
+    ratio = _monte_carlo_share(analyses) / MONTE_CARLO_TARGET
     return len(analyses) if ratio <= 1.05 else int(np.ceil(len(analyses) * ratio**2))
 
 
@@ -98,6 +107,7 @@ class AnalysedImputations:
     seed: int
     is_automatic: bool
     description: Description
+    calibration: Calibration | None = None
 
     @property
     def plan(self) -> Plan:
@@ -111,7 +121,7 @@ class AnalysedImputations:
         """Return the completed targets of one imputation."""
         if self.run is None:
             return {}
-        return departure.apply(self.run.chain_of(number), self.run.draws[number], self.seed, number)
+        return departure.apply(self.run.model, self.run.draws[number], self.seed, number)
 
     def _cells(self, departure: Departure, number: int) -> Cells:
         return self.layout.cells(self.plan, self.values(departure, number), number)
@@ -128,14 +138,32 @@ class AnalysedImputations:
                 analyses.append(found)
         return analyses
 
+    def on_resample(
+        self, departure: Departure, count: int, rows: np.ndarray, sampling: Sampling, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return the estimates from `count` imputations of a bootstrap resample, under the models chosen."""
+        run = self.run
+        assert run is not None
+        start = run.draws[rng.integers(len(run.draws))].state
+        model = replace(run.model.take(rows), groups=None if run.model.groups is None else sampling.groups)
+        filled = run.model.fill(start.cells, rows)
+        cells = {f.target: filled[f.target][f.missing_rows] for f in model.factors if f.target in filled}
+        state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
+        draws = advance(model, Schedule(run.spacing, run.spacing, count), Draw(state), rng).kept
+        analyse, departure = self.analyse.take(rows, sampling), departure.take(rows)
+        if self.calibration is not None:
+            draws = [self.calibration.on_resample(model, analyse, rows, draw, rng) for draw in draws]
+        seed, near = int(rng.integers(2**53)), self.unshifted[0].params
+        values = (departure.apply(model, draw, seed, number) for number, draw in enumerate(draws))
+        return np.array([analyse.fit(each, near).params for each in values])
+
     def _analyses(self, departure: Departure, n_jobs: int | None) -> list[Estimate]:
         if not departure.shifts:
             return self.unshifted
         from joblib import Parallel, delayed
 
-        # Fixed batches give the same warm starts, and so the same digits, for any number of workers.
         numbers = range(len(self.unshifted))
-        batches = [numbers[first : first + 10] for first in numbers[::10]]
+        batches = [numbers[first : first + _BATCH] for first in numbers[::_BATCH]]
         outputs = Parallel(n_jobs=n_jobs)(delayed(self.refit)(departure, batch) for batch in batches)
         analyses = [analysis for output in outputs for analysis in output]
         return _require_fitted(analyses, f" after shifting {departure.text}")
@@ -190,18 +218,14 @@ class AnalysedImputations:
         if self.run is None:
             note = "Nothing needed imputing, so this is the ordinary fit."
             return replace(given, assumption=None, notes=[*given.notes, note])
-        helpers, chain = dict(given.helpers), self.run.chains[0]
-        for position, factor in enumerate(chain.factors):
+        helpers, chain = dict(given.helpers), self.run.model
+        for factor in chain.factors:
             clusters = "; random intercepts" * (chain.groups is not None)
             helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
                 "; one value per cluster" if factor.per_cluster else clusters
             )
-            others = [own.factors[position] for own in self.run.chains if own.factors[position] is not factor]
-            if others:
-                helpers[f"Near tie for {factor.target}"] = "; ".join(
-                    f"{text}, in {count} of the {len(self.run.chains)} chains"
-                    for text, count in Counter(other.describe() for other in others).items()
-                )
+        if self.calibration is not None:
+            helpers["Calibration"] = "to the analysis's estimating equations, by inverse odds of response"
         assumption, notes = given.assumption or ASSUMPTION, [*given.notes, *self.run.notes]
         if departure.text:
             helpers["Shift of the imputed values"] = departure.text
@@ -238,6 +262,48 @@ class _Shifted:
         return self.imputations.setup.translate(self.imputations.values(self.departure, number))
 
 
+def _finish(
+    model: SequentialModel,
+    calibration: Calibration | None,
+    analyse: CompletedFit,
+    draws: Sequence[Draw],
+    rng: np.random.Generator,
+) -> list[tuple[Draw, Attempt]]:
+    """Calibrate and analyse some imputations, each fit starting from the one before."""
+    finished: list[tuple[Draw, Attempt]] = []
+    for draw in draws:
+        draw = draw if calibration is None else calibration(draw, rng)
+        with np.errstate(all="ignore"):
+            previous = finished[-1][1] if finished else None
+            finished.append((draw, attempt(analyse, model.fill(draw.state.cells), previous)))
+    return finished
+
+
+def _impute_and_analyse(
+    setup: Setup,
+    analyse: CompletedFit,
+    m: int | None,
+    seeds: np.random.SeedSequence,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> tuple[Run, Calibration | None, list[Estimate]]:
+    """Return `m` calibrated imputations with their analyses, or as many as the Monte Carlo error calls for."""
+    run = draw_imputations(setup.plan, seeds, m=m, n_jobs=n_jobs, progress=progress)
+    calibration = calibrate(setup, analyse, run, seeds, n_jobs, progress)
+    work = partial(_finish, run.model, calibration, analyse)
+    finished: list[tuple[Draw, Attempt]] = []
+    while True:
+        fresh = run.draws[len(finished) : m]
+        batches = [fresh[first : first + _BATCH] for first in range(0, len(fresh), _BATCH)]
+        for batch in map_seeded(work, batches, seeds, n_jobs=n_jobs, progress=progress, label="fitting"):
+            finished += batch
+        analyses = _require_fitted([analysis for _, analysis in finished])
+        wanted = m or min(imputations_needed(analyses), MOST_AUTOMATIC)
+        if wanted <= len(finished):
+            return replace(run, draws=[draw for draw, _ in finished]), calibration, analyses
+        run = run.extended(wanted, seeds, n_jobs, progress)
+
+
 def pool_imputations(
     setup: Setup,
     description: Description,
@@ -259,17 +325,15 @@ def pool_imputations(
     seeds, seed = resolve_seed(rng)
     analyse = CompletedFit(analysis.detached(), setup.translate, cov_type)
     if any(plan.is_incomplete(node.name) for node in plan.nodes):
-        work = partial(attempt, analyse)
-        run = draw_imputations(
-            plan, seeds, m=m, analyse=work, needed=imputations_needed, n_jobs=n_jobs, progress=progress
-        )
-        unshifted = _require_fitted([each.analysis for each in run.draws])
+        run, calibration, unshifted = _impute_and_analyse(setup, analyse, m, seeds, n_jobs, progress)
     else:
-        run, unshifted = None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
+        run, calibration, unshifted = None, None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
     description = replace(
         description.adding(notes=setup.notes),
         cov_type=analysis.covariance_name(cov_type),
         assumption=setup.assumption or description.assumption,
     )
-    imputations = AnalysedImputations(setup, analyse, run, unshifted, seed, m is None, description)
+    imputations = AnalysedImputations(
+        setup, analyse, run, unshifted, seed, m is None, description, calibration
+    )
     return imputations.pool(departure, n_jobs)

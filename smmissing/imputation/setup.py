@@ -9,10 +9,12 @@ from functools import singledispatch
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.fit import Fit
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import Regression
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
+from smmissing.data.sampling import Sampling
 from smmissing.data.visits.wide import Lengthener
 from smmissing.imputation.layout import Hidden, Layout
 from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_imputation
@@ -67,6 +69,12 @@ class CompletedFit:
     analysis: Analysis
     translate: Translation
     cov_type: str
+
+    def fit(self, targets: Values, start: np.ndarray | None = None) -> Fit:
+        return self.analysis.fit(ALL_ROWS, self.translate(targets), self.analysis.sampling.weights, start)
+
+    def take(self, rows: np.ndarray, sampling: Sampling) -> CompletedFit:
+        return CompletedFit(self.analysis.take(rows, sampling), self.translate.take(rows), self.cov_type)
 
     def __call__(self, targets: Values, previous: Estimate | None = None) -> Estimate:
         start = None if previous is None else previous.params

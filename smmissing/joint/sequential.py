@@ -130,6 +130,11 @@ class SequentialModel:
         ]
 
     @cached_property
+    def leaves(self) -> list[int]:
+        """The positions of the incomplete targets that no factor reads."""
+        return [k for k, f in enumerate(self.factors) if len(f.missing_rows) and not self.children[k]]
+
+    @cached_property
     def first_of_cluster(self) -> np.ndarray:
         """The first row of each cluster."""
         assert self.groups is not None

@@ -8,6 +8,7 @@ import numpy as np
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
+_TOLERABLE_CORRELATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,36 @@ def diagnose(draws: np.ndarray) -> Mixing:
             array_stats.ess(by_parameter, method="bulk"),
             array_stats.ess(by_parameter, method="tail", prob=(0.05, 0.95)),
         )
+
+
+def spacing_for_posterior(draws: np.ndarray, spacing: int) -> int:
+    """Return `spacing` if posterior `draws` that far apart meet both targets, and else a longer one."""
+    # Too few draws cannot reach the target however far apart they are.
+    if draws[..., 0].size < 2 * MIN_ESS or (mixing := diagnose(draws)).mixed:
+        return spacing
+    shortfall = 3 * MIN_ESS / np.nan_to_num(mixing.ess_bulk, nan=1.0).min()
+    return int(spacing * np.clip(np.ceil(shortfall), 2, 8))
+
+
+def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
+    """Return `spacing` if every trace has forgotten itself after that many sweeps, and else a longer one.
+
+    Deviations are from the mean of all chains, so chains that disagree or drift count as correlated.
+    """
+    deviations = traces - traces.mean(axis=(0, 1))
+    # A value that is rarely imputed otherwise says nothing of mixing.
+    moves = (np.diff(traces, axis=1) != 0).mean(axis=(0, 1)) > 0.2
+    deviations = deviations[
+        ..., moves & (np.abs(deviations).max(axis=(0, 1)) > 1e-9 * np.abs(traces).max(axis=(0, 1)))
+    ]
+    if not deviations.size:
+        return spacing
+    late, early = deviations[:, spacing:], deviations[:, :-spacing]
+    correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
+    # The largest of many noisy correlations is well above the truth.
+    noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
+    if np.arctanh(min(correlation, 0.999)) - noise <= 1.5 * _TOLERABLE_CORRELATION:
+        return spacing
+    return int(
+        np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(min(correlation, 0.999)), 1.5, 5))
+    )

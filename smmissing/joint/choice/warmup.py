@@ -40,25 +40,6 @@ class Choice:
     share: float
     ties: dict[int, Standings]
 
-    def hedged(self, count: int, rng: np.random.Generator) -> list[tuple[SequentialModel, State]]:
-        """Return `count` starts, in the last of which the runners-up of near ties replace the leaders.
-
-        The spread between their imputations then carries the doubt about the law into the standard errors.
-        """
-        swaps: list[dict[int, Fitted]] = [{} for _ in range(count)]
-        for position, standings in self.ties.items():
-            for swap, fitted in zip(reversed(swaps), standings.runners_up(count), strict=False):
-                swap[position] = fitted
-        starts: dict[tuple[Fitted, ...], tuple[SequentialModel, State]] = {(): (self.chain, self.state)}
-        with np.errstate(all="ignore"):
-            for swap in swaps:
-                if tuple(swap.values()) not in starts:
-                    chain, state = _revised(self.chain, self.state, swap)
-                    sampler = settled(Sampler(chain, state), rng)
-                    _adapt(sampler, rng)
-                    starts[tuple(swap.values())] = chain, sampler.state()
-        return [starts[tuple(swap.values())] for swap in swaps]
-
 
 def _imputed_share(sampler: Sampler) -> float:
     """Return the largest share of a sampled variable that is imputed, which sets the pace of mixing.

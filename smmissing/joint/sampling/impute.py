@@ -1,22 +1,22 @@
-"""Running the sampler until its imputations are independent enough, and there are enough of them."""
+"""Drawing imputations from a sequential model, far enough apart to be independent."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import zip_longest
 
 import numpy as np
 
-from smmissing.data.expression import Values
 from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
 from smmissing.joint.choice.warmup import settled, warm_up
 from smmissing.joint.plan import Plan
-from smmissing.joint.sampling.outcomes import draw_outcome
+from smmissing.joint.sampling.outcomes import MeanModel, draw_outcome, fit_mean_model
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.stretch import stretches
 from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.gibbs import Schedule, Segment, run_until_mixed
+from smmissing.numerics.mixing import spacing_for_imputations
 from smmissing.parallel import map_seeded
 
 CHAINS = 4
@@ -26,9 +26,6 @@ MONTE_CARLO_TARGET = 0.05
 # A run that starts too low may stop merely because its first imputations happen to agree.
 _MOST_AT_FIRST = 48
 _MOST_SPACING = 150
-_TOLERABLE_CORRELATION = 0.2
-#: Takes completed values, and its own previous answer (or None) as a warm start.
-Analyse = Callable[[Values, Any], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,39 +38,51 @@ class Draw:
         The parameters that it was drawn under, and in ``state.cells`` the imputed values.
     means : dict
         For a discrete outcome, the mean of each imputed cell.
-    analysis : object
-        What the analysis returned for it.
+    mean_models : dict
+        For an outcome that was not drawn from its factor, what it was drawn from.
     """
 
     state: State
-    means: dict[str, np.ndarray]
-    analysis: Any
+    means: dict[str, np.ndarray] = field(default_factory=dict)
+    mean_models: dict[str, MeanModel | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Imputations, with the chains that made them in turn.
+    """Imputations from the sequential `model`, taken from several Markov chains in turn.
 
     Attributes
     ----------
-    chains : list of SequentialModel
-        The first has the best law for every variable. Later ones may have runners-up.
+    ends : list of Draw
+        Where each chain stands.
     traces : ndarray of shape (chains, sweeps, len(trace_names))
-        Of the chains with the best laws, since a difference between laws is no fault of mixing.
     spacing : int
         Sweeps from one imputation to the next.
     """
 
-    chains: list[SequentialModel]
+    model: SequentialModel
     draws: list[Draw]
+    ends: list[Draw]
     traces: np.ndarray
-    trace_names: list[str]
     spacing: int
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
-    def chain_of(self, number: int) -> SequentialModel:
-        """Return the chain that made an imputation."""
-        return self.chains[number % len(self.chains)]
+    @property
+    def trace_names(self) -> list[str]:
+        return _trace_names(self.model)
+
+    def extended(
+        self, m: int, seeds: np.random.SeedSequence, n_jobs: int | None, progress: bool | None
+    ) -> Run:
+        """Return the run continued until it has at least `m` imputations."""
+        work = partial(advance, self.model, Schedule(0, self.spacing, -(-(m - len(self.draws)) // CHAINS)))
+        segments = map_seeded(work, self.ends, seeds, n_jobs=n_jobs, progress=progress, label="sampling")
+        return replace(
+            self,
+            draws=self.draws + [draw for turn in zip_longest(*(s.kept for s in segments)) for draw in turn],
+            ends=[segment.state for segment in segments],
+            traces=np.concatenate([self.traces, [segment.trace for segment in segments]], axis=1),
+        )
 
 
 def draw_imputations(
@@ -81,56 +90,41 @@ def draw_imputations(
     seeds: np.random.SeedSequence,
     *,
     m: int | None,
-    analyse: Analyse | None = None,
-    needed: Callable[[list[Any]], int] | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> Run:
-    """Choose the plan's models and draw `m` imputations, from several chains.
-
-    `analyse` runs in the workers on each set of completed values. Without `m`, `needed` is asked how many
-    imputations the analyses so far call for.
-    """
+    """Choose the plan's models and draw at least `m` imputations, or as many as its gaps seem to call for."""
     if m is not None and m > MOST_IMPUTATIONS:
         raise SizeLimitError(
             f"m is {m:,}; the limit is {MOST_IMPUTATIONS:,}. A few hundred are always enough."
         )
-    rng = np.random.default_rng(seeds.spawn(1)[0])
-    choice = warm_up(plan, rng)
-    starts, chain, share, notes = choice.hedged(CHAINS, rng), choice.chain, choice.share, []
-    chains = [own for own, _ in starts]
+    # A fixed stream makes the choice of models a function of the data alone.
+    choice = warm_up(plan, np.random.default_rng(0))
+    model, share = choice.chain, choice.share
     spacing = int(min(max(np.ceil(1.4 / (1 - share)), 3 * (plan.groups is not None)), 30))
-    target, first_spacing = m or min(imputations_for(share), _MOST_AT_FIRST), spacing
-    draws: list[Draw] = []
-    traces: list[list[np.ndarray]] = []
+    # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
+    count = max(m or min(imputations_for(share), _MOST_AT_FIRST), FEWEST_IMPUTATIONS)
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
-    is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(chain)])
-    while len(draws) < target:
-        # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
-        count = -(-max(target - len(draws), 0 if draws else FEWEST_IMPUTATIONS) // CHAINS)
-        burn_in = 0 if draws else (2 if choice.state.is_settled else 3) * spacing
-        work = partial(advance, burn_in, spacing, count, analyse)
-        outputs = map_seeded(work, starts, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
-        starts = [(own, output[0]) for own, output in zip(chains, outputs, strict=True)]
-        draws += [draw for batch in zip(*(output[1] for output in outputs), strict=True) for draw in batch]
-        traces.append([output[2] for output in outputs])
-        wanted = spacing_needed(_comparable(traces, chains)[..., is_checked], spacing)
-        if wanted > spacing and spacing < _MOST_SPACING:
-            spacing, draws, traces = min(wanted, _MOST_SPACING), [], []
-        elif m is None and needed is not None:
-            target = min(needed([draw.analysis for draw in draws]), MOST_AUTOMATIC)
-    if spacing > first_spacing:
+    is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])
+    chains = run_until_mixed(
+        partial(advance, model),
+        [Draw(choice.state)] * CHAINS,
+        Schedule((2 if choice.state.is_settled else 3) * spacing, spacing, -(-count // CHAINS)),
+        lambda traces, spacing: spacing_for_imputations(traces[..., is_checked], spacing),
+        seeds,
+        most_spacing=_MOST_SPACING,
+        n_jobs=n_jobs,
+        progress=progress,
+    )
+    notes = []
+    if not chains.is_mixed:
         notes.append(
-            f"The sampler mixed slowly, so imputations were spaced {spacing} sweeps apart, not "
-            f"{first_spacing}."
-        )
-    if wanted > spacing:
-        notes.append(
-            f"The sampler had not mixed with {spacing} sweeps between imputations. The data say very little "
-            "about some missing values, and the standard errors may be too small. Use simpler models."
+            f"The sampler had not mixed with {chains.spacing} sweeps between imputations. The data say very "
+            "little about some missing values, and the standard errors may be too small. Use simpler models."
         )
         warn(notes[-1], ConvergenceWarning)
-    return Run(chains, draws[:m], _traces_of(chain, traces, chains), _trace_names(chain), spacing, notes)
+    ends = [segment.state for segment in chains.segments]
+    return Run(model, chains.kept, ends, chains.traces, chains.spacing, notes)
 
 
 def imputations_for(share: float) -> int:
@@ -138,74 +132,57 @@ def imputations_for(share: float) -> int:
     return max(FEWEST_IMPUTATIONS, int(np.ceil(1 + (share / MONTE_CARLO_TARGET) ** 2 / 2)))
 
 
-def _traces_of(
-    chain: SequentialModel, batches: list[list[np.ndarray]], chains: list[SequentialModel]
-) -> np.ndarray:
-    """Return the whole traces of those `chains` that have the laws of `chain`."""
-    return np.array(
-        [np.concatenate([batch[k] for batch in batches]) for k, own in enumerate(chains) if own is chain]
-    )
-
-
-def _comparable(batches: list[list[np.ndarray]], chains: list[SequentialModel]) -> np.ndarray:
-    """Return the traces of the chains that share their laws with another, moved to the leader's level.
-
-    Other laws have other means, which is no fault of mixing. A lone chain has nothing to be compared with.
-    """
-    alike = [
-        _traces_of(chain, batches, chains)
-        for chain in dict.fromkeys(chains)
-        if chains.count(chain) > 1 and _trace_names(chain) == _trace_names(chains[0])
-    ]
-    return np.concatenate([own - own.mean(axis=(0, 1)) for own in alike]) + alike[0].mean(axis=(0, 1))
-
-
 def advance(
-    burn_in: int,
-    spacing: int,
-    count: int,
-    analyse: Analyse | None,
-    start: tuple[SequentialModel, State],
-    rng: np.random.Generator,
-) -> tuple[State, list[Draw], np.ndarray]:
-    """Run one chain for `count` more imputations."""
-    draws: list[Draw] = []
-    (chain, state), trace = start, []
+    model: SequentialModel, schedule: Schedule, start: Draw, rng: np.random.Generator
+) -> Segment[Draw]:
+    """Run one chain for more imputations."""
+    draws, trace = [], []
     with np.errstate(all="ignore"):
-        sampler = Sampler(chain, state)
-        if not state.is_settled:
+        sampler = Sampler(model, start.state)
+        if not start.state.is_settled:
             settled(sampler, rng)
         moves = stretches(sampler)
-        for _ in range(burn_in):
+        for _ in range(schedule.burn_in):
             sampler.sweep(rng, adapt=True, also=moves)
-        for _ in range(count):
-            for _ in range(spacing):
+        for _ in range(schedule.draws):
+            for _ in range(schedule.spacing):
                 sampler.sweep(rng, also=moves)
                 trace.append(_monitor(sampler))
-            draws.append(_complete(sampler, analyse, draws[-1].analysis if draws else None, rng))
-    return sampler.state(), draws, np.array(trace)
+            draws.append(_complete(sampler, rng))
+    return Segment(Draw(sampler.state()), np.array(trace), draws)
 
 
-def _complete(sampler: Sampler, analyse: Analyse | None, previous: Any, rng: np.random.Generator) -> Draw:
-    state, means = sampler.state(), {}
-    for position, factor in enumerate(sampler.chain.factors):
-        if sampler.chain.children[position] or not len(factor.missing_rows):
-            continue
-        if factor.family is None or factor.per_cluster:
-            state.cells[factor.target] = sampler.draw_leaf(position, rng)
+def _complete(sampler: Sampler, rng: np.random.Generator) -> Draw:
+    draw, model = Draw(sampler.state()), sampler.chain
+    for position in model.leaves:
+        if model.factors[position].family is not None:
+            draw.mean_models[model.factors[position].target] = fit_mean_model(sampler.blocks[position], rng)
+    cells, means = draw_leaves(sampler, draw, rng)
+    draw.state.cells.update(cells)
+    # Only the tuning of the missing values' proposals is needed again, and the rest is large.
+    draw.state.tunings = [replace(tuning, root=np.empty((0, 0))) for tuning in draw.state.tunings]
+    return replace(draw, means=means if model.finish is None else model.finish(model, draw.state, rng))
+
+
+def draw_leaves(
+    sampler: Sampler, draw: Draw, rng: np.random.Generator
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return missing values for the targets that no factor reads, and the means of discrete outcomes."""
+    cells, means = {}, {}
+    for position in sampler.chain.leaves:
+        block, name = sampler.blocks[position], sampler.chain.factors[position].target
+        if block.factor.family is None or block.factor.per_cluster:
+            cells[name] = sampler.draw_leaf(position, rng)
         else:
-            state.cells[factor.target], mean = draw_outcome(sampler.blocks[position], rng)
-            if factor.family.discrete:
-                means[factor.target] = mean
-    if sampler.chain.finish is not None:
-        means = sampler.chain.finish(sampler.chain, state, rng)
-    state.tunings = []
-    return Draw(state, means, analyse(sampler.chain.fill(state.cells), previous) if analyse else None)
+            cells[name], mean = draw_outcome(block, rng, draw.mean_models[name])
+            if block.factor.family.discrete:
+                means[name] = mean
+    return cells, means
 
 
-def _trace_names(chain: SequentialModel) -> list[str]:
+def _trace_names(model: SequentialModel) -> list[str]:
     names = []
-    for factor, children in zip(chain.factors, chain.children, strict=True):
+    for factor, children in zip(model.factors, model.children, strict=True):
         if not children:
             names += [f"{factor.target} ~ {name}" for name in factor.columns.names[: factor.width]]
         elif len(factor.missing_rows):
@@ -225,27 +202,3 @@ def _monitor(sampler: Sampler) -> np.ndarray:
             cells -= mean
             parts.append(np.array([mean, np.sqrt(cells @ cells / len(cells))]))
     return np.concatenate(parts)
-
-
-def spacing_needed(traces: np.ndarray, spacing: int) -> int:
-    """Return `spacing` if every trace has forgotten itself after that many sweeps, and else a longer one.
-
-    Deviations are from the mean of all chains, so chains that disagree or drift count as correlated.
-    """
-    deviations = traces - traces.mean(axis=(0, 1))
-    # A value that is rarely imputed otherwise says nothing of mixing.
-    moves = (np.diff(traces, axis=1) != 0).mean(axis=(0, 1)) > 0.2
-    deviations = deviations[
-        ..., moves & (np.abs(deviations).max(axis=(0, 1)) > 1e-9 * np.abs(traces).max(axis=(0, 1)))
-    ]
-    if not deviations.size:
-        return spacing
-    late, early = deviations[:, spacing:], deviations[:, :-spacing]
-    correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
-    # The largest of many noisy correlations is well above the truth.
-    noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
-    if np.arctanh(min(correlation, 0.999)) - noise <= 1.5 * _TOLERABLE_CORRELATION:
-        return spacing
-    return int(
-        np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(min(correlation, 0.999)), 1.5, 5))
-    )

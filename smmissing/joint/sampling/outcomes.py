@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
 
+from smmissing.distributions.base import Law
 from smmissing.distributions.family import FamilyLaw, law_of_family
 from smmissing.distributions.location import Location
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.joint.sampling.parameters import GibbsBlock
-from smmissing.numerics.families import Family
 
 _NORMAL_POOL = ndtri((np.arange(1000) + 0.5) / 1000)
 
@@ -32,64 +32,59 @@ def draw_covariate(block: GibbsBlock, rng: np.random.Generator) -> np.ndarray:
     return drawn
 
 
-def draw_outcome(block: GibbsBlock, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return draws for an outcome's missing rows, and their means.
+@dataclass(frozen=True, eq=False)
+class MeanModel:
+    """One draw of the analysis equations' coefficients on a factor's columns, and sorted standardised errors."""
 
-    A family that fits is drawn from as it is. Otherwise its likelihood would tilt the coefficients, so they
-    are drawn by a Bayesian bootstrap of the analysis equations, and errors come from the observed rows.
-    """
-    law, rows, possible = block.law, block.factor.missing_rows, block.factor.possible
-    family = block.factor.family
+    regression: ConditionalModel
+    params: np.ndarray
+    errors: np.ndarray
+
+    def moments(self, block: GibbsBlock) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the spread in each of the block's rows."""
+        family, own, law = block.factor.family, self.regression.law, block.law
+        assert family is not None
+        eta = self.regression.predictors(self.params, _in_units(block, own))[0][0]
+        mean = own.scale.backward(eta) if isinstance(own, Location) else family.mean(own.unit * eta)
+        if not isinstance(law, Location):
+            fitted = law.at(block.eta, block.shape)[0] if isinstance(law, FamilyLaw) else family
+            return mean, np.sqrt(fitted.variance(mean))
+        return mean, np.exp(law.log_sd(block.eta, block.shape)) * np.ones(
+            len(mean)
+        ) if family.linear else mean
+
+
+def _in_units(block: GibbsBlock, law: Law) -> Observations:
+    """Return the block's rows, with their offset in the units of `law`."""
+    cases = block.cases
+    if cases.offset is None:
+        return cases
+    return cases._replace(offset=np.atleast_2d(cases.offset)[0] * block.law.unit / law.unit)
+
+
+def _follows_family(block: GibbsBlock) -> bool:
+    law, family = block.law, block.factor.family
     assert family is not None
-    if family.linear and isinstance(law, Location) and law.is_plain:
-        mean, spread = law.scale.backward(block.eta[0, rows]), law.unit * np.exp(block.shape[0])
-        return _possible_draws(mean, np.full(len(rows), spread), _NORMAL_POOL, possible, rng), mean
-    if family.name == "binomial" and type(law) is FamilyLaw:
-        mean = law.family.mean(law.at(block.eta[:, rows], block.shape)[1])
-        return (rng.random(len(rows)) < mean) * 1.0, mean
-    mean, spread, pool = _bootstrap(block, family, rng)
-    if family.name in ("gamma", "inverse_gaussian"):
-        # These families exclude zero, and a lattice or a clip must not produce it.
-        least = min(possible.origin, possible.step or possible.origin / 2)
-        possible = replace(possible, lower=max(possible.lower, least))
-    elif family.name == "binomial":
-        possible = replace(possible, upper=1.0)
-    return _possible_draws(mean[rows], spread[rows], pool, possible, rng), mean[rows]
+    if family.linear:
+        return isinstance(law, Location) and law.is_plain
+    return family.name == "binomial" and type(law) is FamilyLaw
 
 
-def _bootstrap(
-    block: GibbsBlock, family: Family, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return every row's mean and spread, and a sorted pool of errors with mean zero."""
-    law, cases = block.law, block.cases
+def fit_mean_model(block: GibbsBlock, rng: np.random.Generator) -> MeanModel | None:
+    """Return what to draw an outcome from, or None if its own factor will do.
+
+    Another likelihood than the family's has other coefficients. So they are drawn by a Bayesian bootstrap
+    (Rubin 1981) of the analysis equations, and the errors come from the observed rows.
+    """
+    family, has_intercept = block.factor.family, block.factor.columns.has_intercept
+    if family is None or _follows_family(block):
+        return None
+    seen, width = np.flatnonzero(block.cases.weights), block.factor.width
+    law = law_of_family(family, block.cases.y[seen], centred=has_intercept, adaptive=False)
+    cases = _in_units(block, law)
     cases = cases._replace(weights=cases.weights * rng.standard_exponential(len(cases.y)))
-    seen = np.flatnonzero(cases.weights)
-    mean = _analysis_mean(block, family, cases, seen)
-    if family.linear and isinstance(law, Location):
-        spread = np.exp(law.log_sd(block.eta, block.shape)) * np.ones(len(mean))
-    elif isinstance(law, Location):
-        spread = mean
-    else:
-        spread = np.sqrt(
-            (law.at(block.eta, block.shape)[0] if isinstance(law, FamilyLaw) else family).variance(mean)
-        )
-    weights, errors = cases.weights[seen], ((cases.y - mean) / spread)[seen]
-    order, size = np.argsort(errors), max(len(seen), 200)
-    pool = errors[order][
-        np.searchsorted(np.cumsum(weights[order]) / weights.sum(), (np.arange(size) + 0.5) / size)
-    ]
-    # Fitting shrinks the residuals, and the bootstrap's weights shrink them as much again.
-    inflation = np.sqrt(len(seen) / max(len(seen) - 2 * block.factor.width, len(seen) / 2))
-    return mean, spread, (pool - pool.mean()) * inflation
-
-
-def _analysis_mean(block: GibbsBlock, family: Family, cases: Observations, seen: np.ndarray) -> np.ndarray:
-    """Solve the analysis equations on the factor's columns, under a prior just strong enough to be finite."""
-    has_intercept = block.factor.columns.has_intercept
-    law = law_of_family(family, cases.y[seen], centred=has_intercept, adaptive=False)
-    if cases.offset is not None:
-        cases = cases._replace(offset=np.atleast_2d(cases.offset)[0] * block.law.unit / law.unit)
-    regression, width = ConditionalModel.start(law, cases, has_intercept), len(cases.columns)
+    regression = ConditionalModel.start(law, cases, has_intercept)
+    # The prior is just strong enough to keep the coefficients finite.
     precision = 1e-8 * np.eye(len(regression.initial))
     precision[:width, :width] += cases.columns @ cases.columns.T / len(cases.y) / 400
     # Only a negative binomial's shape changes the equations' solution.
@@ -97,8 +92,41 @@ def _analysis_mean(block: GibbsBlock, family: Family, cases: Observations, seen:
     regression = replace(
         regression, free=free, prior=Prior(regression.initial[free], precision[np.ix_(free, free)])
     )
-    eta = regression.predictors(regression.fit(cases), cases)[0][0]
-    return law.scale.backward(eta) if isinstance(law, Location) else family.mean(law.unit * eta)
+    model = MeanModel(regression, regression.fit(cases.take(seen)), _NORMAL_POOL)
+    mean, spread = model.moments(block)
+    weights, errors = cases.weights[seen], ((cases.y - mean) / spread)[seen]
+    order, size = np.argsort(errors), max(len(seen), 200)
+    pool = errors[order][
+        np.searchsorted(np.cumsum(weights[order]) / weights.sum(), (np.arange(size) + 0.5) / size)
+    ]
+    # Fitting shrinks the residuals, and the bootstrap's weights shrink them as much again.
+    inflation = np.sqrt(len(seen) / max(len(seen) - 2 * width, len(seen) / 2))
+    return replace(model, errors=(pool - pool.mean()) * inflation)
+
+
+def draw_outcome(
+    block: GibbsBlock, rng: np.random.Generator, model: MeanModel | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return draws for an outcome's missing rows, and their means. A `model` is fitted unless it is given."""
+    model = model or fit_mean_model(block, rng)
+    law, rows, possible = block.law, block.factor.missing_rows, block.factor.possible
+    family = block.factor.family
+    assert family is not None
+    if model is None and isinstance(law, Location):
+        mean, spread = law.scale.backward(block.eta[0, rows]), law.unit * np.exp(block.shape[0])
+        return _possible_draws(mean, np.full(len(rows), spread), _NORMAL_POOL, possible, rng), mean
+    if model is None:
+        assert isinstance(law, FamilyLaw)
+        mean = law.family.mean(law.at(block.eta[:, rows], block.shape)[1])
+        return (rng.random(len(rows)) < mean) * 1.0, mean
+    mean, spread = model.moments(block)
+    if family.name in ("gamma", "inverse_gaussian"):
+        # These families exclude zero, and a lattice or a clip must not produce it.
+        least = min(possible.origin, possible.step or possible.origin / 2)
+        possible = replace(possible, lower=max(possible.lower, least))
+    elif family.name == "binomial":
+        possible = replace(possible, upper=1.0)
+    return _possible_draws(mean[rows], spread[rows], model.errors, possible, rng), mean[rows]
 
 
 def _possible_draws(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,11 +15,10 @@ from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.slice_sampling import SlicedBlock
 from smmissing.joint.sampling.stretch import stretches
 from smmissing.joint.sequential import SequentialModel
-from smmissing.numerics.mixing import MIN_ESS, Mixing, diagnose
-from smmissing.parallel import map_seeded
+from smmissing.numerics.gibbs import MOST_THINNING, GibbsSample, Schedule, Segment, run_until_mixed
+from smmissing.numerics.mixing import diagnose, spacing_for_posterior
 
 _WARM_UP, _RETUNINGS = 120, 4
-_MOST_THINNING = 64
 _DISPERSION = 3.0  # of the starts, in sds of the posterior given completed data
 Others = Mapping[int, Sequence[Stated]]
 
@@ -30,16 +29,6 @@ class Walker:
 
     state: State
     directions: dict[int, np.ndarray] | None = None
-    draws: np.ndarray = field(default_factory=lambda: np.empty(0))
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """Draws of all the parameters, of shape (chains, draws, parameters), `thinning` sweeps apart."""
-
-    draws: np.ndarray
-    mixing: Mixing
-    thinning: int
 
 
 def _disperse(block: GibbsBlock, rng: np.random.Generator) -> None:
@@ -94,14 +83,9 @@ class _Sweeper:
 
 
 def _advance(
-    chain: SequentialModel,
-    others: Others,
-    count: int,
-    thinning: int,
-    walker: Walker,
-    rng: np.random.Generator,
-) -> Walker:
-    """Run one chain for `count` more draws."""
+    chain: SequentialModel, others: Others, schedule: Schedule, walker: Walker, rng: np.random.Generator
+) -> Segment[Walker]:
+    """Run one chain, whose trace holds all the parameters."""
     with np.errstate(all="ignore"):
         sampler = Sampler(chain, walker.state)
         if walker.directions is None:
@@ -111,12 +95,13 @@ def _advance(
         sweeper = _Sweeper(sampler, others, walker.directions or {})
         if walker.directions is None:
             sweeper.warm_up(rng)
-        draws = np.empty((count, sum(len(block.params) for block in sampler.blocks)))
+        draws = np.empty((schedule.draws, sum(len(block.params) for block in sampler.blocks)))
         for draw in draws:
-            for _ in range(thinning):
+            for _ in range(schedule.spacing):
                 sweeper.sweep(rng)
             np.concatenate([block.params for block in sampler.blocks], out=draw)
-    return Walker(sampler.state(), {k: sliced.directions for k, sliced in sweeper.sliced.items()}, draws)
+    directions = {k: sliced.directions for k, sliced in sweeper.sliced.items()}
+    return Segment(Walker(sampler.state(), directions), draws)
 
 
 def sample_posterior(
@@ -129,20 +114,16 @@ def sample_posterior(
     draws: int,
     n_jobs: int | None,
     progress: bool | None,
-) -> Sample:
-    """Run a chain from each of `states`, until the `watched` functions of the parameters have mixed.
-
-    Each further run doubles the chains' length and their thinning, so the number of draws stays as asked.
-    """
-    walkers = [Walker(replace(state, is_settled=True)) for state in states]
-    kept, thinning = np.empty((len(states), 0, sum(map(len, states[0].params)))), 1
-    while True:
-        advance = partial(_advance, chain, others, draws - kept.shape[1], thinning)
-        walkers = map_seeded(advance, walkers, seeds, n_jobs=n_jobs, progress=progress, label="Chains")
-        kept = np.concatenate([kept, [walker.draws for walker in walkers]], axis=1)
-        mixing = diagnose(watched(kept))
-        # Too few draws cannot reach the target however far apart they are.
-        if mixing.mixed or thinning >= _MOST_THINNING or len(states) * draws < 2 * MIN_ESS:
-            return Sample(kept, mixing, thinning)
-        # Slow chains needed a longer warm-up too, so their first draws go.
-        kept, thinning = kept[:, : draws // 8 : -2][:, ::-1], 2 * thinning
+) -> GibbsSample:
+    """Run a chain from each of `states`, until the `watched` functions of the parameters have mixed."""
+    run = run_until_mixed(
+        partial(_advance, chain, others),
+        [Walker(replace(state, is_settled=True)) for state in states],
+        Schedule(0, 1, draws),
+        lambda traces, spacing: spacing_for_posterior(watched(traces), spacing),
+        seeds,
+        most_spacing=MOST_THINNING,
+        n_jobs=n_jobs,
+        progress=progress,
+    )
+    return GibbsSample(run.traces, diagnose(watched(run.traces)), run.spacing)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from smmissing.data.design import ALL_ROWS
+from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.distributions.regression import Observations
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
@@ -40,6 +40,16 @@ class State:
     cells: dict[str, np.ndarray]
     effects: dict[int, Effects] = field(default_factory=dict)
     is_settled: bool = True
+
+    def offsets(self, model: SequentialModel, position: int, rows: Rows) -> np.ndarray | None:
+        """Return a factor's offset on `rows`, with its random intercepts."""
+        offset = model.factors[position].offset
+        if position not in self.effects:
+            return None if offset is None else offset[rows]
+        assert model.groups is not None
+        total = self.effects[position].values[:, model.groups[rows]]
+        total[0] += 0 if offset is None else offset[rows]
+        return total
 
 
 class Sampler:

@@ -111,10 +111,8 @@ def full_conditional(chain: SequentialModel, position: int, state: State) -> tup
 
     def log_density(k: int) -> np.ndarray:
         cases = chain.factors[k].cases(rows, values, np.ones(len(rows)))
+        cases = cases._replace(offset=state.offsets(chain, k, rows))
         eta, shape = chain.factors[k].regression.predictors(state.params[k], cases)
-        if k in state.effects:
-            intercepts = state.effects[k].on_rows(chain)
-            eta[: len(intercepts)] += intercepts[:, rows]
         return chain.factors[k].law.log_density(cases.y, eta, shape)
 
     own, children = [], []

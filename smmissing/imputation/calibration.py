@@ -1,0 +1,283 @@
+"""Calibrating imputations to the analysis, so that they do not rest on the imputation model being true.
+
+The bias of imputation is the gap between the true and the imputed scores of the analysis, summed over the
+incomplete rows. Hiding observed values and imputing them again estimates it, once those rows are weighted by
+their odds of being missing (Robins, Rotnitzky and Zhao 1994). Each imputation then closes a posterior draw
+of the gap by the least change to its distribution: an exponential tilt along the scores (van der Laan and
+Rubin 2006). The estimates are right if either the imputation model or the model of those odds is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from smmissing.analysis.fit import SolvedEquations
+from smmissing.data.design import ALL_ROWS
+from smmissing.data.expression import Values
+from smmissing.data.sampling import Sampling
+from smmissing.errors import SmmissingError
+from smmissing.imputation.setup import CompletedFit, Setup, Translation
+from smmissing.joint.response_odds import odds_of_missing
+from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
+from smmissing.joint.sampling.redraw import redraws
+from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.newton import maximize
+from smmissing.parallel import map_seeded
+
+# Steps that a hidden value takes to forget where it started, and further steps that are averaged.
+_FORGETTING, _AVERAGED = 3, 2
+_CANDIDATES = 6
+# Variables are hidden together if they are missing together in this share of the rows that lack either.
+_TOGETHER = 0.6
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrator:
+    """Measures and moves the scores of imputations from `model`.
+
+    Attributes
+    ----------
+    fit : SolvedEquations
+        The analysis of one completed data set, at whose estimates the scores are taken.
+    movable : tuple of str
+        The targets that may be drawn again.
+    odds : dict
+        For each set of targets that are hidden together, the rows' odds of lacking them.
+    """
+
+    model: SequentialModel
+    fit: SolvedEquations
+    translate: Translation
+    sampling: Sampling
+    movable: tuple[str, ...]
+    odds: dict[tuple[str, ...], np.ndarray]
+
+    def scores(self, rows: np.ndarray, values: Values) -> np.ndarray:
+        return self.fit.cases(rows, self.translate.take(rows)(values)).at(self.fit.theta).scores
+
+    def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
+
+    def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
+        """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
+        odds = np.array(list(self.odds.values()))
+        # Rows that stand for few others are sampled.
+        chances, total = np.minimum(2 * odds, 1), np.zeros((*odds.shape, len(self.fit.theta)))
+        for draw in draws:
+            sets, rows = np.nonzero(rng.random(odds.shape) < chances)
+            if not len(rows):
+                continue
+            hidden = self._missing(rows)
+            for number, names in enumerate(self.odds):
+                for name in names:
+                    hidden[name] |= sets == number
+            with np.errstate(all="ignore"):
+                steps = islice(
+                    redraws(self.model, draw, rows, hidden, rng), _FORGETTING, _FORGETTING + _AVERAGED
+                )
+                imputed = sum(self.scores(rows, step.values) for step in steps) / _AVERAGED
+                gap = self.scores(rows, self.model.fill(draw.state.cells, rows)) - imputed
+            total[sets, rows] += gap * (odds[sets, rows] / chances[sets, rows])[:, None]
+        return total * (self.sampling.row_weights / len(draws))[:, None]
+
+    @cached_property
+    def _incomplete_rows(self) -> np.ndarray:
+        return np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
+
+    def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:
+        """Return an imputation whose summed scores are expected to differ from those of `draw` by `change`."""
+        rows = self._incomplete_rows
+        hidden = self._missing(rows)
+        with np.errstate(all="ignore"):
+            candidates = list(islice(redraws(self.model, draw, rows, hidden, rng), _CANDIDATES))
+            scores = np.array([self.scores(rows, candidate.values) for candidate in candidates])
+            chances = tilted_chances(scores, self.sampling.row_weights[rows], change)
+        chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
+        cells, means = dict(draw.state.cells), dict(draw.means)
+        for name, is_missing in hidden.items():
+            cells[name] = np.choose(chosen, [each.values[name] for each in candidates])[is_missing]
+            if name in means:
+                means[name] = np.choose(chosen[is_missing], [each.means[name] for each in candidates])
+        return replace(draw, state=replace(draw.state, cells=cells), means=means)
+
+
+def tilted_chances(scores: np.ndarray, weights: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Return the chances, nearest to equal, under which the weighted sum of `scores` rises by `change`.
+
+    `scores` has shape (candidates, rows, equations). A slight ridge covers a change that is out of reach.
+    """
+    centred = scores - scores.mean(axis=0)
+    flat, repeated = centred.reshape(-1, len(change)), np.tile(weights, len(scores))
+    whitener = _whitener((flat.T * repeated) @ flat / len(scores))
+    flat, change = flat @ whitener, change @ whitener
+    centred = flat.reshape(*scores.shape[:2], -1)
+
+    def objective(tilt: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        logits = centred @ tilt
+        total = logsumexp(logits, axis=0)
+        chances = np.exp(logits - total)
+        means = np.einsum("kr,kre->re", chances, centred)
+        information = (flat.T * (repeated * chances.ravel())) @ flat - (means.T * weights) @ means
+        return (
+            tilt @ change - weights @ total - 0.005 * tilt @ tilt,
+            change - weights @ means - 0.01 * tilt,
+            information + 0.01 * np.eye(len(tilt)),
+        )
+
+    return softmax(centred @ maximize(objective, np.zeros(len(change)), tol=1e-2, max_iter=20).x, axis=0)
+
+
+def _whitener(cov: np.ndarray) -> np.ndarray:
+    """Return W with W' cov W the identity, leaving out the directions that have no variance."""
+    unit = np.sqrt(np.diag(cov)) + 1e-300
+    values, vectors = np.linalg.eigh(cov / unit / unit[:, None])
+    kept = values > 1e-9
+    return vectors[:, kept] / np.sqrt(values[kept]) / unit[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """The posterior of the gap: its mean is ``shrinkage @ estimate``, and its covariance ``root @ root.T``."""
+
+    calibrator: Calibrator
+    estimate: np.ndarray
+    shrinkage: np.ndarray
+    root: np.ndarray
+
+    def __call__(self, draw: Draw, rng: np.random.Generator) -> Draw:
+        change = self.shrinkage @ self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
+        return self.calibrator.moved(draw, change, rng)
+
+    def on_resample(
+        self,
+        model: SequentialModel,
+        analyse: CompletedFit,
+        rows: np.ndarray,
+        draw: Draw,
+        rng: np.random.Generator,
+    ) -> Draw:
+        """Calibrate an imputation of the bootstrap resample `rows` by its own gap, shrunk as the data's was."""
+        whole = self.calibrator
+        fit = analyse.fit(model.fill(draw.state.cells), whole.fit.params)
+        assert isinstance(fit, SolvedEquations)
+        odds = {names: each[rows] for names, each in whole.odds.items()}
+        own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
+        # Scores are in each fit's own working parameters.
+        to_own = np.linalg.solve(whole.fit.transform, fit.transform).T
+        gap = np.linalg.solve(to_own, own.gaps([draw], rng).sum(axis=(0, 1)))
+        return own.moved(draw, to_own @ self.shrinkage @ gap, rng)
+
+
+def _movable(setup: Setup) -> tuple[str, ...]:
+    """Return the targets to calibrate: none if the user has named every model."""
+    plan = setup.plan
+    if plan.finish is not None or setup.translate.lengthen is not None:
+        return ()
+    named = [node.law != "auto" for node in plan.nodes if isinstance(node.law, str)]
+    if named and all(named):
+        return ()
+    return tuple(
+        node.name
+        for node in plan.nodes
+        if plan.is_incomplete(node.name)
+        and not node.per_cluster
+        and (node.law == "auto" if isinstance(node.law, str) else node.may_change_law)
+    )
+
+
+def _odds(setup: Setup, model: SequentialModel, targets: Sequence[str]) -> dict[tuple[str, ...], np.ndarray]:
+    """Group the `targets` that go missing together, and return each group's odds of being missing."""
+    source, analysis = setup.plan.source, setup.analysis
+    groups: dict[tuple[str, ...], np.ndarray] = {}
+    for name in targets:
+        own = source.variable(name).missing
+        joined = next((k for k, v in groups.items() if (own & v).sum() > _TOGETHER * (own | v).sum()), ())
+        groups[(*joined, name)] = own | groups.pop(joined, False)
+    read = [name for factor in model.factors for name in (factor.target, *factor.parents)]
+    outcomes = {name for name in analysis.variables if name not in analysis.covariates}
+    variables = [source.variable(name) for name in dict.fromkeys([*analysis.variables, *read])]
+    outcomes |= {factor.target for factor in model.factors if factor.family is not None}
+    return {
+        names: odds_of_missing(
+            missing,
+            [v for v in variables if v.name not in names and not v.missing[missing].all()],
+            outcomes,
+            analysis.sampling.row_weights,
+        )
+        for names, missing in groups.items()
+        if not missing.all()
+    }
+
+
+def calibrate(
+    setup: Setup,
+    analyse: CompletedFit,
+    run: Run,
+    seeds: np.random.SeedSequence,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> Calibration | None:
+    """Estimate the gap in the imputations of `run`. Return None if there is none to close."""
+    movable, model = _movable(setup), run.model
+    odds = _odds(setup, model, [name for name in movable if name not in setup.analysis.auxiliary])
+    if not odds:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            fit = analyse.fit(model.fill(run.draws[0].state.cells))
+    except SmmissingError:
+        return None  # It is reported with those of the other imputations.
+    if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
+        return None
+    calibrator = Calibrator(model, fit, setup.translate, analyse.analysis.sampling, movable, odds)
+    batches = [run.draws[first:FEWEST_IMPUTATIONS:CHAINS] for first in range(CHAINS)]
+    gaps = np.mean(
+        map_seeded(calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"),
+        axis=0,
+    )
+    return _shrunk(calibrator, gaps, run.draws[:CHAINS])
+
+
+def _shrunk(calibrator: Calibrator, gaps: np.ndarray, draws: Sequence[Draw]) -> Calibration | None:
+    """Return the gap's empirical Bayes posterior, under a prior that is alike for all coefficients."""
+    fit, groups = calibrator.fit, calibrator.sampling.groups
+    gaps = gaps.sum(axis=0)
+    estimate, noise = gaps.sum(axis=0), _unexplained(gaps, calibrator.model, draws)
+    if groups is not None:
+        noise = np.array([np.bincount(groups, column) for column in noise.T]).T
+    spread = fit.spread
+    whitener = _whitener(spread)
+    variances, axes = np.linalg.eigh(whitener.T @ noise.T @ noise @ whitener)
+    variances, whitener = np.maximum(variances, 0), whitener @ axes
+    signal = np.mean(np.square(estimate @ whitener) - variances)
+    if not signal > 0:
+        return None
+    kept, back = signal / (signal + variances), spread @ whitener
+    return Calibration(calibrator, estimate, (back * kept) @ whitener.T, back * np.sqrt(kept * variances))
+
+
+def _unexplained(gaps: np.ndarray, model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:
+    """Return the rows' gaps less what fitting the imputation model removes from their sum (Newey 1985)."""
+    parts = []
+    for position, factor in enumerate(model.factors):
+        weights, total = model.fitting_weights(position), 0.0
+        for draw in draws:
+            cases = factor.cases(ALL_ROWS, model.fill(draw.state.cells), weights)
+            cases = cases._replace(offset=draw.state.offsets(model, position, ALL_ROWS))
+            with np.errstate(all="ignore"):
+                total = total + factor.regression.scores(draw.state.params[position], cases)
+        parts.append(np.where(weights > 0, total * weights, 0))
+    scores = np.vstack(parts).T
+    scores -= scores.mean(axis=0)
+    scores = scores @ _whitener(scores.T @ scores)
+    gaps = gaps - gaps.mean(axis=0)
+    spare = len(gaps) - scores.shape[1]
+    if spare < len(gaps) / 2:
+        return gaps
+    return (gaps - scores @ (scores.T @ gaps)) * np.sqrt(len(gaps) / spare)

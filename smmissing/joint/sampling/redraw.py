@@ -1,0 +1,50 @@
+"""Drawing values again in some rows, under the parameters of one imputation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from smmissing.joint.sampling.impute import Draw, draw_leaves
+from smmissing.joint.sampling.sampler import Sampler, State
+from smmissing.joint.sequential import SequentialModel
+
+
+class Redrawn(NamedTuple):
+    """Completed targets on the rows, and the mean of each redrawn cell of a discrete outcome."""
+
+    values: dict[str, np.ndarray]
+    means: dict[str, np.ndarray]
+
+
+def redraws(
+    model: SequentialModel,
+    draw: Draw,
+    rows: np.ndarray,
+    hidden: Mapping[str, np.ndarray],
+    rng: np.random.Generator,
+) -> Iterator[Redrawn]:
+    """Yield the steps of a Markov chain that starts at `draw`, on `rows`, which may repeat.
+
+    `hidden` marks, for each target, which of `rows` to redraw it in. Use it under ``np.errstate(all="ignore")``.
+    """
+    filled, taken = model.fill(draw.state.cells, rows), model.take(rows)
+    factors, cells = [], {}
+    for position, factor in enumerate(taken.factors):
+        name, observed = factor.target, factor.observed
+        if name in filled:
+            is_hidden = hidden.get(name, np.zeros(len(rows), dtype=bool))
+            cells[name], observed = filled[name][is_hidden], np.where(is_hidden, np.nan, filled[name])
+            if not model.children[position]:
+                # An imputed outcome need not be possible under its factor.
+                cells[name][:] = np.nanmax(model.factors[position].observed)
+        offset = draw.state.offsets(model, position, rows)
+        factors.append(replace(factor, observed=observed, offset=offset, per_cluster=False))
+    sampler = Sampler(SequentialModel(tuple(factors)), State(draw.state.params, draw.state.tunings, cells))
+    while True:
+        sampler.update_cells(rng)
+        leaves, means = draw_leaves(sampler, draw, rng)
+        yield Redrawn(sampler.chain.fill(sampler.cells() | leaves), means)
