@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -187,7 +187,7 @@ def _movable(setup: Setup) -> tuple[str, ...]:
         for node in plan.nodes
         if plan.is_incomplete(node.name)
         and not node.per_cluster
-        and (node.law == "auto" if isinstance(node.law, str) else node.may_change_law)
+        and (node.law == "auto" if isinstance(node.law, str) else node.may_add_terms)
     )
 
 

@@ -19,8 +19,8 @@ from smmissing.joint.sampling.impute import (
     MOST_IMPUTATIONS,
     imputations_for,
 )
-from smmissing.numerics.mixing import spacing_for_imputations as spacing_needed
 from smmissing.numerics.matching import ChainedEquations, Column, random_donors
+from smmissing.numerics.mixing import spacing_for_imputations as spacing_needed
 from smmissing.numerics.scaling import whiten
 from smmissing.parallel import map_seeded, resolve_seed
 from smmissing.results.imputations import Provenance

@@ -25,8 +25,8 @@ from smmissing.joint.sampling.impute import (
     MOST_AUTOMATIC,
     Draw,
     Run,
-    advance,
     draw_imputations,
+    run_chain,
 )
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import State
@@ -149,7 +149,7 @@ class AnalysedImputations:
         filled = run.model.fill(start.cells, rows)
         cells = {f.target: filled[f.target][f.missing_rows] for f in model.factors if f.target in filled}
         state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
-        draws = advance(model, Schedule(run.spacing, run.spacing, count), Draw(state), rng).kept
+        draws = run_chain(model, Schedule(run.spacing, run.spacing, count), Draw(state), rng).kept
         analyse, departure = self.analyse.take(rows, sampling), departure.take(rows)
         if self.calibration is not None:
             draws = [self.calibration.on_resample(model, analyse, rows, draw, rng) for draw in draws]

@@ -8,7 +8,7 @@ from scipy.special import expit
 import smmissing as smm
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.choice.score_tests import spread_predictors
-from smmissing.joint.sampling.impute import spacing_needed
+from smmissing.numerics.mixing import spacing_for_imputations
 from tests.validation.shapes import SHAPES
 
 
@@ -322,4 +322,4 @@ def test_mixing_check_tells_slow_chains_from_quick_ones(correlation, is_slow):
         traces[:, sweep, 0] = (
             correlation * traces[:, sweep - 1, 0] + np.sqrt(1 - correlation**2) * traces[:, sweep, 0]
         )
-    assert (spacing_needed(traces, 3) > 3) == is_slow
+    assert (spacing_for_imputations(traces, 3) > 3) == is_slow

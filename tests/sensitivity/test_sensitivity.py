@@ -64,7 +64,7 @@ def test_a_level_of_a_covariate_moves_by_its_full_conditional_odds():
     data = pd.DataFrame({"y": effect[level] + rng.normal(size=n), "z": z, "g": np.array(list("abc"))[level]})
     result = smm.glm("y ~ g + z", data.assign(g=data.g.mask(lacks))).fit(m=4, rng=0, models={"g": "z"})
     run = result.unpooled.run
-    probabilities = full_conditional(run.chains[0], 0, run.draws[0].state)[1]
+    probabilities = full_conditional(run.model, 0, run.draws[0].state)[1]
     direct = np.exp(np.c_[0 * z, 0.5 * z, -z] - (data.y.to_numpy()[:, None] - effect) ** 2 / 2)[lacks]
     assert np.abs(probabilities.T - direct / direct.sum(axis=1, keepdims=True)).mean() < 0.04
     for amount in (-1, 1):

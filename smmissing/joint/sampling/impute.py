@@ -71,11 +71,14 @@ class Run:
     def trace_names(self) -> list[str]:
         return _trace_names(self.model)
 
+    def chain_of(self, number: int) -> SequentialModel:
+        return self.model
+
     def extended(
         self, m: int, seeds: np.random.SeedSequence, n_jobs: int | None, progress: bool | None
     ) -> Run:
         """Return the run continued until it has at least `m` imputations."""
-        work = partial(advance, self.model, Schedule(0, self.spacing, -(-(m - len(self.draws)) // CHAINS)))
+        work = partial(run_chain, self.model, Schedule(0, self.spacing, -(-(m - len(self.draws)) // CHAINS)))
         segments = map_seeded(work, self.ends, seeds, n_jobs=n_jobs, progress=progress, label="sampling")
         return replace(
             self,
@@ -107,7 +110,7 @@ def draw_imputations(
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])
     chains = run_until_mixed(
-        partial(advance, model),
+        partial(run_chain, model),
         [Draw(choice.state)] * CHAINS,
         Schedule((2 if choice.state.is_settled else 3) * spacing, spacing, -(-count // CHAINS)),
         lambda traces, spacing: spacing_for_imputations(traces[..., is_checked], spacing),
@@ -132,7 +135,7 @@ def imputations_for(share: float) -> int:
     return max(FEWEST_IMPUTATIONS, int(np.ceil(1 + (share / MONTE_CARLO_TARGET) ** 2 / 2)))
 
 
-def advance(
+def run_chain(
     model: SequentialModel, schedule: Schedule, start: Draw, rng: np.random.Generator
 ) -> Segment[Draw]:
     """Run one chain for more imputations."""
@@ -150,6 +153,17 @@ def advance(
                 trace.append(_monitor(sampler))
             draws.append(_complete(sampler, rng))
     return Segment(Draw(sampler.state()), np.array(trace), draws)
+
+
+def advance(
+    burn_in: int,
+    spacing: int,
+    count: int,
+    _: None,
+    start: tuple[SequentialModel, State],
+    rng: np.random.Generator,
+) -> tuple[None, list[Draw]]:
+    return None, list(run_chain(start[0], Schedule(burn_in, spacing, count), Draw(start[1]), rng).kept)
 
 
 def _complete(sampler: Sampler, rng: np.random.Generator) -> Draw:
