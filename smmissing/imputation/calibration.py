@@ -23,7 +23,7 @@ from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
 from smmissing.errors import SmmissingError
 from smmissing.imputation.setup import CompletedFit, Setup, Translation
-from smmissing.joint.response_odds import odds_of_missing
+from smmissing.joint.response_odds import ResponseOdds
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
 from smmissing.joint.sampling.redraw import redraws
 from smmissing.joint.sequential import SequentialModel
@@ -56,7 +56,7 @@ class Calibrator:
     translate: Translation
     sampling: Sampling
     movable: tuple[str, ...]
-    odds: dict[tuple[str, ...], np.ndarray]
+    odds: dict[tuple[str, ...], ResponseOdds]
 
     def scores(self, rows: np.ndarray, values: Values) -> np.ndarray:
         return self.fit.cases(rows, self.translate.take(rows)(values)).at(self.fit.theta).scores
@@ -66,17 +66,16 @@ class Calibrator:
 
     def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
         """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
-        odds = np.array(list(self.odds.values()))
-        # Rows that stand for few others are sampled.
-        chances, total = np.minimum(2 * odds, 1), np.zeros((*odds.shape, len(self.fit.theta)))
+        total = np.zeros((len(self.odds), self.model.nobs, len(self.fit.theta)))
         for draw in draws:
+            completed = self.model.fill(draw.state.cells)
+            odds = np.array([each(completed) for each in self.odds.values()])
+            # Rows that stand for few others are sampled.
+            chances = np.minimum(2 * odds, 1)
             sets, rows = np.nonzero(rng.random(odds.shape) < chances)
             if not len(rows):
                 continue
-            hidden = self._missing(rows)
-            for number, names in enumerate(self.odds):
-                for name in names:
-                    hidden[name] |= sets == number
+            hidden = {name: sets == number for number, names in enumerate(self.odds) for name in names}
             with np.errstate(all="ignore"):
                 steps = islice(
                     redraws(self.model, draw, rows, hidden, rng), _FORGETTING, _FORGETTING + _AVERAGED
@@ -91,7 +90,7 @@ class Calibrator:
         return np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
 
     def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:
-        """Return an imputation whose summed scores are expected to differ from those of `draw` by `change`."""
+        """Return an imputation whose summed scores exceed those of `draw` by `change`, on average."""
         rows = self._incomplete_rows
         hidden = self._missing(rows)
         with np.errstate(all="ignore"):
@@ -143,7 +142,7 @@ def _whitener(cov: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """The posterior of the gap: its mean is ``shrinkage @ estimate``, and its covariance ``root @ root.T``."""
+    """The gap's posterior, with mean ``shrinkage @ estimate`` and covariance ``root @ root.T``."""
 
     calibrator: Calibrator
     estimate: np.ndarray
@@ -162,11 +161,11 @@ class Calibration:
         draw: Draw,
         rng: np.random.Generator,
     ) -> Draw:
-        """Calibrate an imputation of the bootstrap resample `rows` by its own gap, shrunk as the data's was."""
+        """Calibrate an imputation of the bootstrap resample `rows` by its own gap, shrunk alike."""
         whole = self.calibrator
         fit = analyse.fit(model.fill(draw.state.cells), whole.fit.params)
         assert isinstance(fit, SolvedEquations)
-        odds = {names: each[rows] for names, each in whole.odds.items()}
+        odds = {names: each.take(rows) for names, each in whole.odds.items()}
         own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
         # Scores are in each fit's own working parameters.
         to_own = np.linalg.solve(whole.fit.transform, fit.transform).T
@@ -191,7 +190,9 @@ def _movable(setup: Setup) -> tuple[str, ...]:
     )
 
 
-def _odds(setup: Setup, model: SequentialModel, targets: Sequence[str]) -> dict[tuple[str, ...], np.ndarray]:
+def _odds(
+    setup: Setup, model: SequentialModel, targets: Sequence[str], completed: Values
+) -> dict[tuple[str, ...], ResponseOdds]:
     """Group the `targets` that go missing together, and return each group's odds of being missing."""
     source, analysis = setup.plan.source, setup.analysis
     groups: dict[tuple[str, ...], np.ndarray] = {}
@@ -201,14 +202,13 @@ def _odds(setup: Setup, model: SequentialModel, targets: Sequence[str]) -> dict[
         groups[(*joined, name)] = own | groups.pop(joined, False)
     read = [name for factor in model.factors for name in (factor.target, *factor.parents)]
     outcomes = {name for name in analysis.variables if name not in analysis.covariates}
+    outcomes |= {node.name for node in setup.plan.nodes if not isinstance(node.law, str)}
     variables = [source.variable(name) for name in dict.fromkeys([*analysis.variables, *read])]
-    outcomes |= {factor.target for factor in model.factors if factor.family is not None}
+    variables = [v for v in variables if v.name in completed or not v.missing.any()]
+    weights = analysis.sampling.row_weights
     return {
-        names: odds_of_missing(
-            missing,
-            [v for v in variables if v.name not in names and not v.missing[missing].all()],
-            outcomes,
-            analysis.sampling.row_weights,
+        names: ResponseOdds.fit(
+            missing, weights, [v for v in variables if v.name not in names], outcomes, completed
         )
         for names, missing in groups.items()
         if not missing.all()
@@ -225,12 +225,13 @@ def calibrate(
 ) -> Calibration | None:
     """Estimate the gap in the imputations of `run`. Return None if there is none to close."""
     movable, model = _movable(setup), run.model
-    odds = _odds(setup, model, [name for name in movable if name not in setup.analysis.auxiliary])
-    if not odds:
+    completed = model.fill(run.draws[0].state.cells)
+    targets = [name for name in movable if name not in setup.analysis.auxiliary]
+    if not targets or not (odds := _odds(setup, model, targets, completed)):
         return None
     try:
         with np.errstate(all="ignore"):
-            fit = analyse.fit(model.fill(run.draws[0].state.cells))
+            fit = analyse.fit(completed)
     except SmmissingError:
         return None  # It is reported with those of the other imputations.
     if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:

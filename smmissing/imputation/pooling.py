@@ -287,7 +287,7 @@ def _impute_and_analyse(
     n_jobs: int | None,
     progress: bool | None,
 ) -> tuple[Run, Calibration | None, list[Estimate]]:
-    """Return `m` calibrated imputations with their analyses, or as many as the Monte Carlo error calls for."""
+    """Return `m` calibrated and analysed imputations, or as many as the Monte Carlo error calls for."""
     run = draw_imputations(setup.plan, seeds, m=m, n_jobs=n_jobs, progress=progress)
     calibration = calibrate(setup, analyse, run, seeds, n_jobs, progress)
     work = partial(_finish, run.model, calibration, analyse)

@@ -3,61 +3,98 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, log_expit, ndtri
 
 from smmissing.data.columns import Variable
+from smmissing.data.expression import Values
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
 
 _MOST_LEVELS = 12
 _ROWS_FOR_FIT = 20_000
-# Prior sds of the log-odds for each degree of polynomial.
+# Prior sds on the log-odds scale, for each degree of polynomial.
 _PRIOR_SDS = np.array([1.0, 0.3, 0.2])
 
 
-def predictor_basis(variable: Variable, is_outcome: bool) -> np.ndarray:
-    """Return a variable's columns in a response model, each times its prior sd, and zero where it is missing.
+@dataclass(frozen=True, eq=False)
+class _Predictor:
+    """A variable with its columns at each of its `distinct` observed values, each times its prior sd."""
 
-    Numbers enter by polynomials of their normal scores, on which outliers have no hold.
+    name: str
+    values: np.ndarray
+    distinct: np.ndarray
+    table: np.ndarray
+
+    @classmethod
+    def of(cls, variable: Variable, is_outcome: bool) -> _Predictor:
+        """Numbers enter by polynomials of their normal scores, on which outliers have no hold."""
+        distinct, counts = np.unique(variable.values[~variable.missing], return_counts=True)
+        if len(counts) <= 3 or (variable.levels is not None and not variable.ordered):
+            commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS, None]
+            table = (np.arange(len(counts)) == commonest) * _PRIOR_SDS[0]
+        else:
+            z = ndtri((np.cumsum(counts) - counts / 2) / counts.sum()).clip(-2.5, 2.5)
+            hermite = np.array([z, (z * z - 1) / 2**0.5, z * (z * z - 3) / 6**0.5])
+            table = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
+        return cls(variable.name, variable.values, distinct, table - (table @ counts / counts.sum())[:, None])
+
+    def positions(self, completed: Values, rows: slice = slice(None)) -> np.ndarray:
+        return np.searchsorted(self.distinct[:-1], completed.get(self.name, self.values)[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseOdds:
+    """A ridge logistic regression of `is_missing` on completed data.
+
+    It does not read which other values were imputed. That may depend on the variable itself, where it is
+    observed, and the weights would then fault an imputation model that is right.
     """
-    seen = ~variable.missing
-    _, codes, counts = np.unique(variable.values[seen], return_inverse=True, return_counts=True)
-    if len(counts) <= 3 or (variable.levels is not None and not variable.ordered):
-        own = (codes == np.argsort(-counts, kind="stable")[:_MOST_LEVELS, None]) * _PRIOR_SDS[0]
-    else:
-        z = ndtri((np.cumsum(counts) - counts / 2) / len(codes))[codes].clip(-2.5, 2.5)
-        hermite = np.array([z, (z * z - 1) / 2**0.5, z * (z * z - 3) / 6**0.5])
-        own = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
-    columns = np.zeros((len(own), len(seen)))
-    columns[:, seen] = own - own.mean(axis=1, keepdims=True)
-    return columns
 
+    is_missing: np.ndarray
+    weights: np.ndarray
+    #: The predictors, each with its part of the log-odds for a table.
+    effects: tuple[_Predictor, ...]
 
-def odds_of_missing(
-    is_missing: np.ndarray, predictors: Sequence[Variable], outcomes: Collection[str], weights: np.ndarray
-) -> np.ndarray:
-    """Return each row's odds of being missing, or zero if it is, from a ridge logistic regression.
+    @classmethod
+    def fit(
+        cls,
+        is_missing: np.ndarray,
+        weights: np.ndarray,
+        variables: Sequence[Variable],
+        outcomes: Collection[str],
+        completed: Values,
+    ) -> ResponseOdds:
+        """Regress on `variables`, of which the `outcomes` get a richer form, under sampling `weights`."""
+        sample = slice(None, None, len(weights) // _ROWS_FOR_FIT + 1)
+        events, counts = is_missing[sample], weights[sample] / weights.mean()
+        predictors = [_Predictor.of(variable, variable.name in outcomes) for variable in variables]
+        blocks = [each.table[:, each.positions(completed, sample)] for each in predictors]
+        design = np.vstack([*blocks, np.full(len(events), 10.0)])
 
-    Under the sampling `weights`, the odds add up to the missing rows.
-    """
-    columns = np.vstack(
-        [np.full(len(weights), 10.0), *(predictor_basis(v, v.name in outcomes) for v in predictors)]
-    )
-    sample = slice(None, None, len(weights) // _ROWS_FOR_FIT + 1)
-    design, events, counts = columns[:, sample], is_missing[sample], weights[sample] / weights.mean()
+        def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            eta = beta @ design
+            chance = expit(eta)
+            return (
+                counts @ (log_expit(-eta) + events * eta) - beta @ beta / 2,
+                design @ (counts * (events - chance)) - beta,
+                gram(design.T, counts * chance * (1 - chance)) + np.eye(len(beta)),
+            )
 
-    def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        eta = beta @ design
-        chance = expit(eta)
-        return (
-            counts @ (log_expit(-eta) + events * eta) - beta @ beta / 2,
-            design @ (counts * (events - chance)) - beta,
-            gram(design.T, counts * chance * (1 - chance)) + np.eye(len(beta)),
-        )
+        beta = maximize(objective, np.zeros(len(design)), tol=1e-2).x
+        parts = np.split(beta, np.cumsum([len(block) for block in blocks], dtype=int))
+        effects = (replace(each, table=b @ each.table) for each, b in zip(predictors, parts, strict=False))
+        return cls(is_missing, weights, tuple(effects))
 
-    odds = np.exp(maximize(objective, np.zeros(len(columns)), tol=1e-2).x @ columns) * ~is_missing
-    # Truncation as in Ionides (2008) keeps any one row from ruling.
-    odds = np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)))
-    return odds * (weights @ is_missing) / (weights @ odds)
+    def __call__(self, completed: Values) -> np.ndarray:
+        """Return each row's odds of being missing, or zero if it is. They add up to the missing rows."""
+        odds = np.exp(sum(each.table[each.positions(completed)] for each in self.effects)) * ~self.is_missing
+        # Truncation as in Ionides (2008) keeps any one row from ruling.
+        odds = np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)))
+        return odds * (self.weights @ self.is_missing) / (self.weights @ odds)
+
+    def take(self, rows: np.ndarray) -> ResponseOdds:
+        effects = tuple(replace(each, values=each.values[rows]) for each in self.effects)
+        return ResponseOdds(self.is_missing[rows], self.weights[rows], effects)

@@ -112,7 +112,7 @@ def run_chains(
     n_jobs: int | None,
     progress: bool | None,
 ) -> GibbsSample:
-    """Sample a posterior by `step`, which maps one draw to the next, from a dispersed `start` for each chain."""
+    """Sample a posterior by `step`, which maps one draw to the next, from each chain's dispersed `start`."""
     require_draws(draws, chains)
     run = run_until_mixed(
         partial(_advance, step),

@@ -34,7 +34,7 @@ def draw_covariate(block: GibbsBlock, rng: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class MeanModel:
-    """One draw of the analysis equations' coefficients on a factor's columns, and sorted standardised errors."""
+    """A draw of the analysis's coefficients on a factor's columns, with sorted standardised errors."""
 
     regression: ConditionalModel
     params: np.ndarray

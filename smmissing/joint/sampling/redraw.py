@@ -29,7 +29,7 @@ def redraws(
 ) -> Iterator[Redrawn]:
     """Yield the steps of a Markov chain that starts at `draw`, on `rows`, which may repeat.
 
-    `hidden` marks, for each target, which of `rows` to redraw it in. Use it under ``np.errstate(all="ignore")``.
+    `hidden` marks, for each target, which of `rows` to redraw it in. Use it under ``np.errstate``.
     """
     filled, taken = model.fill(draw.state.cells, rows), model.take(rows)
     factors, cells = [], {}
