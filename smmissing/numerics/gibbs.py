@@ -66,6 +66,7 @@ def run_until_mixed(
     most_spacing: int,
     n_jobs: int | None,
     progress: bool | None,
+    label: str = "Chains",
 ) -> Chains[ChainState]:
     """Run a chain from each of `states`, with more sweeps between draws for as long as the traces call for.
 
@@ -73,7 +74,7 @@ def run_until_mixed(
     """
     while True:
         work = partial(advance, schedule)
-        segments = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label="sampling")
+        segments = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label=label)
         needed = spacing_needed(np.array([segment.trace for segment in segments]), schedule.spacing)
         if needed <= schedule.spacing or schedule.spacing >= most_spacing:
             return Chains(segments, schedule.spacing, needed <= schedule.spacing)

@@ -79,7 +79,7 @@ class Run:
     ) -> Run:
         """Return the run continued until it has at least `m` imputations."""
         work = partial(run_chain, self.model, Schedule(0, self.spacing, -(-(m - len(self.draws)) // CHAINS)))
-        segments = map_seeded(work, self.ends, seeds, n_jobs=n_jobs, progress=progress, label="sampling")
+        segments = map_seeded(work, self.ends, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
         return replace(
             self,
             draws=self.draws + [draw for turn in zip_longest(*(s.kept for s in segments)) for draw in turn],
@@ -118,6 +118,7 @@ def draw_imputations(
         most_spacing=_MOST_SPACING,
         n_jobs=n_jobs,
         progress=progress,
+        label="imputing",
     )
     notes = []
     if not chains.is_mixed:
