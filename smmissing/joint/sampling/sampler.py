@@ -46,8 +46,7 @@ class State:
         offset = model.factors[position].offset
         if position not in self.effects:
             return None if offset is None else offset[rows]
-        assert model.groups is not None
-        total = self.effects[position].values[:, model.groups[rows]]
+        total = self.effects[position].on_rows(model)[:, rows]
         total[0] += 0 if offset is None else offset[rows]
         return total
 
