@@ -30,6 +30,7 @@ _HOMES = {
     "tobit": "models.tobit",
     "ate": "models.ate",
     "iv": "models.iv",
+    "attrition_weights": "weighting.attrition",
     "quantreg": "models.quantreg",
     "lee_bounds": "sensitivity.lee",
     "cox": "models.cox",

@@ -202,7 +202,7 @@ class FormulaPredictor(Predictor):
     def linear(
         self, data: Any = None, *, offset: Any = None, exposure: Any = None
     ) -> tuple[pd.Index, np.ndarray, np.ndarray]:
-        source = Source(self.source.frame if data is None else data)
+        source = self.source.like(self.source.frame if data is None else data)
         if data is None and self.is_on_source:
             exog = np.full((len(source), len(self.design.names)), np.nan)
             exog[self.source.rows] = self.design.matrix()

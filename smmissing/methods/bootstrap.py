@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from smmissing.analysis.base import Analysis
-from smmissing.data.design import ALL_ROWS
 from smmissing.data.sampling import Sampling
 from smmissing.errors import (
     DataError,
@@ -22,11 +21,6 @@ from smmissing.errors import (
     SmmissingError,
     silenced,
 )
-from smmissing.imputation.pooling import AnalysedImputations
-from smmissing.imputation.shifts import Departure
-from smmissing.joint.sampling.impute import advance
-from smmissing.joint.sampling.parameters import Tuning
-from smmissing.joint.sampling.sampler import State
 from smmissing.methods.options import Method
 from smmissing.numerics.pooling import BootstrapImputed
 from smmissing.parallel import Seed, map_seeded, resolve_seed
@@ -66,7 +60,7 @@ def bootstrap(
     units, is_imputed = analysis.resampling, imputed is not None
     replicate: Replicate
     if imputed is not None and analysis.has_every_row:
-        replicate = partial(_impute_resample, imputed.unpooled, imputed.departure)
+        replicate = partial(imputed.unpooled.on_resample, imputed.departure, IMPUTATIONS_EACH)
     else:
         cheapest = {"m": IMPUTATIONS_EACH, "progress": False}
         options = {**options, **{name: value for name, value in cheapest.items() if name in takes}}
@@ -132,32 +126,6 @@ def _refit(
         raise IdentificationError("A resample lacked a level, and so had other coefficients.")
     return (
         result.rubin.params if is_imputed and isinstance(result, PooledResults) else result.estimates.params
-    )
-
-
-def _impute_resample(
-    imputed: AnalysedImputations,
-    departure: Departure,
-    rows: np.ndarray,
-    sampling: Sampling,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """Impute a resample under the models chosen for the whole data, starting from one of its imputations."""
-    run = imputed.run
-    assert run is not None
-    origin = int(rng.integers(len(run.draws)))
-    source, start = run.chain_of(origin), run.draws[origin].state
-    chain = replace(source.take(rows), groups=None if source.groups is None else sampling.groups)
-    filled = source.fill(start.cells, rows)
-    cells = {f.target: filled[f.target][f.missing_rows] for f in chain.factors if f.target in filled}
-    state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
-    draws = advance(run.spacing, run.spacing, IMPUTATIONS_EACH, None, (chain, state), rng)[1]
-    analysis, translate = imputed.analyse.analysis.take(rows, sampling), imputed.analyse.translate.take(rows)
-    departure, near = departure.take(rows), imputed.unshifted[0].params
-    seed = int(rng.integers(2**53))
-    values = (departure.apply(chain, draw, seed, number) for number, draw in enumerate(draws))
-    return np.array(
-        [analysis.fit(ALL_ROWS, translate(each), sampling.weights, near).params for each in values]
     )
 
 

@@ -166,7 +166,7 @@ class AnalysisModel(Model, Generic[AnalysisT]):
         return f"<smmissing {fit.title}: {fit.formula}; {fit.nobs} rows, {fit.nobs_complete} complete>"
 
     def on_rows(self, needed: np.ndarray) -> AnalysisT:
-        return self.whole.on_rows(*self.intake.sample(needed))
+        return self.whole.on_rows(*self.intake.sample(needed & self.source.in_scope(self.whole.variables)))
 
     def analysis(self, options: Mapping[str, Any] | None = None) -> AnalysisT:
         """Return the analysis on the rows that a fit with these options would use."""

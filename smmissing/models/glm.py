@@ -13,6 +13,7 @@ from smmissing.analysis.regression import Regression
 from smmissing.data.checks import find_derived_column
 from smmissing.data.design import Rows, parse_formula
 from smmissing.data.expression import Values
+from smmissing.data.fixed_effects import split_effects
 from smmissing.data.intake import DataOptions, Intake
 from smmissing.data.outcome import CountsOutcome
 from smmissing.data.sampling import Sampling
@@ -20,6 +21,7 @@ from smmissing.distributions.trials import BinomialTrials
 from smmissing.errors import DataWarning, warn
 from smmissing.methods.options import FrequentistOptions, Method
 from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regression
+from smmissing.models.absorbed import absorbed_model
 from smmissing.models.base import ALL_METHODS, StandardModel, constructor
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.links import PROBIT
@@ -250,7 +252,8 @@ def glm(
     ----------
     formula : str
         A patsy formula. It sees the columns, ``np``, patsy's built-ins and the caller's names. A
-        binomial outcome may be two columns of counts: ``successes + failures ~ x``.
+        binomial outcome may be two columns of counts: ``successes + failures ~ x``. Fixed effects,
+        for a linear or Poisson model, follow a bar: ``y ~ x | firm + state:year``.
     data : DataFrame
         A pandas or polars frame. Only the columns that are named are read.
     family : str or statsmodels family
@@ -262,6 +265,9 @@ def glm(
         Sampling weights. Their scale does not matter.
     groups : str, Series or array, optional
         Cluster identifiers.
+    panel : tuple of str, optional
+        The columns of the unit and the time. The formula may then use ``lag(x, k)``, ``lead(x, k)``,
+        ``diff(x)``, ``treated(start)`` and ``event_time(start)``.
     offset, exposure : str, Series or array, optional
         Added to the linear predictor; the exposure as its logarithm.
 
@@ -279,6 +285,8 @@ def glm(
     """
     intake = Intake(data, **arguments)
     offsets = {"offset": offset, "exposure": exposure}
+    if split_effects(formula)[1] is not None:
+        return absorbed_model(formula, intake, resolve_family(family), offsets)
     family, is_pair = resolve_family(family), len(parse_formula(formula)[0]) == 2
     kind = BinomialCounts if is_pair and family.name == "binomial" else GLM
     analysis = kind.compile(formula, intake.source, family=family, offset_arguments=offsets)

@@ -311,7 +311,7 @@ class Results(ResultsWrapper):
     def _predictor(self) -> Predictor:
         if self.predictor is None:
             raise TypeError(f"This result ({layout.title(self.description)}) has no formula to predict from.")
-        return self.predictor
+        return self.predictor.given(self.extras)
 
     def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series | pd.DataFrame:
         """Predict the mean of each row; NaN where one of its inputs is missing.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import pandas as pd
 from smmissing.numerics.families import Family
 from smmissing.numerics.links import Link
 from smmissing.results.hypotheses import critical_value
-from smmissing.results.records import Estimates
+from smmissing.results.records import Estimates, Extra
 
 
 class LinearInputs(NamedTuple):
@@ -94,6 +94,10 @@ class Predictor(ABC):
 
         The design has NaN in rows where an input is missing. A subclass may take further keywords.
         """
+
+    def given(self, extras: Sequence[Mapping[str, Extra]]) -> Predictor:
+        """Return the predictor for a fit with these further estimates."""
+        return self
 
     def inputs(self, params: np.ndarray, data: Any, which: str, **given: Any) -> LinearInputs:
         self.require_which(which)

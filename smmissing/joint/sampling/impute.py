@@ -71,9 +71,6 @@ class Run:
     def trace_names(self) -> list[str]:
         return _trace_names(self.model)
 
-    def chain_of(self, number: int) -> SequentialModel:
-        return self.model
-
     def extended(
         self, m: int, seeds: np.random.SeedSequence, n_jobs: int | None, progress: bool | None
     ) -> Run:
@@ -154,17 +151,6 @@ def run_chain(
                 trace.append(_monitor(sampler))
             draws.append(_complete(sampler, rng))
     return Segment(Draw(sampler.state()), np.array(trace), draws)
-
-
-def advance(
-    burn_in: int,
-    spacing: int,
-    count: int,
-    _: None,
-    start: tuple[SequentialModel, State],
-    rng: np.random.Generator,
-) -> tuple[None, list[Draw]]:
-    return None, list(run_chain(start[0], Schedule(burn_in, spacing, count), Draw(start[1]), rng).kept)
 
 
 def _complete(sampler: Sampler, rng: np.random.Generator) -> Draw:
