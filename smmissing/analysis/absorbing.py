@@ -12,9 +12,11 @@ import pandas as pd
 
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import FormulaPredictor, Regression
+from smmissing.data.centring import recentred
 from smmissing.data.design import Design, Rows, Term
 from smmissing.data.expression import Values
-from smmissing.data.fixed_effects import FixedEffect, read_effects
+from smmissing.data.fixed_effects import FixedEffect, read_effects, resampled_levels
+from smmissing.data.panel_checks import require_treatment_times
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.errors import FormulaError
@@ -63,11 +65,21 @@ class Absorbing(Regression):
 
     effects: tuple[FixedEffect, ...] = ()
 
+    def __post_init__(self) -> None:
+        """Recentring a term must not code the others afresh, for want of an intercept."""
+        designs = {name: value for name, value in vars(self).items() if isinstance(value, Design)}
+        super().__post_init__()
+        for name, design in designs.items() if self.design is not designs["design"] else ():
+            own = copy.copy(design)
+            own.expressions = {c: recentred(e, self.source, self.moments) for c, e in own.expressions.items()}
+            object.__setattr__(self, name, own)
+
     @classmethod
     def absorb(cls, formula: str, text: str | None, source: Source, **fields: Any) -> Self:
         """Compile `formula`, with the fixed effects that `text` names."""
         effects = read_effects(text, source)
         analysis = cls.compile(formula, source, effects=effects, **fields)
+        require_treatment_times(source, analysis.design.expressions.values(), effects)
         if effects and not analysis.design.has_intercept:
             analysis = replace(analysis, design=analysis.with_intercept(analysis.design))
         return replace(analysis, design=without_absorbed(analysis.design, effects))
@@ -109,16 +121,8 @@ class Absorbing(Regression):
         return replace(self.sampling, groups=pd.factorize(units)[0])
 
     def resample(self, rows: np.ndarray, sampling: Sampling) -> Self:
-        """A unit whose cluster is drawn twice gets two effects."""
-        taken, groups = super().resample(rows, sampling), self.resampling.groups
-        if groups is None or sampling.groups is None:
-            return taken
-        effects = [
-            replace(new, codes=pd.factorize(sampling.groups * len(new.levels) + new.codes)[0])
-            if is_nested(old.codes, groups)
-            else new
-            for old, new in zip(self.effects, taken.effects, strict=True)
-        ]
+        taken = super().resample(rows, sampling)
+        effects = [replace(e, codes=resampled_levels(e.codes, rows, sampling)) for e in taken.effects]
         return replace(taken, effects=tuple(effects))
 
     @property

@@ -5,13 +5,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from smmissing.data.design import parse_formula
+from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError
+from smmissing.numerics.absorption import is_nested
+
+LevelsT = TypeVar("LevelsT", np.ndarray, np.ndarray | None)
 
 
 def outer_characters(formula: str) -> Iterator[tuple[int, str]]:
@@ -101,6 +106,16 @@ class FixedEffect:
                 f"{source.name_rows(unseen)}. Its effect is unknown: leave these rows out."
             )
         return np.where(codes < 0, -1, found)
+
+
+def resampled_levels(codes: LevelsT, rows: np.ndarray, sampling: Sampling) -> LevelsT:
+    """Return the `codes` of a resample, with a new level for each copy of one that lies in a cluster."""
+    if codes is None or sampling.groups is None:
+        return codes
+    first = np.unique(rows, return_index=True)[1]
+    if not is_nested(codes[first], sampling.groups[first]):
+        return codes
+    return pd.factorize(sampling.groups * (codes.max() + 1) + codes)[0]
 
 
 def read_effects(text: str | None, source: Source) -> tuple[FixedEffect, ...]:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from smmissing.data.arguments import read_groups, read_names, read_weights
+from smmissing.data.panel import PanelSource
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 
@@ -18,6 +19,7 @@ class DataOptions(TypedDict, total=False):
     auxiliary: str | Sequence[str] | None
     weights: Any
     groups: Any
+    panel: Sequence[str] | None
 
 
 class Intake:
@@ -30,8 +32,9 @@ class Intake:
         auxiliary: str | Sequence[str] | None = None,
         weights: Any = None,
         groups: Any = None,
+        panel: Sequence[str] | None = None,
     ) -> None:
-        self.source = Source(data)
+        self.source = Source(data) if panel is None else PanelSource(data, panel)
         self._auxiliary, self.weights, self.groups = auxiliary, weights, groups
 
     def auxiliary(self, variables: Iterable[str]) -> tuple[str, ...]:

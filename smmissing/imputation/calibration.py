@@ -186,6 +186,7 @@ def _movable(setup: Setup) -> tuple[str, ...]:
         for node in plan.nodes
         if plan.is_incomplete(node.name)
         and not node.per_cluster
+        and not any(node.name in tie.names for tie in plan.ties)
         and (node.law == "auto" if isinstance(node.law, str) else node.may_add_terms)
     )
 

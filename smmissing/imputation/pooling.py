@@ -12,6 +12,7 @@ import numpy as np
 
 from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
+from smmissing.data.fixed_effects import resampled_levels
 from smmissing.data.sampling import Sampling
 from smmissing.errors import SmmissingError
 from smmissing.imputation.calibration import Calibration, calibrate
@@ -145,7 +146,8 @@ class AnalysedImputations:
         run = self.run
         assert run is not None
         start = run.draws[rng.integers(len(run.draws))].state
-        model = replace(run.model.take(rows), groups=None if run.model.groups is None else sampling.groups)
+        model = run.model.take(rows)
+        model = replace(model, groups=resampled_levels(model.groups, rows, sampling))
         filled = run.model.fill(start.cells, rows)
         cells = {f.target: filled[f.target][f.missing_rows] for f in model.factors if f.target in filled}
         state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)

@@ -14,9 +14,11 @@ from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import Regression
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
+from smmissing.data.panel import PanelSource
 from smmissing.data.sampling import Sampling
 from smmissing.data.visits.wide import Lengthener
 from smmissing.imputation.layout import Hidden, Layout
+from smmissing.imputation.panel import PanelLayout
 from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_imputation
 from smmissing.joint.plan import Plan, add_variables, read_models
 from smmissing.results.records import Estimate
@@ -115,5 +117,7 @@ def regression_setup(analysis: Regression, planned: AnalysisPlan) -> Setup:
         {name: plan.source.variable(name).values for name in carried},
         {} if hidden is None else {hidden.target: analysis.outcome.key},
     )
-    layout = Layout(analysis.source, hidden=hidden, columns=analysis.variables + analysis.auxiliary)
-    return Setup(analysis, plan, layout, translate, planned.notes)
+    kind = PanelLayout if isinstance(analysis.source, PanelSource) else Layout
+    layout = kind(analysis.source, hidden=hidden, columns=analysis.variables + analysis.auxiliary)
+    no_shift = "Imputed values cannot be shifted while lags tie them to other rows." if plan.ties else None
+    return Setup(analysis, plan, layout, translate, planned.notes, no_shift=no_shift)

@@ -150,7 +150,9 @@ class Builder:
             columns = shared if is_prefix and shared else self.columns(node.terms)
             factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
         plan = self.plan
-        return SequentialModel(tuple(factors), plan.weights, plan.groups, plan.finish, plan.crossed)
+        return SequentialModel(
+            tuple(factors), plan.weights, plan.groups, plan.finish, plan.crossed, plan.ties
+        )
 
     def columns(self, terms: tuple[TermCode, ...]) -> Columns:
         return Columns(self._design(terms), self._filled, terms)
@@ -203,6 +205,7 @@ class Builder:
             node.per_cluster,
             family,
             tuple(unseen),
+            node.random_intercepts,
         )
 
     def _possible(self, node: Node, law: Law) -> PossibleValues:

@@ -13,9 +13,14 @@ from smmissing.analysis.regression import Regression
 from smmissing.data.columns import Variable
 from smmissing.data.design import Design, TermCode, quote
 from smmissing.data.expression import Expression
-from smmissing.data.fixed_effects import FixedEffect
+from smmissing.data.fixed_effects import FixedEffect, resampled_levels
+from smmissing.data.panel import PanelSource
+from smmissing.data.panel_checks import find_copied_column
 from smmissing.data.source import Source
+from smmissing.errors import DataError
 from smmissing.joint.plan import Plan
+from smmissing.joint.ties import find_ties, older_shifts
+from smmissing.numerics.absorption import is_nested
 
 # Fewer agreements than this, expected to have failed by chance, do not show a variable to be constant.
 _CONVINCING = 5
@@ -32,8 +37,8 @@ class Clustered(NamedTuple):
         The formula's terms, less those that became intercepts.
     covariates : list of str
         What the covariates' models read.
-    dummies : list of str
-        Those among them that hold absorbed levels, which the outcome's model needs too.
+    further : list of str
+        Those among them that the outcome's model needs beside `terms`: absorbed levels, and lags.
     cluster_level : list of str
         Those that have one value in each cluster.
     """
@@ -41,7 +46,7 @@ class Clustered(NamedTuple):
     plan: Plan
     terms: tuple[TermCode, ...]
     covariates: list[str]
-    dummies: list[str]
+    further: list[str]
     cluster_level: list[str]
 
 
@@ -61,6 +66,10 @@ def with_clusters(
             plan = replace(plan, source=source, expressions=(*plan.expressions, expression))
             dummies.append(name)
     sets += [pd.factorize(expression.observed)[0] for expression in identifiers]
+    if isinstance(plan.source, PanelSource):
+        units = pd.factorize(resampled_levels(plan.source.units, plan.source.rows, analysis.sampling))[0]
+        known = [*sets, *(effect.codes for effect in effects)]
+        sets += [units] * (not any(is_nested(codes, units) for codes in known))
     sets.sort(key=lambda codes: -codes.max())
     groups = analysis.sampling.groups
     if groups is not None and (not sets or groups.max() > sets[0].max()):
@@ -72,13 +81,29 @@ def with_clusters(
     terms = ((), *terms) if swapped and () not in terms else terms
     names = [v for v in analysis.design.variables if all(v not in e.variables for e in swapped)]
     covariates = [*names, *auxiliary]
+    variables = [*covariates, *analysis.outcome.variables]
+    plan = replace(plan, ties=find_ties(plan.source, variables))
+    older = older_shifts(plan.ties)
+    if analysis.outcome.variables and set(analysis.outcome.variables) <= set(older):
+        raise DataError(
+            f"The formula reads a later value of its incomplete outcome {analysis.outcome.name!r}, which "
+            "cannot be imputed consistently. Remove that term, or use method='cc'."
+        )
+    covariates = list(dict.fromkeys(covariates + older))
+    # The formula may have only their difference.
+    further = dummies + [name for tie in plan.ties for name in tie.names if name in covariates]
     if not sets:
-        return Clustered(plan, terms, covariates + dummies, dummies, [])
-    source, cluster_level, means = cluster_context(plan.source, sets[0], covariates)
+        return Clustered(plan, terms, covariates + dummies, further, [])
+    own = [name for name in dict.fromkeys(variables) if name not in older]
+    if copied := find_copied_column(plan.source, own, sets[0]):
+        raise DataError(copied)
+    source, cluster_level, means = cluster_context(
+        plan.source, sets[0], [v for v in covariates if v not in further]
+    )
     carried = set(cluster_level) & set(analysis.incomplete)
     expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
     plan = replace(plan, source=source, expressions=expressions, groups=sets[0], crossed=tuple(sets[1:]))
-    return Clustered(plan, terms, covariates + dummies + means, dummies, cluster_level)
+    return Clustered(plan, terms, covariates + dummies + means, further, cluster_level)
 
 
 def _identifiers(design: Design) -> list[Expression]:

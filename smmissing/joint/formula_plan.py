@@ -16,6 +16,7 @@ from smmissing.errors import DataError, FormulaError
 from smmissing.joint.clusters import with_clusters
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
 from smmissing.joint.sampling_weights import weights_predict_missingness
+from smmissing.joint.ties import find_ties, older_shifts
 
 Models = Mapping[str, str | Covariate] | None
 
@@ -41,6 +42,9 @@ class AnalysisPlan:
 def _pivot(analysis: Regression) -> str | None:
     """Return the column whose absence is exactly the outcome's, so that the outcome can stand in for it."""
     lacking = np.isnan(analysis.outcome.observed)
+    tied = {name for tie in find_ties(analysis.source, analysis.variables) for name in tie.names}
+    if not analysis.outcome.expression.is_raw and not tied.isdisjoint(analysis.outcome.variables):
+        return None
     for name in reversed(analysis.outcome.variables):
         if (
             name not in analysis.design.variables
@@ -97,6 +101,9 @@ def _add_covariates(
         plan, given = replace(plan, source=source), [*given, name]
     targets = [name for name in names if plan.is_incomplete(name)]
     forbidden = [name for name in analysis.outcome.variables if name not in names]
+    for name in older_shifts(plan.ties):
+        plan = add_variables(plan, [name], given, {name: wishes.get(name, Covariate(law="plain"))})
+        given, targets = [*given, name], [other for other in targets if other != name]
     return add_variables(plan, targets, given, wishes, forbidden=forbidden, cluster_level=cluster_level)
 
 
@@ -110,12 +117,12 @@ def plan_imputation(
         source, name = plan.source.with_variable("log_weight", np.log(analysis.sampling.weights))
         plan, auxiliary = replace(plan, source=source), [*auxiliary, name]
         notes += ("The sampling weights predict missingness, so their logarithm is used as an auxiliary.",)
-    plan, terms, covariates, dummies, cluster_level = with_clusters(plan, analysis, auxiliary, effects)
+    plan, terms, covariates, further, cluster_level = with_clusters(plan, analysis, auxiliary, effects)
     plan = _add_covariates(plan, analysis, covariates, wishes, cluster_level)
 
-    terms += plan.main_effects([*auxiliary, *dummies])[1:]
+    terms = tuple(dict.fromkeys(terms + plan.main_effects([*auxiliary, *further])[1:]))
     if start.outcome is None:
-        raw = [name for name in analysis.outcome.variables if name not in analysis.design.variables]
+        raw = [name for name in analysis.outcome.variables if name not in covariates]
         raw.sort(key=lambda name: plan.source.variable(name).missing.sum())
         for k, name in enumerate(raw):
             wish, given = wishes.get(name, Covariate()), terms + plan.main_effects(raw[:k])[1:]
@@ -147,6 +154,11 @@ def plan_imputation(
 def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
     """Return the chain for ml and bayes: covariates, the analysis model as written, then auxiliaries."""
     start, wishes, auxiliary = _start(analysis, models)
+    for tie in find_ties(analysis.source, analysis.variables + analysis.auxiliary):
+        raise DataError(
+            f"{' and '.join(tie.names)} hold the same missing values in different rows, but this method "
+            "treats each row by itself. Use method='mi'."
+        )
     if start.outcome is None and analysis.outcome.is_pair:
         if auxiliary:
             raise DataError(

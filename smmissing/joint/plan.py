@@ -15,6 +15,7 @@ from smmissing.data.terms import default_term
 from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import LAWS
 from smmissing.errors import FormulaError
+from smmissing.joint.ties import Tie
 from smmissing.numerics.families import Family
 
 
@@ -81,6 +82,8 @@ class Node:
     offset: np.ndarray | None = None
     per_cluster: bool = False
     may_leave_family: bool = False
+    #: Whether it has them if the plan has `groups`.
+    random_intercepts: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,8 @@ class Plan:
     finish: Callable[..., dict[str, np.ndarray]] | None = None
     #: The codes of further sets of intercepts, which need not be nested in `groups`.
     crossed: tuple[np.ndarray, ...] = ()
+    #: The targets that are lags or leads of one series.
+    ties: tuple[Tie, ...] = ()
 
     def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
         """Return an intercept, and each of `names` on the scale that the user's formula gives it."""

@@ -15,6 +15,7 @@ from smmissing.distributions.base import Law
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.regression import ConditionalModel, Observations
 from smmissing.joint.columns import Columns
+from smmissing.joint.ties import Tie
 from smmissing.numerics.families import Family
 
 
@@ -45,6 +46,7 @@ class Factor:
     per_cluster: bool = False
     family: Family | None = None
     unseen: tuple[str, ...] = ()
+    random_intercepts: bool = True
 
     @property
     def law(self) -> Law:
@@ -110,6 +112,14 @@ class SequentialModel:
     finish: Callable[..., dict[str, np.ndarray]] | None = None
     #: The codes of further sets of intercepts, which need not be nested in `groups`.
     crossed: tuple[np.ndarray, ...] = ()
+    #: The targets that are lags or leads of one series.
+    ties: tuple[Tie, ...] = ()
+
+    @cached_property
+    def tied(self) -> dict[int, np.ndarray]:
+        """By position, the rows in which a tied target's value is its own factor's to model."""
+        pairs = (pair for tie in self.ties for pair in zip(tie.names, tie.leads, strict=True))
+        return {self.position(name): leads for name, leads in pairs}
 
     @property
     def level_sets(self) -> tuple[np.ndarray, ...]:
@@ -132,7 +142,8 @@ class SequentialModel:
     @cached_property
     def leaves(self) -> list[int]:
         """The positions of the incomplete targets that no factor reads."""
-        return [k for k, f in enumerate(self.factors) if len(f.missing_rows) and not self.children[k]]
+        unread = (k for k, children in enumerate(self.children) if not children and k not in self.tied)
+        return [k for k in unread if len(self.factors[k].missing_rows)]
 
     @cached_property
     def first_of_cluster(self) -> np.ndarray:
@@ -156,6 +167,8 @@ class SequentialModel:
         """
         if self.finish is not None:
             return self._informed[position]
+        if position in self.tied:
+            return self.tied[position]
         factor = self.factors[position]
         counted = np.ones(self.nobs, dtype=bool) if self.children[position] else ~np.isnan(factor.observed)
         if factor.per_cluster:
@@ -177,8 +190,10 @@ class SequentialModel:
             if factor.target in cells:
                 values = factor.observed.copy()
                 values[factor.missing_rows] = cells[factor.target]
-                filled[factor.target] = values[rows]
-        return filled
+                filled[factor.target] = values
+        for tie in self.ties:
+            tie.align(filled)
+        return {name: values[rows] for name, values in filled.items()}
 
     def with_factor(self, position: int, factor: Factor) -> SequentialModel:
         return replace(self, factors=(*self.factors[:position], factor, *self.factors[position + 1 :]))
@@ -199,4 +214,5 @@ class SequentialModel:
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else pd.factorize(self.groups[rows])[0]
         crossed = tuple(pd.factorize(codes[rows])[0] for codes in self.crossed)
-        return replace(self, factors=factors, weights=weights, groups=groups, crossed=crossed)
+        ties = tuple(tie.take(rows) for tie in self.ties)
+        return replace(self, factors=factors, weights=weights, groups=groups, crossed=crossed, ties=ties)

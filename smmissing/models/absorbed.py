@@ -82,6 +82,7 @@ class Demeaned:
         if self.projection is not None:
             residuals, estimates = self.projection.split(residuals)
             extras = effect_extras(self._analysis.effects, self.projection, estimates)
+            extras["absorbed"] = float(self.absorption.size)
             extras["rsquared_within"] = float(1 - weights @ residuals**2 / (weights @ within**2))
         is_centred = self.projection is not None or self._analysis.design.has_intercept
         total = weights @ (y - is_centred * np.average(y, weights=weights)) ** 2
@@ -184,7 +185,7 @@ class AbsorbedPoisson(Absorbing):
             for effect, levels in zip(self.effects, codes, strict=True):
                 is_zero = (np.bincount(levels, y) == 0) & (np.bincount(levels) > 0)
                 np.asarray(effects[effect_key(effect)])[np.flatnonzero(is_zero)] = -np.inf
-            return {"llf": llf, "prsquared": 1 - llf / llnull, **effects}
+            return {"llf": llf, "prsquared": 1 - llf / llnull, "absorbed": float(absorption.size), **effects}
 
         solution.at_values, solution.statistics = at_values, statistics
         return solution

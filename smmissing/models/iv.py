@@ -209,7 +209,7 @@ def iv(formula: str, data: Any, **arguments: Unpack[DataOptions]) -> AbsorbingMo
     >>> import smmissing as smm
     >>> model = smm.iv("lwage ~ exper + black + IQ + [educ ~ nearc4]", smm.datasets.load("card"))
     >>> round(float(model.fit("cc").first_stage.loc["educ", "F"]))
-    0
+    15
     """
     intake, (stages, effects) = Intake(data, **arguments), split_effects(formula)
     second, first = _split_instruments(stages)

@@ -348,6 +348,6 @@ def random_intercepts(
     started = {
         position: effects.get(position) or Effects.start(block, model.level_sets)
         for position, block in enumerate(blocks)
-        if not block.factor.per_cluster
+        if block.factor.random_intercepts and not block.factor.per_cluster
     }
     return {position: RandomIntercepts(model, position, blocks[position], started) for position in started}

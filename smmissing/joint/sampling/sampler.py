@@ -14,6 +14,7 @@ from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
 from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
 from smmissing.joint.sampling.random_intercepts import Effects, random_intercepts
+from smmissing.joint.sampling.tied_values import TiedUpdater
 from smmissing.joint.sequential import SequentialModel
 
 Moves = Sequence[Callable[[np.random.Generator], None]]
@@ -71,12 +72,14 @@ class Sampler:
             self.blocks.append(
                 GibbsBlock(factor, cases, state.params[position], state.tunings[position], self.values)
             )
-        self.intercepts = random_intercepts(chain, self.blocks, state.effects)
-        self.updaters = {
+        self.updaters: dict[int, CellUpdater | TiedUpdater] = {
             position: CellUpdater(self, position)
             for position, factor in enumerate(chain.factors)
-            if chain.children[position] and len(factor.missing_rows)
+            if chain.children[position] and len(factor.missing_rows) and position not in chain.tied
         }
+        for tie in chain.ties:
+            self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
+        self.intercepts = random_intercepts(chain, self.blocks, state.effects)
 
     def state(self) -> State:
         effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}

@@ -31,7 +31,7 @@ def stretches(sampler: Sampler) -> list[Stretch]:
     """Return a move for each number whose far-out imputed values rule the last model that reads it."""
     chain, moves = sampler.chain, []
     # With sampling weights the cells and the parameters have no joint density to be judged by.
-    for position in sampler.updaters if chain.weights is None else ():
+    for position in sorted(sampler.updaters.keys() - chain.tied.keys()) if chain.weights is None else ():
         factor, last = chain.factors[position], sampler.blocks[chain.children[position][-1]]
         if factor.law.support is not None or factor.per_cluster:
             continue
