@@ -19,6 +19,8 @@ from smmissing.numerics.separation import SeparationError
 
 # A normal prior with this precision on each whitened slope (sd 2.5) makes a separated model finite.
 WEAK_PRIOR = 1 / 2.5**2
+# Past this, a linear approximation overstates the effect of leaving a row out.
+_LEAST_ROOM = 0.2
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Step:
         Positions of rows that leave while no row like them stays. If any, the fit has a weak prior.
     ridge : ndarray or float
         The prior precision of `gamma`.
+    inflation : ndarray or float
+        On `rows`, the factor by which a row's weight would grow if the fit left that row out.
     """
 
     rows: Any
@@ -57,6 +61,7 @@ class Step:
     certain: int = 0
     stranded: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
     ridge: np.ndarray | float = 0.0
+    inflation: np.ndarray | float = 1.0
 
     @property
     def name(self) -> str:
@@ -113,32 +118,66 @@ def tilt_step(step: Step, fit: GLMFit, shift: np.ndarray) -> Step:
     """
     Z, stays, plain = fit.Z, fit.y == 1, step.probability
     weights = plain if fit.weights is None else plain * fit.weights
-    shift, name = np.where(stays, shift[step.rows], 0.0), f"{step.name}, with delta"
     # With a prior the first score is not zero at its solution.
-    left_over, ridge = step.blocks[0].scores.sum(axis=0), step.ridge
+    left_over = step.blocks[0].scores.sum(axis=0)
+    moved = _balance(f"{step.name}, with delta", step, fit, shift[step.rows], weights, left_over, step.ridge)
+    (block,), excess = moved.blocks, weights * np.where(stays, 1 / moved.probability - 1, -1.0)
+    block = replace(block, jacobian={**block.jacobian, step.name: gram(Z, excess * (1 - plain))})
+    return replace(moved, blocks=(*step.blocks, block))
+
+
+def calibration_step(step: Step, fit: GLMFit, shift: np.ndarray | None = None) -> Step:
+    """Refit a `logistic_step` so that the weighted stayers match all rows in each column (Tan 2020).
+
+    The equations are ``sum((R / p - 1) z) = 0``, less the penalty. `shift` is as for `tilt_step`. Each row's
+    score is divided by one minus its leverage, as in a jackknife, which allows for columns that are many.
+    """
+    weights, ridge = np.ones(len(fit.y)) if fit.weights is None else fit.weights, step.ridge / fit.y.mean()
+    own = None if shift is None else shift[step.rows]
+    step = _balance(step.name, step, fit, own, weights, ridge * fit.gamma, ridge)
+    (block,), stays = step.blocks, fit.y == 1
+    probability = np.where(stays, step.probability, 1.0)
+    spread = np.einsum("ji,ji->i", np.linalg.inv(-block.jacobian[step.name]) @ fit.Z.T, fit.Z.T)
+    room = np.maximum(1 - weights * (1 / probability - 1) * spread, _LEAST_ROOM)
+    block = replace(block, scores=block.scores / room[:, None])
+    return replace(step, blocks=(block,), inflation=probability + (1 - probability) / room)
+
+
+def _balance(
+    name: str,
+    step: Step,
+    fit: GLMFit,
+    shift: np.ndarray | None,
+    weights: np.ndarray,
+    left_over: np.ndarray,
+    ridge: np.ndarray | float,
+) -> Step:
+    """Move `fit` until ``sum(weights (R / p - 1) z)`` equals `left_over` plus `ridge` times the move."""
+    Z, stays = fit.Z, fit.y == 1
+    start = fit.eta if shift is None else fit.eta + np.where(stays, shift, 0.0)
 
     def objective(move: np.ndarray) -> tuple[Any, Any, Any]:
-        eta = fit.eta + Z @ move
-        odds = np.where(stays, bounded_exp(-eta - shift), 0.0)
+        eta = start + Z @ move
+        odds = np.where(stays, bounded_exp(-eta), 0.0)
         value = -weights @ np.where(stays, odds, eta) - (left_over + ridge * move / 2) @ move
         gradient = (weights * (odds - ~stays)) @ Z - left_over - ridge * move
         return value, gradient, gram(Z, weights * odds) + ridge * np.eye(len(move))
 
-    start = -np.linalg.lstsq(Z[stays], shift[stays], rcond=None)[0]
-    solution = maximize(objective, start, tol=1e-13)
+    first = np.zeros(Z.shape[1]) if shift is None else -np.linalg.lstsq(Z[stays], shift[stays], rcond=None)[0]
+    solution = maximize(objective, first, tol=1e-13)
     if not solution.converged:
         raise IdentificationError(
-            f"With this delta, no weights make the {stays.sum()} observed rows stand for the other "
-            f"{(~stays).sum()}. Use a smaller delta or a simpler response model, or method='mi'."
+            f"No weights make the {stays.sum()} observed rows stand for the other {(~stays).sum()}. Use "
+            f"{'a smaller delta, ' * (shift is not None)}a simpler response model, or method='mi'."
         )
-    probability = np.where(stays, LOGIT.mean(fit.eta + Z @ solution.x + shift), np.nan)
-    excess = weights * np.where(stays, 1 / probability - 1, -1.0)
-    jacobian = {name: -solution.information, step.name: gram(Z, excess * (1 - plain))}
+    probability = LOGIT.mean(start + Z @ solution.x)
+    excess = weights * np.where(stays, 1 / np.where(stays, probability, 1) - 1, -1.0)
+    gradient = Z * np.where(stays, probability - 1, 0.0)[:, None]
     return replace(
         step,
-        probability=probability,
-        gradient=Z * np.where(stays, probability - 1, 0.0)[:, None],
-        blocks=(*step.blocks, Block(name, Z * excess[:, None], jacobian, step.rows)),
+        probability=probability if shift is None else np.where(stays, probability, np.nan),
+        gradient=gradient,
+        blocks=(Block(name, Z * excess[:, None], {name: -solution.information}, step.rows),),
         gamma=step.gamma + solution.x,
     )
 
@@ -169,6 +208,13 @@ class Weights:
             weights[step.rows] /= step.probability
             after.append(np.where(still_in, weights, 0.0))
         return cls(steps, after)
+
+    def left_out(self, k: int) -> np.ndarray:
+        """Return ``after[k]`` as it would be if each row had no say in its own weight."""
+        weights = self.after[k].copy()
+        for step in self.steps[:k]:
+            weights[step.rows] *= step.inflation
+        return np.minimum(weights, self.cap)
 
     def truncated(self, cap: float) -> Weights:
         return replace(self, after=[np.minimum(weights, cap) for weights in self.after], cap=cap)

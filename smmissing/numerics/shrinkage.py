@@ -39,8 +39,8 @@ def adaptive_ridge(
     """Return each group's ridge penalty, and its chi-square per degree of freedom.
 
     Each group's coefficients have a Cauchy prior, fitted by the approximate EM of Gelman, Jakulin, Pittau and
-    Su (2008). It shrinks noise hard, and leaves a clear effect nearly alone. A penalty is in rows: a
-    coefficient is multiplied by about ``size / (size + penalty)``.
+    Su (2008). The penalty of a clear effect is then relaxed further, because shrinking it would bias a
+    weighted estimate. A penalty is in rows: a coefficient is multiplied by about ``size / (size + penalty)``.
 
     Parameters
     ----------
@@ -61,7 +61,8 @@ def adaptive_ridge(
         squares = np.mean(slopes**2 / residual, axis=1)
         spread = (variances + np.bincount(groups, squares + sampling)) / (1 + widths)
     null = np.maximum(sampling - inverse**2 @ penalty, 1e-300)
-    return 1 / spread, np.bincount(groups, squares / null) / widths
+    chi_square = np.bincount(groups, squares / null) / widths
+    return 1 / spread / np.maximum(1, chi_square / 2), chi_square
 
 
 def ridge_basis(products: np.ndarray, penalty: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -36,7 +36,7 @@ class ResponseFit:
 
     def results(self, sampling: Sampling) -> Results:
         step = self.step
-        if not sampling.is_simple or len(step.blocks) > 1:
+        if not sampling.is_simple or len(step.blocks) > 1 or np.ndim(step.inflation):
             cov = sampling.covariance(step.blocks)
         else:
             cov = np.linalg.inv(-step.blocks[0].jacobian[step.name])

@@ -27,7 +27,7 @@ from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
 from smmissing.weighting.working_sequence import WorkingModel, fit_working
 
-_VALUES_PER_CHUNK = 2**18
+_VALUES_PER_CHUNK = 2**20
 _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
 
@@ -180,7 +180,7 @@ def _target_block(
     scores[:, rows] = observed.scores.T * sampling[rows]
     add({TARGET: observed.jacobian(weights), **steps.jacobian(len(steps.steps), scores.T)})
     leverage.add(observed, rows, weights[None])
-    scores *= steps.after[-1]
+    scores *= model.left_out
     for term in terms:
         means = np.zeros_like(scores)
         for cells, cases, probabilities in term.chunks(with_branches=True):
@@ -201,6 +201,6 @@ def _target_block(
         means *= sampling
         add(steps.jacobian(term.step, means.T))
         add(steps.jacobian(term.step + 1, means.T), -1.0)
-        means *= steps.after[term.step] - steps.after[term.step + 1]
+        means *= steps.left_out(term.step) - steps.left_out(term.step + 1)
         scores += means
     return Block(TARGET, scores.T, jacobian), leverage.values

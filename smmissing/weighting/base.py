@@ -54,6 +54,11 @@ class InverseWeights(ABC):
         """Return what a result keeps."""
 
     @property
+    def left_out(self) -> np.ndarray:
+        """What stands for `inverse` in the sandwich's scores, where it may allow for overfitting."""
+        return self.inverse
+
+    @property
     def total(self) -> np.ndarray:
         """Sampling weight times inverse probability, on the complete rows."""
         return (self.inverse * self.analysis.sampling.row_weights)[self.analysis.complete]
@@ -85,7 +90,7 @@ def weighted_estimate(weights: InverseWeights, fit: SolvedEquations, cov_type: s
     scores = np.zeros((len(fit.theta), sampling.size)).T
     scores[rows] = terms.scores if sampling.weights is None else terms.scores * sampling.weights[rows, None]
     jacobian = {TARGET: terms.jacobian(fit.weights), **weights.jacobian(scores)}
-    scores *= weights.inverse[:, None]
+    scores *= weights.left_out[:, None]
     leverage = Leverage(invert(jacobian[TARGET]) if cov_type == "HC3" else None, sampling)
     leverage.add(terms, rows, fit.weights[None])
     cov = stacked_covariance(weights, fit, [Block(TARGET, scores, jacobian)], leverage.values)

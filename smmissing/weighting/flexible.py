@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, groupby
 
 import numpy as np
 from scipy.special import ndtri
@@ -17,7 +17,7 @@ from smmissing.numerics.shrinkage import NormalScores, adaptive_ridge, ridge_bas
 from smmissing.weighting.stages import Study
 
 #: The prior variance of all the terms of a kind together, over the residual variance.
-_PRIOR_VARIANCE = {"main": 0.25, "curve": 0.04, "product": 0.04}
+_PRIOR_VARIANCE = {"main": 1.0, "curve": 0.04, "product": 0.04}
 #: How many of the variables most related to the target get curves, and products with one another.
 _MOST_CURVED, _MOST_CROSSED = 12, 6
 _MOST_LEVELS_CROSSED = 6
@@ -165,28 +165,37 @@ class FlexibleDesign:
         return (self.transform.T @ self._columns(rows, values or {})).T
 
     def _columns(self, rows: Rows, values: Values) -> np.ndarray:
-        given = {n: values[n] if n in values else m.values[rows] for n, m in self.margins.items()}
-        tamed = {
-            name: np.clip(np.where(np.isnan(given[name]), m.fences[0], given[name]), *m.fences)
-            for name, m in self.margins.items()
+        def given(name: str) -> np.ndarray:
+            return values[name] if name in values else self.margins[name].values[rows]
+
+        # Rows that lack a variable are never used, but a term must not be evaluated at NaN.
+        winsorised = {
+            n: np.fmin(np.fmax(given(n), m.fences[0]), m.fences[1])
+            for n, m in self.margins.items()
             if m.fences
         }
         needed = {name for group in self.groups if group.term is None for name in group.variables}
-        coded = {name: self.margins[name].coded(given[name]) for name in needed}
-        blocks = [self.plain.block(self.plain.terms[:1], rows, {})]
+        coded = {name: self.margins[name].coded(given(name)) for name in needed}
+        blocks = []
+        for is_winsorised, terms in groupby(
+            [self.plain.terms[0], *(g.term for g in self.groups if g.term)], self._is_winsorised
+        ):
+            blocks.append(
+                self.plain.block(list(terms), rows, {**values, **winsorised} if is_winsorised else values)
+            )
         for group in self.groups:
-            if group.term is not None:
-                # A function of several variables may be undefined once they are winsorised one by one.
-                is_joint = any(len(self.plain.expressions[code].variables) > 1 for code in group.term.factors)
-                at = values if group.is_exact or is_joint else {**values, **tamed}
-                blocks.append(self.plain.block([group.term], rows, at))
-            elif group.kind == "curve":
+            if group.kind == "curve":
                 scores = coded[min(group.variables)]
                 blocks.append(scores**group.power if group.power else np.abs(scores - _KNOTS[:, None]))
-            else:
+            elif group.kind == "product":
                 first, second = (coded[name] for name in sorted(group.variables))
                 blocks.append((first[:, None] * second).reshape(group.width, -1))
-        return np.concatenate(blocks)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def _is_winsorised(self, term: Term) -> bool:
+        """A function of several variables may be undefined once they are winsorised one by one."""
+        is_joint = any(len(self.plain.expressions[code].variables) > 1 for code in term.factors)
+        return not is_joint and not any(group.is_exact and group.term is term for group in self.groups)
 
     def _moments(self, rows: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the columns' means, and their centred products with themselves and with `target`."""

@@ -20,7 +20,8 @@ from smmissing.weighting.stages import FEWEST_ROWS, Study, right_hand_side
 MOST_PATTERNS = 20
 MOST_VALUES = 100_000_000
 _ROWS_PER_COEFFICIENT = 3
-_SIGNIFICANCE = 0.01
+# A needless stage costs little, while a needless model by pattern costs precision.
+_FOR_A_STAGE, _FOR_PATTERNS = 0.2, 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +46,23 @@ def find_order(study: Study) -> tuple[list[tuple[str, ...]] | None, list[str]]:
     waiting = list(study.incomplete)
     while len(waiting) > 1:
         statistics = _dependences(study, first, waiting)
-        limit = -ndtri(_SIGNIFICANCE / (4 * len(waiting) * (len(waiting) - 1)))
+        tails = 4 * len(waiting) * (len(waiting) - 1)  # Bonferroni
+        limit, strict = -ndtri(np.array([_FOR_A_STAGE, _FOR_PATTERNS]) / tails)
         bears, suffers = statistics.max(axis=1), statistics.max(axis=0)
         if bears.max() < limit:
             break
         k = int(np.where(bears < limit, -np.inf, bears - suffers).argmax())
         # Selection on being observed induces a weaker dependence in the other direction.
-        if suffers[k] > max(limit, bears[k] / 2):
+        if suffers[k] > max(strict, bears[k] / 2):
             other = waiting[statistics[:, k].argmax()]
             return None, [
                 f"Missingness depends on the partly observed {waiting[k]} and {other}, in no one order, so "
                 "each pattern has its own response model."
             ]
         first.append(waiting.pop(k))
-    note = f"Missingness depends on the partly observed {', '.join(first)}, so the response model has stages."
+    note = (
+        f"Missingness may depend on the partly observed {', '.join(first)}, so the response model has stages."
+    )
     return [*((name,) for name in first), tuple(waiting)], [note] * bool(first)
 
 
@@ -66,7 +70,7 @@ def _dependences(study: Study, first: list[str], waiting: list[str]) -> np.ndarr
     """Return z statistics for each variable's values (rows) against each one's missingness (columns)."""
     rows = np.flatnonzero(~study.source.any_missing(first))
     gaps = np.array([study.missing(name)[rows] for name in waiting], dtype=float)
-    Z = FlexibleDesign.learn(study, [*study.always, *first], rows, gaps, evidence=0).matrix(rows)
+    Z = FlexibleDesign.learn(study, [*study.always, *first], rows, gaps).matrix(rows)
     statistics = np.zeros((len(waiting), len(waiting)))
     for k, name in enumerate(waiting):
         values, design = study.source.variable(name).values[rows], study.design([(), study.main_effect(name)])

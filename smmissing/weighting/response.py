@@ -13,7 +13,7 @@ from smmissing.analysis.identification import find_absent_level
 from smmissing.data.arguments import read_shift
 from smmissing.data.design import Design
 from smmissing.errors import DataError, FormulaError, IdentificationError
-from smmissing.numerics.response import Step, Weights, logistic_step, tilt_step
+from smmissing.numerics.response import Step, Weights, calibration_step, logistic_step, tilt_step
 from smmissing.numerics.sandwich import Block
 from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
 from smmissing.weighting.base import InverseWeights
@@ -65,6 +65,10 @@ class Response(InverseWeights):
     @property
     def inverse(self) -> np.ndarray:
         return self.weights.after[-1]
+
+    @property
+    def left_out(self) -> np.ndarray:
+        return self.weights.left_out(len(self.weights.steps))
 
     @property
     def blocks(self) -> list[Block]:
@@ -200,8 +204,11 @@ def _fit_in_stages(model: Response, is_truncated: bool) -> None:
             reached[step.rows] *= step.probability
             at_risk = np.where(stage.at_risk, reached, np.nan)
             model.notes += judge_positivity(at_risk, _EVENT, design.variables, _REMEDY, is_truncated)
-            if shifted := [name for name in stage.variables if name in model.delta]:
-                shifts = [model.delta[name] * study.source.variable(name).values for name in shifted]
+            shifted = [name for name in stage.variables if name in model.delta]
+            shifts = [model.delta[name] * study.source.variable(name).values for name in shifted]
+            if stage.rhs is None:
+                step = calibration_step(step, fit, np.sum(shifts, axis=0) if shifts else None)
+            elif shifts:
                 step = tilt_step(step, fit, np.sum(shifts, axis=0))
             steps.append(step)
             remaining.append(stage.remaining)
