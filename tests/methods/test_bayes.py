@@ -18,6 +18,7 @@ from smmissing.joint.likelihood.model import build_model
 from smmissing.joint.likelihood.priors import set_priors
 from smmissing.joint.sampling import posterior
 from smmissing.joint.sampling.posterior import Walker, _advance
+from smmissing.numerics.gibbs import Schedule
 
 RNG, N = np.random.default_rng(1), 200
 Z = RNG.normal(size=N)
@@ -44,7 +45,7 @@ def test_simulation_based_calibration(monkeypatch):
         helper = chosen.model.chain.factors[0]
         regression = replace(helper.regression, prior=Prior(np.zeros(1), np.eye(1) / 0.49))
         model = chosen.model.with_factor(0, replace(helper, regression=regression), np.zeros(1))
-        draws = _advance(model.chain, chosen.others, 19, 2, Walker(model.state), rng).draws
+        draws = _advance(model.chain, chosen.others, Schedule(0, 2, 19), Walker(model.state), rng).trace
         ranks.append((np.c_[model.coefficients.values(draws[:, 1:]), draws[:, 0]] < truth).sum(axis=0))
     scores = stats.norm.ppf((np.array(ranks) + rng.random((50, 3))) / 20)
     assert all(stats.kstest(column, "norm").pvalue > 0.005 for column in np.transpose(scores))
