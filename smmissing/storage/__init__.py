@@ -1,0 +1,1 @@
+"""Results and imputations as plain data, which outlives a release."""
