@@ -29,6 +29,7 @@ _HOMES = {
     "ordinal": "models.ordinal",
     "tobit": "models.tobit",
     "ate": "models.ate",
+    "survey": "data.survey",
     "iv": "models.iv",
     "attrition_weights": "weighting.attrition",
     "quantreg": "models.quantreg",

@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
 
-from smmissing.analysis.fit import Cases, Fit, SolvedEquations, require_spare_rows
+from smmissing.analysis.fit import Cases, Fit, SolvedEquations, SubpopulationEquations, require_spare_rows
 from smmissing.data.design import ALL_ROWS, Rows, TermCode
 from smmissing.data.expression import Expression, Values
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
+from smmissing.data.survey import Replicated
 from smmissing.errors import DataError
 from smmissing.numerics.equations import Evaluate, FunctionTerms, solve_equations
 from smmissing.results.base import Details, ResultParts
@@ -40,6 +41,8 @@ class Analysis(ABC):
     ----------
     auxiliary : tuple of str
         Further columns, for the response and imputation models alone.
+    subset : Expression or None
+        The condition of a subpopulation, if it reads missing values. Otherwise the rows are only its members.
     model : Model or None
         The model that results refer to.
     """
@@ -53,6 +56,7 @@ class Analysis(ABC):
     source: Source
     sampling: Sampling = field(default_factory=lambda: Sampling(0))
     auxiliary: tuple[str, ...] = ()
+    subset: Expression | None = None
     model: AnalysisModel | None = None
 
     @property
@@ -95,9 +99,43 @@ class Analysis(ABC):
         self, rows: Rows, values: Values, cov_type: str, start: np.ndarray | None = None
     ) -> Estimate:
         """Return the numbers of an ordinary fit, which are small enough to keep for each imputation."""
+        rows, values = self._in_subset(rows, values)
         sampling = self.sampling.take(rows)
         fit = self.fit(rows, values, sampling.weights, start)
-        return Estimate(fit.params, fit.covariance(cov_type, sampling), fit.extras, fit.df)
+        if not isinstance(sampling, Replicated):
+            return Estimate(fit.params, fit.covariance(cov_type, sampling), fit.extras, fit.df)
+        positions, refits = np.arange(self.nobs)[rows], []
+        for kept, design in sampling.replicates():
+            own = {name: column[kept] for name, column in values.items()}
+            refits.append(
+                self.take(positions[kept], design).fit(ALL_ROWS, own, design.weights, fit.params).params
+            )
+        return Estimate(fit.params, sampling.combine(np.array(refits) - fit.params), fit.extras)
+
+    def fit_completed(self, values: Values, start: np.ndarray | None = None) -> Fit:
+        """Fit a completed data set, in which `values` has every row."""
+        rows, own = self._in_subset(ALL_ROWS, values)
+        fit = self.fit(rows, own, self.sampling.take(rows).weights, start)
+        has_scores = isinstance(fit, SolvedEquations) and type(fit).cases is not SolvedEquations.cases
+        if self.subset is not None and has_scores:
+            return SubpopulationEquations(cast("SolvedEquations", fit), self.members)
+        return fit
+
+    def members(self, rows: Rows, values: Values) -> np.ndarray:
+        """Mark those of `rows` that are in the subpopulation, with `values` in place of variables."""
+        if self.subset is None:
+            return np.ones(self.nobs, dtype=bool)[rows]
+        own = {
+            v: values[v] if v in values else self.source.variable(v).values[rows]
+            for v in self.subset.variables
+        }
+        return self.subset.evaluate(own) == 1
+
+    def _in_subset(self, rows: Rows, values: Values) -> tuple[Rows, Values]:
+        if self.subset is None:
+            return rows, values
+        kept = np.flatnonzero(self.members(rows, values))
+        return np.arange(self.nobs)[rows][kept], {name: column[kept] for name, column in values.items()}
 
     @property
     def nobs(self) -> int:
@@ -105,8 +143,9 @@ class Analysis(ABC):
 
     @cached_property
     def incomplete(self) -> tuple[str, ...]:
-        """Those of `variables` that have missing values."""
-        return tuple(name for name in self.variables if self.source.variable(name).missing.any())
+        """Those of `variables`, and of the subset's, that have missing values."""
+        names = dict.fromkeys(self.variables + (() if self.subset is None else self.subset.variables))
+        return tuple(name for name in names if self.source.variable(name).missing.any())
 
     @cached_property
     def complete(self) -> np.ndarray:
@@ -147,7 +186,8 @@ class Analysis(ABC):
 
     def take(self, rows: np.ndarray, sampling: Sampling | None = None) -> Self:
         """Return the analysis of the given positions, which may repeat. Names, levels and knots stay."""
-        return replace(self, source=self.source.take(rows), sampling=sampling or self.sampling.take(rows))
+        subset, sampling = self.subset and self.subset.take(rows), sampling or self.sampling.take(rows)
+        return replace(self, source=self.source.take(rows), sampling=sampling, subset=subset)
 
     def available(self) -> Self:
         """Return the form of the analysis whose complete rows cc fits."""
@@ -176,6 +216,8 @@ class Analysis(ABC):
     def read_cov_type(self, cov_type: str | None, allowed: Sequence[str] | None = None) -> str:
         """Check the option ``cov_type``. The default is HC3 where it is defined, and else HC0."""
         allowed = [name for name in allowed or self.cov_types if name in self.cov_types]
+        if not self.sampling.has_leverage:
+            allowed = [name for name in allowed if name not in ("HC2", "HC3")]
         if cov_type is None:
             is_dear = (self.sampling.n_clusters or 0) * len(self.names) ** 2 > _MOST_LEVERAGE_VALUES
             return next((name for name in ("HC3", "HC0")[is_dear:] if name in allowed), allowed[0])
@@ -202,7 +244,11 @@ class Analysis(ABC):
             nobs=self.nobs,
             nobs_supplied=len(self.source.frame),
             nobs_complete=int(self.complete.sum()),
-            clusters=self.sampling.n_clusters,
+            clusters=None if self.sampling.has_own_variance else self.sampling.n_clusters,
+            statistics=self.sampling.statistics,
+            helpers={}
+            if self.model is None or not self.model.intake.condition
+            else {"Subpopulation": self.model.intake.condition},
         )
 
     @property

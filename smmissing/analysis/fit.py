@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol, cast
 
 import numpy as np
 
@@ -147,6 +148,8 @@ class SolvedEquations(Fit):
         cov = sampling.covariance(
             [block], leverage=leverage, root=cov_type == "HC2", cluster_factor=self.has_cluster_factor
         )
+        if sampling.has_own_variance:
+            return self.reported(cov)
         if leverage is None and sampling.groups is not None and self.has_cluster_factor:
             cov *= (sampling.size - 1) / (sampling.size - self.n_parameters(sampling))
         elif cov_type == "HC1":
@@ -161,6 +164,43 @@ class SolvedEquations(Fit):
         """Carry a covariance of `theta` over to `params`."""
         cov = self.transform @ cov @ self.transform.T
         return (cov + cov.T) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class _Members:
+    """Cases whose scores are zero outside a subpopulation."""
+
+    cases: Cases
+    is_member: np.ndarray
+    theta: np.ndarray | None = None
+
+    @property
+    def valid(self) -> np.ndarray | None:
+        return self.cases.valid
+
+    def at(self, theta: np.ndarray) -> _Members:
+        return replace(self, theta=theta)
+
+    @property
+    def scores(self) -> np.ndarray:
+        assert self.theta is not None
+        return np.where(self.is_member[:, None], self.cases.at(self.theta).scores, 0.0)
+
+
+class SubpopulationEquations(SolvedEquations):
+    """The scores of a fit to some rows, on any rows: `members` marks those of them that count."""
+
+    def __init__(self, inner: SolvedEquations, members: Callable[[np.ndarray, Values], np.ndarray]) -> None:
+        self._inner, self._members = inner, members
+        self.theta, self.transform, self.fitted, self.weights = (
+            inner.theta,
+            inner.transform,
+            inner.fitted,
+            inner.weights,
+        )
+
+    def cases(self, rows: np.ndarray, values: Values) -> Cases:
+        return cast("Cases", _Members(self._inner.cases(rows, values), self._members(rows, values)))
 
 
 def require_spare_rows(n_params: int, n_rows: int) -> None:

@@ -7,10 +7,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from smmissing.data.arguments import read_groups, read_names, read_weights
+from smmissing.data.arguments import read_names
 from smmissing.data.panel import PanelSource
+from smmissing.data.sample import read_sampling, read_subset, with_design_variables
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
+from smmissing.data.survey import Survey
 
 
 class DataOptions(TypedDict, total=False):
@@ -20,6 +22,8 @@ class DataOptions(TypedDict, total=False):
     weights: Any
     groups: Any
     panel: Sequence[str] | None
+    design: Survey | None
+    subset: str | None
 
 
 class Intake:
@@ -33,20 +37,29 @@ class Intake:
         weights: Any = None,
         groups: Any = None,
         panel: Sequence[str] | None = None,
+        design: Survey | None = None,
+        subset: str | None = None,
     ) -> None:
         self.source = Source(data) if panel is None else PanelSource(data, panel)
         self._auxiliary, self.weights, self.groups = auxiliary, weights, groups
+        self.design, self.condition = design, subset
+        self.source, self.design_variables = with_design_variables(self.source, design)
+        #: All rows count in a survey's design. `source` has those that `subset` may include.
+        self.everyone = self.source
+        self.source, self.subset = read_subset(self.source, subset)
 
     def auxiliary(self, variables: Iterable[str]) -> tuple[str, ...]:
-        """Return the auxiliary columns that are not among the analysis's own `variables`."""
-        own = set(variables)
+        """Return the auxiliaries, the design's among them, that are not the analysis's own `variables`."""
+        own, given = set(variables), read_names(self.source, self._auxiliary, "auxiliary")
+        needed = () if self.subset is None else self.subset.variables
         return tuple(
-            name for name in read_names(self.source, self._auxiliary, "auxiliary") if name not in own
+            name for name in dict.fromkeys((*given, *needed, *self.design_variables)) if name not in own
         )
 
     def sample(self, needed: np.ndarray) -> tuple[np.ndarray, Sampling]:
         """Mark the `needed` rows whose weight is not zero, and return their sampling design."""
-        weights = read_weights(self.source, self.weights, needed)
-        used = needed if weights is None else needed & (weights != 0)
-        whole = Sampling(len(used), weights, read_groups(self.source, self.groups, used))
-        return used, whole.take(np.flatnonzero(used))
+        rows = self.source.rows
+        everyone = np.bincount(rows, needed, len(self.everyone)) > 0
+        whole = read_sampling(self.everyone, everyone, self.weights, self.groups, self.design)
+        used = needed if whole.weights is None else needed & (whole.weights[rows] != 0)
+        return used, whole.take(rows[used])

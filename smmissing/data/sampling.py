@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 import numpy as np
 import pandas as pd
 
 from smmissing.data.design import ALL_ROWS, Rows
-from smmissing.numerics.sandwich import Block, sandwich
+from smmissing.numerics.sandwich import Block, cluster_sums, influence, sandwich
+from smmissing.numerics.scaling import gram
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +30,9 @@ class Sampling:
         Cluster codes from zero, without gaps.
     """
 
+    #: Whether `meat` is the whole story, so that there is no leverage to correct for and no further factor.
+    has_own_variance: ClassVar[bool] = False
+
     size: int
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -32,7 +40,20 @@ class Sampling:
     @property
     def is_simple(self) -> bool:
         """Whether rows are independent and count equally, as a model-based variance assumes."""
-        return self.weights is None and self.groups is None
+        return self.weights is None and self.is_independent
+
+    @property
+    def is_independent(self) -> bool:
+        return self.groups is None and not self.has_own_variance
+
+    @property
+    def has_leverage(self) -> bool:
+        return not self.has_own_variance
+
+    @property
+    def statistics(self) -> dict[str, float | str]:
+        """What a summary says of the design, beyond its clusters."""
+        return {}
 
     @property
     def clusterings(self) -> tuple[np.ndarray, ...]:
@@ -56,15 +77,26 @@ class Sampling:
         """Return the design's degrees of freedom, or `otherwise` if the rows are independent."""
         return otherwise if self.n_clusters is None else self.n_clusters - 1
 
-    def take(self, rows: Rows) -> Sampling:
+    def take(self, rows: Rows) -> Self:
         """Return the design of the given positions, which may repeat."""
         if isinstance(rows, slice):
             assert rows == ALL_ROWS
             return self
         weights = None if self.weights is None else self.weights[rows] / self.weights[rows].mean()
-        return Sampling(
-            len(rows), weights, None if self.groups is None else pd.factorize(self.groups[rows])[0]
-        )
+        groups = None if self.groups is None else pd.factorize(self.groups[rows])[0]
+        return replace(self, size=len(rows), weights=weights, groups=groups)
+
+    def reweighted(self, weights: np.ndarray) -> tuple[np.ndarray, Sampling]:
+        """Return the rows to which other `weights` give a say, and a design that serves to fit them."""
+        rows = np.flatnonzero(weights)
+        return rows, Sampling(self.size, weights, self.groups).take(rows)
+
+    def meat(self, influence: np.ndarray) -> np.ndarray:
+        """Return the variance, over samples, of the sum of each row's `influence`."""
+        if self.groups is None:
+            return influence.T @ influence
+        totals = cluster_sums(influence, self.groups)
+        return totals.T @ totals * self.n_units / max(self.n_units - 1, 1)
 
     def resample(self, rng: np.random.Generator) -> tuple[np.ndarray, Sampling]:
         """Return the rows of a bootstrap resample, and their design. A cluster drawn twice counts as two."""
@@ -90,6 +122,8 @@ class Sampling:
 
         The factor G / (G - 1) applies only where no `leverage` corrects for few clusters.
         """
+        if not self.has_leverage:
+            return self.meat(influence(blocks, target, self.size))
         return sandwich(
             blocks,
             target,
@@ -105,3 +139,45 @@ class Sampling:
         if self.groups is not None:
             return f"cluster {cov_type}" if cov_type in ("HC2", "HC3") else "cluster"
         return "HC0" if self.weights is not None and cov_type == "nonrobust" else cov_type
+
+
+@dataclass(frozen=True, eq=False)
+class TwoWayClusters(Sampling):
+    """Rows in `groups` and in `crossed` clusters at once (Cameron, Gelbach and Miller 2011)."""
+
+    groups: np.ndarray
+    crossed: np.ndarray = field(kw_only=True)
+
+    @property
+    def has_leverage(self) -> bool:
+        return False
+
+    @property
+    def clusterings(self) -> tuple[np.ndarray, ...]:
+        return self.groups, self.crossed
+
+    def df(self, otherwise: float) -> float:
+        return int(min(self.groups.max(), self.crossed.max()))
+
+    def take(self, rows: Rows) -> Self:
+        crossed = self.crossed if isinstance(rows, slice) else pd.factorize(self.crossed[rows])[0]
+        return replace(super().take(rows), crossed=crossed)
+
+    def meat(self, influence: np.ndarray) -> np.ndarray:
+        cells = pd.factorize(self.groups * (self.crossed.max() + 1) + self.crossed)[0]
+        first, second, both = (gram(cluster_sums(influence, codes)) for codes in (*self.clusterings, cells))
+        cov, df = first + second - both, max(self.df(np.inf), 1)
+        if (np.diag(cov) <= 0).any():
+            # The difference can be negative by chance. The sum is conservative.
+            cov = first + second
+        return cov * (df + 1) / df
+
+    def resample(self, rng: np.random.Generator) -> NoReturn:
+        raise TypeError("The bootstrap draws clusters of one kind. With two, leave out cov_type='bootstrap'.")
+
+    def covariance_name(self, cov_type: str) -> str:
+        return "two-way cluster"
+
+    @property
+    def statistics(self) -> dict[str, float | str]:
+        return {"Crossed clusters": int(self.crossed.max()) + 1}

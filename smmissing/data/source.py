@@ -158,11 +158,13 @@ class Source:
         narrowed.frame, narrowed.polars = self.frame.loc[:, [c in labels for c in self.frame.columns]], None
         return narrowed
 
-    def with_variable(self, name: str, values: np.ndarray) -> tuple[Source, str]:
+    def with_variable(
+        self, name: str, values: np.ndarray, levels: tuple[Any, ...] | None = None
+    ) -> tuple[Source, str]:
         """Return a source that also holds `values`, and the name, free of clashes, that formulas can use."""
         while name in self:
             name += "_"
-        return self._holding(Variable(name, values)), name
+        return self._holding(Variable(name, values, levels)), name
 
     def with_values(self, name: str, values: np.ndarray) -> Source:
         """Return a source in which the variable `name` has other values, in the same coding."""

@@ -73,7 +73,7 @@ class CompletedFit:
     cov_type: str
 
     def fit(self, targets: Values, start: np.ndarray | None = None) -> Fit:
-        return self.analysis.fit(ALL_ROWS, self.translate(targets), self.analysis.sampling.weights, start)
+        return self.analysis.fit_completed(self.translate(targets), start)
 
     def take(self, rows: np.ndarray, sampling: Sampling) -> CompletedFit:
         return CompletedFit(self.analysis.take(rows, sampling), self.translate.take(rows), self.cov_type)

@@ -48,7 +48,9 @@ class Linearised(NamedTuple):
 def get_margeff(result: Results, population: Population, asked: MarginsRequest) -> Results:
     """Do the work of `Results.get_margeff`."""
     request, label, notes = _read_request(population, asked.at, asked.method, asked.variables, asked.dummy)
-    unconditional = asked.unconditional or population.weighted is not None
+    unconditional = (
+        asked.unconditional or population.weighted is not None or population.sampling.has_own_variance
+    )
     notes.append(
         "The standard errors include the sampling of the covariates."
         if unconditional

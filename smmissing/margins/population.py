@@ -10,7 +10,7 @@ import numpy as np
 
 from smmissing.analysis.regression import Regression
 from smmissing.data.counterfactual import variable_of
-from smmissing.data.design import Design
+from smmissing.data.design import ALL_ROWS, Design
 from smmissing.data.sampling import Sampling
 from smmissing.margins.rows import WeightedRows
 from smmissing.methods.joint import JointFit
@@ -104,6 +104,12 @@ def _integrated(joint: JointFit, weights: np.ndarray) -> Iterator[WeightedRows]:
 def _imputed(completions: Completions, analysis: Regression) -> Iterator[list[WeightedRows]]:
     lacking = [name for name in analysis.covariates if name in analysis.incomplete]
     for number in range(len(completions.analyses)):
-        values = completions.values(number) if lacking else {}
+        values = completions.values(number) if lacking or analysis.subset else {}
         filled = {name: values[name] for name in lacking}
-        yield [WeightedRows(np.arange(analysis.nobs), filled, analysis.sampling.row_weights)]
+        yield [
+            WeightedRows(
+                np.arange(analysis.nobs),
+                filled,
+                analysis.sampling.row_weights * analysis.members(ALL_ROWS, values),
+            )
+        ]

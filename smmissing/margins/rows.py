@@ -187,7 +187,7 @@ class Spread:
     """Watches an `average`, to tell how it varies with the rows sampled and with their unseen values."""
 
     def __init__(self, count: int, sampling: Sampling) -> None:
-        self._sampling, self._groups = sampling.row_weights, sampling.groups
+        self._sampling, self._design = sampling.row_weights, sampling
         self._sums, self._squares = np.zeros((count + 1, sampling.size)), np.zeros((count, count))
         self._centre: np.ndarray | None = None
 
@@ -205,10 +205,9 @@ class Spread:
         return (self._squares - self._sums[:-1] @ self._sums[:-1].T) / self._sums[-1].sum() ** 2
 
     def sampled(self) -> np.ndarray:
-        """The variance over samples of rows, or of clusters."""
-        sums = self._sums
-        if self._groups is not None:
-            sums = np.array([np.bincount(self._groups, row) for row in sums])
-        total, count = sums[-1].sum(), np.count_nonzero(sums[-1])
+        """The variance over samples, under the design."""
+        sums, total, count = self._sums, self._sums[-1].sum(), np.count_nonzero(self._sums[-1])
         influence = (sums[:-1] - np.outer(sums[:-1].sum(axis=1) / total, sums[-1])) / total
-        return influence @ influence.T * count / max(count - 1, 1)
+        return self._design.meat(influence.T) * (
+            count / max(count - 1, 1) if self._design.is_independent else 1
+        )

@@ -160,7 +160,7 @@ def _calibrated(model: JointModel, theta: np.ndarray, rng: np.random.Generator) 
     with np.errstate(all="ignore"):
         likelihood, basis = likelihood_of(scaled, mean), model.basis
         root = basis @ inverse_root(basis.T @ (likelihood.information(mean) + prior) @ basis)
-    robust = robust_covariance(likelihood, mean, root @ root.T, prior, model.groups)
+    robust = robust_covariance(likelihood, mean, root @ root.T, prior, model.sampling)
     stretched = theta - mean
     for span in model.spans:
         own = np.transpose(np.linalg.qr(root[span].T, mode="r"))
@@ -168,8 +168,7 @@ def _calibrated(model: JointModel, theta: np.ndarray, rng: np.random.Generator) 
         values, vectors = np.linalg.eigh(inverse @ robust[span, span] @ inverse.T)
         stretch = own @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T @ inverse
         stretched[..., span] = stretched[..., span] @ stretch.T
-    if model.groups is not None:
+    if np.isfinite(df := model.sampling.df(np.inf)):
         # A covariance from few clusters is itself uncertain, which gives Student's t.
-        df = int(model.groups.max())
         stretched *= np.sqrt(df / rng.chisquare(df, (*theta.shape[:2], 1)))
     return mean + stretched

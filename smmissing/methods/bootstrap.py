@@ -146,10 +146,16 @@ def _with_replicates(
 ) -> Results:
     names, given = list(result.estimates.names), result.description
     statistics = {**given.statistics, "Resamples": len(replicates)}
-    kind = "bootstrap" if given.clusters is None else "cluster bootstrap"
+    kind = (
+        "survey bootstrap"
+        if units.has_own_variance
+        else "bootstrap"
+        if given.clusters is None
+        else "cluster bootstrap"
+    )
     # Resampling k units understates a variance by (k - 1) / k, which matters when clusters are few.
-    inflation = units.n_units / max(units.n_units - 1, 1)
-    df = units.n_units - (len(names) if units.groups is None else 1)
+    inflation = 1.0 if units.has_own_variance else units.n_units / max(units.n_units - 1, 1)
+    df = units.df(units.size - len(names))
     if replicates.ndim == 2:
         cov = np.atleast_2d(np.cov(replicates, rowvar=False)) * inflation
         estimates = Estimates(names, result.estimates.params, cov, max(min(df, len(replicates) - 1), 1))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.identification import require_complete_rows, sound_advice
 from smmissing.data.design import Rows
@@ -15,6 +17,8 @@ from smmissing.results.records import Description, Estimates
 def fit_cc(analysis: Analysis, *, cov_type: str | None = None) -> Results:
     """Fit the model to the complete rows alone."""
     analysis = analysis.available()
+    if analysis.subset is not None:
+        analysis = replace(analysis.take(np.flatnonzero(analysis.subset.observed == 1)), subset=None)
     with sound_advice(analysis):
         require_complete_rows(analysis)
     description = replace(analysis.describe("cc"), assumption=analysis.complete_case_assumption)

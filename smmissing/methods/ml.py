@@ -58,8 +58,12 @@ def _results(model: JointModel, found: Search, cov_type: str) -> LikelihoodResul
     sampling, cov, no_ratio_test = analysis.sampling, peak.cov, None
     is_robust = cov_type != "nonrobust" or not sampling.is_simple
     if is_robust:
-        cov = robust_covariance(peak.likelihood, peak.theta, cov, guard_precision(peak), model.groups)
-        cov *= analysis.nobs / (analysis.nobs - len(analysis.names)) if cov_type == "HC1" else 1.0
+        cov = robust_covariance(peak.likelihood, peak.theta, cov, guard_precision(peak), model.sampling)
+        cov *= (
+            analysis.nobs / (analysis.nobs - len(analysis.names))
+            if cov_type == "HC1" and not sampling.has_own_variance
+            else 1.0
+        )
     if not sampling.is_simple:
         no_ratio_test = "it has sampling weights" if sampling.groups is None else "its rows are clustered"
 

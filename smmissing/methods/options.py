@@ -31,6 +31,7 @@ class FrequentistOptions(CovarianceOptions, RandomOptions, total=False):
     """What every frequentist method takes. Some keys go only with ``cov_type="bootstrap"``."""
 
     resamples: int | None
+    cov_kwds: Mapping[str, Any]
 
 
 class DropoutWeightOptions(FrequentistOptions, total=False):
@@ -102,7 +103,9 @@ class Method:
         return [
             name
             for name in self.options.__annotations__
-            if name in own or name not in FrequentistOptions.__annotations__ or self.is_bootstrap(given)
+            if name in own
+            or name not in FrequentistOptions.__annotations__
+            or (self.is_bootstrap(given) and name != "cov_kwds")
         ]
 
     def require_options(self, label: str, given: Mapping[str, object]) -> None:

@@ -53,7 +53,9 @@ def _fit(analysis: Analysis, options: WeightingOptions) -> WeightedResults:
     assumption = f"{weights.mechanism}, and {estimate.needed} right."
     description = replace(
         description,
-        cov_type=cov_type if sampling.groups is None else f"cluster {cov_type}",
+        cov_type=f"cluster {cov_type}"
+        if sampling.groups is not None and sampling.has_leverage
+        else sampling.covariance_name(cov_type),
         assumption=assumption if weights.texts else "None: no value is missing.",
     )
     spare_rows = int(analysis.complete.sum()) - len(analysis.names)

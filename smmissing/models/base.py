@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import numpy as np
+import pandas as pd
 
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.regression import Regression
@@ -18,7 +20,8 @@ from smmissing.data.intake import Intake
 from smmissing.data.names import columns_read
 from smmissing.data.namespace import Portable
 from smmissing.data.source import Source
-from smmissing.errors import silenced
+from smmissing.data.survey import Replicated
+from smmissing.errors import DataError, IdentificationError, silenced
 from smmissing.margins.estimate import get_margeff
 from smmissing.margins.moments import whole_sample_moments
 from smmissing.margins.population import find_population
@@ -36,6 +39,7 @@ from smmissing.methods.options import (
     Method,
     WeightOptions,
 )
+from smmissing.methods.replicates import replicate
 from smmissing.methods.weighted import fit_dr, fit_ipw
 from smmissing.parallel import resolve_seed
 from smmissing.results.base import FittedModel, MarginsRequest, Results
@@ -68,6 +72,8 @@ _REFUSALS = {
     "ipw": "it has no row scores to weight",
     "dr": "it has no row scores to augment",
 }
+#: With fewer degrees of freedom than this, the clusters must outnumber the coefficients.
+FEWEST_DF = 9
 _NUISANCE_FORMULAS = ("response", "working", "models", "selection")
 
 AnalysisT = TypeVar("AnalysisT", bound=Analysis)
@@ -157,7 +163,9 @@ class AnalysisModel(Model, Generic[AnalysisT]):
     ) -> None:
         super().__init__(whole.outcome_name, whole.names)
         self.source, self.intake, self.methods = intake.source, intake, methods
-        self.whole = replace(whole, auxiliary=intake.auxiliary(whole.variables), model=self)
+        self.whole = replace(
+            whole, auxiliary=intake.auxiliary(whole.variables), subset=intake.subset, model=self
+        )
         self._not_blank = ~self.source.all_missing(self.whole.variables + self.whole.auxiliary)
         self._analysis = self.on_rows(self._not_blank)
 
@@ -194,6 +202,58 @@ class AnalysisModel(Model, Generic[AnalysisT]):
                 used = np.ones(len(source), dtype=bool)
         return used
 
+    def run(self, name: str, options: Mapping[str, Any]) -> Results:
+        if "cov_kwds" in options or options.get("cov_type") == "cluster":
+            return self._run_clustered(name, **options)
+        if (subset := self.whole.subset) is not None and name not in ("mi", "cc"):
+            raise IdentificationError(
+                f"The subset {subset.name!r} is unknown in {self.source.name_rows(subset.observed < 0)}, "
+                f"which method={name!r} cannot allow for. Use method='mi', which imputes who belongs to it."
+            )
+        self._require_enough_clusters()
+        return super().run(name, options)
+
+    def _run_clustered(
+        self,
+        name: str,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Results:
+        """Take statsmodels' way of asking for clusters. Its "cluster" is the plain clustered sandwich."""
+        model = self
+        if cov_kwds is not None:
+            if cov_type != "cluster" or list(cov_kwds) != ["groups"] or not self.whole.has_every_row:
+                raise TypeError(
+                    "cov_kwds takes only {'groups': ...}, with cov_type='cluster', for a model of rows."
+                )
+            groups = cov_kwds["groups"]
+            if np.ndim(groups) == 2:
+                groups = [column for _, column in pd.DataFrame(groups).items()]
+                groups = (
+                    groups if isinstance(cov_kwds["groups"], pd.DataFrame) else [g.to_numpy() for g in groups]
+                )
+            model, intake = copy.copy(self), copy.copy(self.intake)
+            intake.groups = groups
+            AnalysisModel.__init__(model, self.whole, intake, self.methods)
+            model.call = Call(self.call.function, Portable(self.call.arguments, groups=groups))
+        if model._analysis.resampling.groups is None:
+            raise DataError(
+                "cov_type='cluster' needs clusters. Give the model groups=, or give cov_kwds={'groups': ...}."
+            )
+        return model.run(name, {**options, "cov_type": "HC0"})
+
+    def _require_enough_clusters(self) -> None:
+        """A handful of clusters that cannot even span the coefficients gives errors of any size."""
+        sampling, count = self._analysis.sampling, len(self.exog_names)
+        if (df := sampling.df(np.inf)) < min(count, FEWEST_DF) and not sampling.has_own_variance:
+            named = f" {self.intake.groups!r}" * isinstance(self.intake.groups, str | list)
+            raise IdentificationError(
+                f"groups{named[:60]} makes {df + 1} clusters, too few to estimate the errors of {count} "
+                "coefficients. If its labels repeat across strata, use design=smm.survey(strata=..., "
+                "psu=...). Otherwise make it a term of the formula."
+            )
+
     def _fit(self, method: Method, options: Mapping[str, Any]) -> Results:
         analysis, is_bootstrap = self.analysis(options), method.is_bootstrap(options)
         options = {
@@ -209,7 +269,11 @@ class AnalysisModel(Model, Generic[AnalysisT]):
                     analysis, **{name: value for name, value in options.items() if name in allowed}
                 )
             analysis = replace(analysis, moments=whole_sample_moments(first, quantities))
-        return bootstrap(method, analysis, **options) if is_bootstrap else method.fit(analysis, **options)
+        if is_bootstrap:
+            return bootstrap(method, analysis, **options)
+        if isinstance(analysis.sampling, Replicated):
+            return replicate(method, analysis, analysis.sampling, **options)
+        return method.fit(analysis, **options)
 
     def margins(self, result: Results, request: MarginsRequest) -> Results:
         return get_margeff(result, find_population(result), request)
@@ -220,7 +284,8 @@ class AnalysisModel(Model, Generic[AnalysisT]):
         same = {"cov_type": kind} if kind in analysis.cov_types else {}
         naive = None if result.method == "cc" else partial(self.run, "cc", same)
         is_weighted = analysis.sampling.weights is not None
-        return Subject(self.source, analysis.variables, analysis.auxiliary, naive, is_weighted=is_weighted)
+        auxiliary = [name for name in analysis.auxiliary if name not in self.intake.design_variables]
+        return Subject(self.source, analysis.variables, auxiliary, naive, is_weighted=is_weighted)
 
 
 class StandardModel(AnalysisModel[AnalysisT]):

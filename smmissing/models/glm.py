@@ -264,7 +264,11 @@ def glm(
     weights : str, Series or array, optional
         Sampling weights. Their scale does not matter.
     groups : str, Series or array, optional
-        Cluster identifiers.
+        Cluster identifiers; or a list of two such, for two-way clusters.
+    design : Survey, optional
+        From `smmissing.survey`, in place of `weights` and `groups`.
+    subset : str, optional
+        The condition of a subpopulation, such as ``"age >= 20"``. Under mi it may read an incomplete column.
     panel : tuple of str, optional
         The columns of the unit and the time. The formula may then use ``lag(x, k)``, ``lead(x, k)``,
         ``diff(x)``, ``treated(start)`` and ``event_time(start)``.

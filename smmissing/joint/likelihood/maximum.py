@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from smmissing.data.sampling import Sampling
 from smmissing.errors import SizeLimitError
 from smmissing.joint.integration.likelihood import ACCURACY, IntegratedLikelihood
 from smmissing.joint.integration.linear_normal import ClosedLikelihood, closed_form
@@ -14,7 +15,7 @@ from smmissing.joint.likelihood.model import JointModel
 from smmissing.joint.likelihood.undetermined import Guard, UndeterminedError, blame, explain, guards_of
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.numerics import em, newton
-from smmissing.numerics.sandwich import Block, cluster_sums, sandwich
+from smmissing.numerics.scaling import gram
 
 MOST_PARAMETERS = 3000
 # Ratios of a weak prior's precision to the data's: worth a closer look, and proof that the data set no limit.
@@ -199,21 +200,17 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
 
 
 def robust_covariance(
-    likelihood: Likelihood, theta: np.ndarray, cov: np.ndarray, prior: np.ndarray, groups: np.ndarray | None
+    likelihood: Likelihood, theta: np.ndarray, cov: np.ndarray, prior: np.ndarray, sampling: Sampling
 ) -> np.ndarray:
     """Return the sandwich around the model-based `cov`. The `prior` precision counts as further rows."""
-    size = len(theta)
-    units = np.zeros((0 if groups is None else groups.max() + 1, size))
+    influence, meat = np.zeros((sampling.size * (not sampling.is_independent), len(theta))), 0 * cov
     with np.errstate(all="ignore"):
         for rows, scores in likelihood.row_scores(theta):
-            if groups is None:
-                # The triangle has the rows' cross-product, in little memory.
-                units = np.asarray(np.linalg.qr(np.vstack([units, scores]), mode="r"))
+            if sampling.is_independent:
+                meat += gram(scores @ cov)
             else:
-                units += cluster_sums(scores, groups[rows], len(units))
-    blocks = [Block("all", units @ cov, {"all": -np.eye(size)})]
-    clusters = None if groups is None else np.arange(len(units))
-    return sandwich(blocks, groups=clusters, cluster_factor=True).cov + cov @ prior @ cov
+                influence[rows] += scores @ cov
+    return (meat if sampling.is_independent else sampling.meat(influence)) + cov @ prior @ cov
 
 
 def guard_precision(peak: Peak) -> np.ndarray:

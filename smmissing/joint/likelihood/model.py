@@ -10,6 +10,7 @@ import numpy as np
 
 from smmissing.analysis.likelihood import LikelihoodRegression
 from smmissing.analysis.regression import Regression
+from smmissing.data.sampling import Sampling
 from smmissing.distributions.base import Law
 from smmissing.distributions.family import law_of_family
 from smmissing.distributions.possible_values import PossibleValues
@@ -66,8 +67,8 @@ class JointModel:
         return np.concatenate(self.state.params)
 
     @property
-    def groups(self) -> np.ndarray | None:
-        return None if self.analysis.sampling.groups is None else self.analysis.sampling.groups[self.order]
+    def sampling(self) -> Sampling:
+        return self.analysis.sampling.take(self.order)
 
     @cached_property
     def titles(self) -> list[str]:
