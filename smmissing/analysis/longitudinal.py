@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from smmissing.analysis.regression import FormulaPredictor, Regression
 from smmissing.data.arguments import read_groups, read_offset
 from smmissing.data.design import parse_formula
+from smmissing.data.expression import Expression
 from smmissing.data.outcome import compile_formula
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
@@ -28,13 +30,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class LongData:
-    """The rows as they were supplied, with the arguments that name each one's subject and visit."""
+    """The rows as they were supplied, with the arguments that name each one's subject and visit.
+
+    A resample numbers its subjects anew, so `original_ids` has the id that each row had in the user's data.
+    """
 
     formula: str
     source: Source
     groups: Any
     time: Any
     offset_arguments: Mapping[str, Any] = field(default_factory=dict)
+    original_ids: pd.Series | None = None
+
+    @property
+    def ids(self) -> pd.Series:
+        if self.original_ids is not None:
+            return self.original_ids
+        name = self.groups if isinstance(self.groups, str) else "groups"
+        return self.source.argument(self.groups, "groups").rename(name)
 
     @cached_property
     def outcome_columns(self) -> tuple[str, ...]:
@@ -43,6 +56,11 @@ class LongData:
     @cached_property
     def covariates(self) -> tuple[str, ...]:
         return columns_of(parse_formula(self.formula)[1], self.source)
+
+    @property
+    def own_columns(self) -> tuple[str, ...]:
+        """The outcome's columns that are not covariates too, as the baseline of a change may be."""
+        return tuple(v for v in self.outcome_columns if v not in self.covariates) or self.outcome_columns
 
     @cached_property
     def measured(self) -> np.ndarray:
@@ -81,7 +99,25 @@ class LongData:
             else self.source.argument(given, role).array[rows]
             for role, given in {"time": self.time, **self.offset_arguments}.items()
         }
-        return LongData(self.formula, source, groups, arguments.pop("time"), arguments)
+        return LongData(
+            self.formula,
+            source,
+            groups,
+            arguments.pop("time"),
+            arguments,
+            self.ids.astype("category").iloc[rows],
+        )
+
+    def without_outcomes(self, rows: np.ndarray) -> LongData:
+        """Return the data as if the outcome had not been measured in the given rows."""
+        frame, hidden = self.source.frame.copy(deep=False), np.isin(np.arange(len(self.source)), rows)
+        for label in map(self.source.label, self.own_columns):
+            subjects = self.subjects[self.subjects >= 0]
+            if frame[label][self.subjects >= 0].groupby(subjects).nunique().max() > 1:
+                frame[label] = frame[label].mask(hidden)
+        source = Source(frame)
+        source.namespace = self.source.namespace
+        return replace(self, source=source)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,14 +165,30 @@ class Longitudinal(Regression):
     def on_grid(self, further: Iterable[str] = ()) -> tuple[Panel, Self]:
         """Return the grid, and the analysis with a row for each of its cells. `further` adds columns."""
         data = self.data
-        own = tuple(v for v in data.outcome_columns if v not in data.covariates) or data.outcome_columns
         names = [*data.outcome_columns, *data.covariates, *self.auxiliary, *further]
         key = data.source.with_variable("offset", np.zeros(len(data.source)))[1]
         extra = {} if data.offset is None else {key: data.offset}
-        panel = Panel(data.source, data.groups, data.time, own, names, extra)
+        panel = Panel(data.source, data.groups, data.time, data.own_columns, names, extra)
         visits = replace(panel.visits, subject=panel.subject, visit=panel.visit)
         offset = panel.source.variable(key).values if extra else None
         return panel, self._on(panel.source, visits, offset, panel)
+
+    @property
+    def centred(self) -> dict[str, Expression]:
+        """A missed visit may have no row, so a value that only such visits lack makes nothing incomplete."""
+        lacks = ~self.data.available & self.data.measured
+        return super().centred if lacks.any() else {}
+
+    @property
+    def grid(self) -> Panel:
+        """The `panel` of an analysis that is on one."""
+        assert self.panel is not None
+        return self.panel
+
+    @property
+    def outcomes(self) -> np.ndarray:
+        """The observed outcomes on the grid, with shape (subjects, visits)."""
+        return self.outcome.observed.reshape(-1, len(self.visits.labels))
 
     def require_offset_known(self, purpose: str) -> None:
         """Refuse an offset that is unknown at a missed visit."""
@@ -165,6 +217,11 @@ class Longitudinal(Regression):
     @property
     def row_name(self) -> str:
         return "available rows" if self.panel is None else "scheduled visits"
+
+    def describe_lags(self, description: Description) -> Description:
+        """Say so if a covariance that depends on the lag spans a visit at which no outcome was measured."""
+        note = f"Lags count the values of {self.visits.name} at which no one has an outcome too."
+        return description.adding(notes=[note] * bool((np.diff(self.visits.steps) > 1).any()))
 
     def describe(self, method: str) -> Description:
         data, notes = self.data, [] if self.panel is None else self.panel.notes

@@ -1,34 +1,27 @@
-"""Imputing repeated measures, with one row per subject, at random or by reference to another arm."""
+"""Imputing repeated measures, with one row per subject, under each subject's strategy for missing visits."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from smmissing.analysis.events import split_at_events
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.longitudinal import Longitudinal
-from smmissing.analysis.regression import Regression
 from smmissing.data.completion import Cells, decode_cells
 from smmissing.data.expression import Values
-from smmissing.data.visits.panel import Panel
+from smmissing.data.visits.events import AfterEvent, Assume, last_observed
 from smmissing.data.visits.wide import Lengthener
-from smmissing.errors import DataError
+from smmissing.errors import DataError, IdentificationError
 from smmissing.imputation.layout import Hidden, Layout
 from smmissing.imputation.setup import Setup, Translation
 from smmissing.joint.formula_plan import Models
-from smmissing.joint.longitudinal.after_dropout import AfterDropout, Reference
+from smmissing.joint.longitudinal.after_dropout import AfterDropout
 from smmissing.joint.longitudinal.plan import RepeatedPlan, plan_repeated
 from smmissing.joint.plan import Plan
-
-ASSUMPTIONS = {
-    "mar": "",
-    "jump_to_reference": "have the mean of {reference} at once (jump to reference)",
-    "copy_reference": "go on as if they had always been in {reference} (copy reference)",
-    "copy_increments": "keep what they had gained, and then change as {reference} does (copy increments)",
-}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,66 +58,60 @@ class _LongLayout(Layout):
         )
 
 
-def _read_reference(
-    panel: Panel, analysis: Regression, assume: str, reference: Mapping[str, Any] | None
-) -> Reference | None:
-    if assume not in ASSUMPTIONS:
-        raise ValueError(f"assume must be one of {', '.join(map(repr, ASSUMPTIONS))}, not {assume!r}.")
-    if assume == "mar":
-        if reference is not None:
-            raise TypeError(
-                "reference= needs an assumption that uses it, such as assume='jump_to_reference'."
-            )
-        return None
-    if not isinstance(reference, Mapping) or len(reference) != 1:
-        raise TypeError(f"assume={assume!r} needs the reference arm, as in reference={{'arm': 'placebo'}}.")
-    if assume != "copy_reference" and not analysis.family.linear:
-        raise DataError(
-            f"assume={assume!r} is defined for normal outcomes only. Use assume='copy_reference'."
-        )
-    ((arm, level),) = reference.items()
-    if arm not in analysis.design.variables + analysis.auxiliary:
-        raise DataError(f"reference names {arm!r}, which is neither a covariate nor an auxiliary. Add it.")
-    cells, variable = panel.cells(arm), panel.source.variable(arm)
-    if (unsteady := (cells != cells[:, :1]).any(axis=1)).any():
-        raise DataError(
-            f"The arm {arm!r} is missing or changes for {panel.name_subjects(unsteady)}. Give the arm to "
-            "which each subject was assigned."
-        )
-    codes = np.unique(cells[:, 0])
-    levels = list(variable.levels or codes.tolist())
-    if level not in levels:
-        raise DataError(f"{arm!r} has no level {level!r}. Use one of {levels[:12]}.")
-    return Reference(assume, arm, codes[levels.index(level)], cells[:, 0])
-
-
 def set_up_visits(
-    analysis: Longitudinal, models: Models, assume: str = "mar", reference: Mapping[str, Any] | None = None
+    analysis: Longitudinal,
+    models: Models,
+    assume: Assume = "mar",
+    reference: Mapping[str, object] | None = None,
+    baseline: str | float | None = None,
+    after_event: AfterEvent = "keep",
 ) -> Setup:
-    """Plan baseline covariates and then each visit in turn. `assume` says what follows a subject's last."""
-    panel, analysis = analysis.on_grid()
+    """Plan baseline covariates and then each visit in turn. The options say what follows an event."""
+    analysis, modelled, events = split_at_events(analysis, assume, reference, baseline, after_event)
     analysis.require_offset_known("method='mi'")
-    chosen, assumption = _read_reference(panel, analysis, assume, reference), None
-    if chosen is not None and reference is not None:
-        panel.visits.require_order(f"assume={assume!r}")
-        fate = ASSUMPTIONS[assume].format(reference=f"{chosen.arm} = {reference[chosen.arm]}")
-        assumption = f"After dropping out, subjects {fate}. All else is missing at random."
-    require_identified(analysis)
-    planned = plan_repeated(panel, analysis, models, None if chosen is None else chosen.arm)
+    require_identified(modelled)
+    panel = modelled.grid
+    planned = plan_repeated(panel, modelled, models, events.arm, is_fixed=events.departs)
+    if events.baseline is not None and planned.hidden is None and not analysis.outcome.expression.is_raw:
+        raise DataError(
+            f"{analysis.outcome.name!r} has incomplete parts, so {planned.outcome!r} itself is imputed. To "
+            f"return it to baseline, make {planned.outcome!r} the outcome."
+        )
 
-    wide, seen = planned.wide, ~np.isnan(analysis.outcome.observed).reshape(panel.rows.shape)
-    if planned.hidden is None:
-        seen = ~np.isnan(panel.cells(planned.outcome))
-    last_seen = np.where(seen, np.arange(panel.n_visits), -1).max(axis=1)
-    visit_of = {name: visit for names in wide.spread.values() for visit, name in enumerate(names)}
-    plan = replace(planned.plan, finish=AfterDropout(visit_of, last_seen, chosen))
+    # What is imputed: the outcome as the formula transforms it, or else its own column.
+    observed, used = (
+        each.grid.cells(planned.outcome) if planned.hidden is None else each.outcomes
+        for each in (analysis, modelled)
+    )
+    wide, kept = planned.wide, np.where(np.isnan(used), observed, np.nan)
+    finish = AfterDropout(
+        {name: visit for names in wide.spread.values() for visit, name in enumerate(names)},
+        last_observed(used),
+        events,
+        kept,
+        wide.source.variable(events.baseline).values if isinstance(events.baseline, str) else None,
+    )
+    if events.departs and analysis.family.linear:
+        for visit in (v for v in range(panel.n_visits) if wide.column(planned.outcome, v) is None):
+            raise IdentificationError(
+                f"{analysis.outcome.name!r} has one value at {panel.name_visit(visit)}, so it has no "
+                "variance there. Drop that visit."
+            )
+    fixed = {planned.outcome: kept.ravel()}
+    names = [*(v for v in analysis.incomplete if v != planned.hidden), planned.outcome]
+    renamed = {planned.outcome: analysis.outcome.key} if planned.hidden else {}
+    return Setup(
+        analysis,
+        replace(planned.plan, finish=finish),
+        _layout(analysis, planned, wide.lengthener(wide.courses, fixed)),
+        Translation({}, renamed, wide.lengthener(names, fixed)),
+        [*planned.notes, *events.notes],
+        events.assumption,
+    )
 
-    lengthen = wide.lengthener([*(v for v in analysis.incomplete if v != planned.hidden), planned.outcome])
-    translate = Translation({}, {planned.outcome: analysis.outcome.key} if planned.hidden else {}, lengthen)
-    return Setup(analysis, plan, _layout(panel, analysis, planned), translate, planned.notes, assumption)
 
-
-def _layout(panel: Panel, analysis: Longitudinal, planned: RepeatedPlan) -> Layout:
+def _layout(analysis: Longitudinal, planned: RepeatedPlan, lengthen: Lengthener) -> Layout:
+    panel = analysis.grid
     hidden = None if planned.hidden is None else Hidden(planned.hidden, planned.outcome, analysis.outcome)
     wide, column = planned.wide, planned.hidden or planned.outcome
     spread = {column if name == planned.outcome else name: names for name, names in wide.spread.items()}
@@ -136,5 +123,5 @@ def _layout(panel: Panel, analysis: Longitudinal, planned: RepeatedPlan) -> Layo
         {column: analysis.family},
         hidden,
         grid=Layout(panel.source, hidden=hidden, columns=analysis.variables + analysis.auxiliary),
-        lengthen=wide.lengthener(wide.courses),
+        lengthen=lengthen,
     )

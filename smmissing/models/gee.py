@@ -22,14 +22,13 @@ from smmissing.methods.cc import fit_cc
 from smmissing.methods.mi import fit_mi
 from smmissing.methods.options import (
     DoublyRobustDropoutOptions,
-    DropoutWeightOptions,
     FrequentistOptions,
     Method,
-    VisitImputationOptions,
 )
 from smmissing.methods.weighted import fit_dr, fit_ipw
 from smmissing.models.base import constructor
-from smmissing.models.longitudinal import LongitudinalModel
+from smmissing.models.details.visit_means import VisitMeans
+from smmissing.models.longitudinal import LongitudinalModel, ShiftedDropoutOptions, VisitImputationOptions
 from smmissing.numerics.augmentation import Augmentation
 from smmissing.numerics.correlation import STRUCTURES, correlation_matrix
 from smmissing.numerics.families import resolve_family
@@ -50,7 +49,7 @@ if TYPE_CHECKING:
 METHODS = {
     "mi": Method(fit_mi, VisitImputationOptions),
     "cc": Method(fit_cc, FrequentistOptions),
-    "ipw": Method(fit_ipw, DropoutWeightOptions),
+    "ipw": Method(fit_ipw, ShiftedDropoutOptions),
     "dr": Method(fit_dr, DoublyRobustDropoutOptions),
 }
 MOST_UNSTRUCTURED_VISITS = 40
@@ -70,7 +69,9 @@ class GEEDetails(Details):
         analysis = self.result.analysis
         assert isinstance(analysis, GEE)
         labels = list(analysis.visits.labels)
-        matrix = correlation_matrix(analysis.structure, self.result.mean_extra("correlation"), len(labels))
+        matrix = correlation_matrix(
+            analysis.structure, self.result.mean_extra("correlation"), analysis.visits.steps
+        )
         return pd.DataFrame(matrix, index=labels, columns=labels)
 
 
@@ -79,7 +80,7 @@ class GEE(Longitudinal):
     """A mean model with a working correlation of the kind `structure`."""
 
     title = "Generalized estimating equations"
-    details = (GEEDetails,)
+    details = (GEEDetails, VisitMeans)
 
     structure: str
 
@@ -135,7 +136,7 @@ class GEE(Longitudinal):
             X[source],
             y[order],
             subject[order],
-            visit[order],
+            (self.visits.steps[visit] if self.structure == "ar1" else visit)[order],
             self.family,
             self.structure,
             offset=None if offset is None else offset[source],
@@ -174,7 +175,9 @@ class GEE(Longitudinal):
 
     def describe(self, method: str) -> Description:
         name = self.structure.replace("ar1", "AR(1)")
-        return self.describe_family(super().describe(method)).adding(helpers={"Working correlation": name})
+        description = self.describe_family(super().describe(method))
+        description = description.adding(helpers={"Working correlation": name})
+        return self.describe_lags(description) if self.structure == "ar1" else description
 
 
 def _is_time(variables: Sequence[str], time: Any) -> bool:
@@ -277,12 +280,12 @@ class GEEModel(LongitudinalModel[GEE]):
     @overload
     def fit(self, method: Literal["cc"], **options: Unpack[FrequentistOptions]) -> Results: ...
     @overload
-    def fit(self, method: Literal["ipw"], **options: Unpack[DropoutWeightOptions]) -> WeightedResults: ...
+    def fit(self, method: Literal["ipw"], **options: Unpack[ShiftedDropoutOptions]) -> WeightedResults: ...
     @overload
     def fit(
         self, method: Literal["dr"], **options: Unpack[DoublyRobustDropoutOptions]
     ) -> WeightedResults: ...
-    def fit(self, method: str = "mi", **options: Any) -> Results:
+    def fit(self, method: str = "mi", **options: object) -> Results:
         """Fit the model. The model and the data stay as they are.
 
         Parameters
@@ -296,12 +299,13 @@ class GEEModel(LongitudinalModel[GEE]):
         ----------------
         cov_type : {"HC3", "HC2", "HC1", "HC0", "nonrobust", "bootstrap"}
             The sandwich by subject, by default with a correction for leverage. ipw and dr take HC3 and HC0.
-        m, models, delta, rng, n_jobs, progress, resamples, truncate
+        delta : dict
+            [mi] A shift of the imputed values. [ipw] A multiple of the outcome at a visit, added to the
+            log-odds of staying in until then.
+        m, models, rng, n_jobs, progress, resamples, truncate
             As for `smmissing.glm`. `models` describes baseline covariates.
-        assume : {"mar", "jump_to_reference", "copy_reference", "copy_increments"}
-            [mi] What becomes of subjects after their last observed visit.
-        reference : dict
-            [mi] The column that holds the arm, with the reference level: ``{"arm": "placebo"}``.
+        assume, reference, baseline, after_event
+            [mi] What follows an intercurrent event, as for `smmissing.mmrm`.
         response : str
             [ipw, dr] The right-hand side of one logistic model for staying in, in which ``previous(v)`` is v
             at the visit before.
@@ -311,7 +315,7 @@ class GEEModel(LongitudinalModel[GEE]):
         Returns
         -------
         Results
-            With the attributes of `GEEDetails`.
+            With the attributes of `GEEDetails` and `VisitMeans`.
         """
         return self.run(method, options)
 

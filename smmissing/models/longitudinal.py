@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from smmissing.analysis.events import EventOptions
 from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.imputation.longitudinal import set_up_visits
 from smmissing.imputation.setup import set_up
+from smmissing.methods.options import DropoutWeightOptions, ImputationOptions
 from smmissing.models.base import AnalysisModel, Subject
 from smmissing.results.base import Results
 
@@ -19,13 +21,21 @@ LongitudinalT = TypeVar("LongitudinalT", bound=Longitudinal)
 set_up.register(Longitudinal, set_up_visits)
 
 
+class VisitImputationOptions(ImputationOptions, EventOptions):
+    pass
+
+
+class ShiftedDropoutOptions(DropoutWeightOptions, total=False):
+    delta: Mapping[str, object] | None
+
+
 class LongitudinalModel(AnalysisModel[LongitudinalT]):
     """A model of long data. Each method lays out the visits itself, so every supplied row is passed on."""
 
     def on_rows(self, needed: np.ndarray) -> LongitudinalT:
         return self.whole
 
-    def analysis(self, options: Mapping[str, Any] | None = None) -> LongitudinalT:
+    def analysis(self, options: Mapping[str, object] | None = None) -> LongitudinalT:
         delta = (options or {}).get("delta")
         is_per_row = isinstance(delta, Mapping) and any(np.ndim(shift) for shift in delta.values())
         if is_per_row and options and options.get("cov_type") == "bootstrap":

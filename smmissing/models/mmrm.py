@@ -1,135 +1,120 @@
-"""The mixed model for repeated measures: a linear model with an unstructured covariance over visits."""
+"""The mixed model for repeated measures: a linear model with a covariance over visits."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
+import pandas as pd
 
-from smmissing.analysis.fit import Fit
+from smmissing.analysis.events import EventOptions
 from smmissing.analysis.longitudinal import LongData, Longitudinal
-from smmissing.data.design import ALL_ROWS, Rows
-from smmissing.data.expression import Values
+from smmissing.analysis.mmrm import COVARIANCE_LABEL, NormalVisits, structure_name
+from smmissing.data.design import ALL_ROWS
 from smmissing.data.intake import Intake
 from smmissing.data.outcome import compile_formula
-from smmissing.data.sampling import Sampling
 from smmissing.data.visits.layout import read_visits
-from smmissing.errors import DataError, IdentificationError, SizeLimitError
+from smmissing.errors import DataError
+from smmissing.methods.conditional_mean import AT_RANDOM, Delta, fit_conditional_mean
 from smmissing.methods.mi import fit_mi
-from smmissing.methods.options import FrequentistOptions, Method, VisitImputationOptions
+from smmissing.methods.options import FrequentistOptions, Method
+from smmissing.methods.weighted import fit_ipw
 from smmissing.models.base import Subject, constructor
-from smmissing.models.details.mmrm import VisitMeans
-from smmissing.models.longitudinal import LongitudinalModel
-from smmissing.numerics.em import FlatLikelihoodError, NoMaximumError
-from smmissing.numerics.repeated import RepeatedDesign, RepeatedFit
-from smmissing.results.base import MarginsRequest, Results
+from smmissing.models.details.visit_means import VisitMeans
+from smmissing.models.gee import GEE
+from smmissing.models.longitudinal import (
+    LongitudinalModel,
+    ShiftedDropoutOptions,
+    VisitImputationOptions,
+)
+from smmissing.numerics.repeated import RepeatedFit
+from smmissing.results.base import Details, MarginsRequest, Results
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, fingerprint
-from smmissing.results.records import Description, DfRule, Estimates, Extra
+from smmissing.results.records import Estimates, Table
+from smmissing.results.weighted import WeightedResults
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-MOST_VISITS = 40
-MOST_VISIT_COLUMNS = 6000
+_INFERENCE = {
+    "satterthwaite": (RepeatedFit.satterthwaite, "model-based", "Satterthwaite"),
+    "kenward_roger": (RepeatedFit.kenward_roger, "Kenward-Roger", "Kenward-Roger"),
+}
 
 
-@dataclass(frozen=True, eq=False)
-class MMRMFit(Fit):
-    solution: RepeatedFit
-
-    @property
-    def params(self) -> np.ndarray:
-        return self.solution.beta
-
-    def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
-        return self.solution.cov
+class VisitCovariance(Details):
+    """The estimated covariance over visits."""
 
     @property
-    def extras(self) -> Mapping[str, Extra]:
-        return {"sigma": self.solution.sigma}
+    def cov_struct(self) -> str:
+        """The structure that was fitted: under mi, to most of the completed data sets."""
+        return str(pd.Series([each["structure"] for each in self.result.extras]).mode()[0])
 
     @property
-    def df(self) -> DfRule:
-        return self.solution.satterthwaite
+    def cov_visits(self) -> pd.DataFrame:
+        """The covariance of a subject's outcomes given the covariates, averaged over any imputations.
+
+        With ``cov_by`` it has a block of rows for each level.
+        """
+        analysis = self.result.analysis
+        assert isinstance(analysis, NormalVisits)
+        labels = pd.Index(analysis.visits.labels, name=analysis.visits.name)
+        blocks = [pd.DataFrame(sigma, labels, labels) for sigma in self.result.mean_extra("sigma")]
+        arms = np.ravel(self.result.extras[0]["arms"]).tolist()
+        return blocks[0] if analysis.cov_by is None else pd.concat(blocks, keys=arms, names=[analysis.cov_by])
+
+    def _tables(self, alpha: float) -> Sequence[Table]:
+        frame = self.cov_visits
+        rows = [", ".join(map(str, row)) for row in frame.index.to_frame().itertuples(index=False)]
+        return [Table(frame.set_axis(rows).rename(columns=str), COVARIANCE_LABEL)]
+
+    def _notes(self) -> Sequence[str]:
+        analysis = self.result.analysis
+        assert isinstance(analysis, NormalVisits)
+        counts = Counter(str(each["structure"]) for each in self.result.extras)
+        if self.result.completions is None or len(analysis.structures) == 1:
+            return []
+        used = ", ".join(f"{structure_name(name)} in {count}" for name, count in counts.items())
+        return [f"Note: The covariance was {used} of the completed data sets."]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MMRM(Longitudinal):
-    """Normal outcomes with an unstructured covariance over visits, by REML or else by ML."""
-
+class MMRM(NormalVisits):
     title = "Mixed model for repeated measures"
-    details = (VisitMeans,)
-
-    reml: bool = True
-
-    def fit(
-        self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
-    ) -> MMRMFit:
-        """Fit the rows, or name the visits that prevent it."""
-        X, endog, _ = self.arrays(rows, values)
-        repeated = RepeatedDesign(X, self.visits.subject[rows], self.visits.visit[rows], self.names)
-        labels, name = self.visits.labels, self.visits.name
-        together = repeated.seen.T.astype(float) @ repeated.seen
-        first, second = np.unravel_index(together.argmin(), together.shape)
-        if not together.min():
-            raise IdentificationError(
-                f"No subject is observed at both {name} = {labels[first]} ({together[first, first]:.0f} "
-                f"rows) and {name} = {labels[second]} ({together[second, second]:.0f} rows), so their "
-                "covariance is unknown. Merge or drop visits, and check that groups= names the subject."
-            )
-        try:
-            return MMRMFit(repeated.fit(endog, reml=self.reml))
-        except (FlatLikelihoodError, NoMaximumError) as error:
-            where = " and ".join(str(labels[at]) for at in sorted({first, second}))
-            raise IdentificationError(
-                f"The covariance of the {len(labels)} visits cannot be estimated: it tends to a singular "
-                f"matrix. The fewest subjects, {together.min():.0f}, are observed at {name} = {where}. Merge "
-                "or drop sparse visits, and drop any visit whose outcome is constant, copied from another, "
-                "or also a covariate (the baseline)."
-            ) from error
-
-    @property
-    def cov_types(self) -> tuple[str, ...]:
-        return ("nonrobust",)
-
-    def describe(self, method: str) -> Description:
-        how = "by REML" if method == "mi" else "with Satterthwaite df"
-        helpers = {"Covariance over visits": f"unstructured in {self.visits.name}, {how}"}
-        return super().describe(method).adding(helpers=helpers)
-
-    def require_within_limits(self) -> None:
-        n_visits, n_columns = len(self.visits.labels), len(self.names)
-        if n_visits > MOST_VISITS:
-            raise SizeLimitError(
-                f"time {self.visits.name!r} has {n_visits:,} distinct values, and the limit is {MOST_VISITS} "
-                "visits. Give the scheduled visit, not the day on which it took place."
-            )
-        if n_visits * n_columns > MOST_VISIT_COLUMNS:
-            raise SizeLimitError(
-                f"The model has {n_columns:,} coefficients and {n_visits} visits, and the limit on their "
-                f"product is {MOST_VISIT_COLUMNS:,}. Merge levels, and leave the subject out of the formula."
-            )
+    details = (VisitMeans, VisitCovariance)
 
 
-def _maximize(analysis: MMRM, *, reml: bool) -> LikelihoodResults:
+class RemlOptions(FrequentistOptions, total=False):
+    df: Literal["satterthwaite", "kenward_roger"]
+
+
+class ConditionalMeanOptions(EventOptions, total=False):
+    delta: Delta
+    n_jobs: int | None
+    progress: bool | None
+
+
+def _maximize(reml: bool, analysis: MMRM, *, df: str = "satterthwaite") -> LikelihoodResults:
+    if df not in _INFERENCE:
+        raise ValueError(f"df must be one of {', '.join(map(repr, _INFERENCE))}, not {df!r}.")
     analysis = replace(analysis.available(), reml=reml)
     fit, visits, names = analysis.fit(ALL_ROWS, {}, None), analysis.visits, analysis.names
+    inference, cov_type, df_name = _INFERENCE[df]
+    description = fit.describe(analysis.describe("reml" if reml else "ml"))
     description = replace(
-        analysis.describe("reml" if reml else "ml"),
-        cov_type="model-based",
-        assumption="missed visits are missing at random given the covariates and the subject's "
-        "observed outcomes.",
+        description.adding(helpers={"Degrees of freedom": df_name}), cov_type=cov_type, assumption=AT_RANDOM
     )
-    n_params = len(visits.labels) * (len(visits.labels) + 1) // 2 + (0 if reml else len(names))
+    n_params = len(fit.solution.best.theta) + (0 if reml else len(names))
     refusal = "restricted likelihoods of different formulas are not comparable, unlike those of method='ml'"
     counts = np.bincount(visits.visit).astype(float)
     data = fingerprint({analysis.outcome.name: analysis.outcome.observed, "the visits": counts})
     result = LikelihoodResults(
-        Estimates(names, fit.params, fit.solution.cov, fit.df),
+        Estimates(names, fit.params, *inference(fit.solution)),
         description,
         LikelihoodFit(fit.solution.history, n_params, visits.n_subjects, data, refusal if reml else None),
         **analysis.result_parts,
@@ -138,10 +123,20 @@ def _maximize(analysis: MMRM, *, reml: bool) -> LikelihoodResults:
     return result
 
 
+def _weight(analysis: MMRM, *, cov_type: str | None = None, **options: object) -> WeightedResults:
+    """Weights have no place in a likelihood, so they go into the equations of generalised least squares."""
+    shared = {field.name: getattr(analysis, field.name) for field in fields(Longitudinal)}
+    result = fit_ipw(GEE(**shared, structure="unstructured"), cov_type=cov_type, **options)
+    result.analysis, result.details = analysis.on_grid()[1], (VisitMeans,)
+    return result
+
+
 METHODS = {
-    "reml": Method(partial(_maximize, reml=True), FrequentistOptions),
-    "ml": Method(partial(_maximize, reml=False), FrequentistOptions),
+    "reml": Method(partial(_maximize, True), RemlOptions),
+    "ml": Method(partial(_maximize, False), FrequentistOptions),
     "mi": Method(fit_mi, VisitImputationOptions),
+    "conditional_mean": Method(fit_conditional_mean, ConditionalMeanOptions),
+    "ipw": Method(_weight, ShiftedDropoutOptions),
 }
 
 
@@ -149,27 +144,55 @@ class MMRMModel(LongitudinalModel[MMRM]):
     """Long data with a formula. Made by `mmrm`."""
 
     @overload
-    def fit(
-        self, method: Literal["reml", "ml"] = "reml", **options: Unpack[FrequentistOptions]
-    ) -> LikelihoodResults: ...
+    def fit(self, method: Literal["reml"] = "reml", **options: Unpack[RemlOptions]) -> LikelihoodResults: ...
+    @overload
+    def fit(self, method: Literal["ml"], **options: Unpack[FrequentistOptions]) -> LikelihoodResults: ...
     @overload
     def fit(self, method: Literal["mi"], **options: Unpack[VisitImputationOptions]) -> ImputedResults: ...
-    def fit(self, method: str = "reml", **options: Any) -> Results:
+    @overload
+    def fit(
+        self, method: Literal["conditional_mean"], **options: Unpack[ConditionalMeanOptions]
+    ) -> Results: ...
+    @overload
+    def fit(self, method: Literal["ipw"], **options: Unpack[ShiftedDropoutOptions]) -> WeightedResults: ...
+    def fit(self, method: str = "reml", **options: object) -> Results:
         """Fit the model. The model and the data stay as they are.
 
         Parameters
         ----------
-        method : {"reml", "ml", "mi"}
-            Restricted or ordinary maximum likelihood, both with Satterthwaite degrees of freedom, or multiple
-            imputation, which also keeps subjects who lack a covariate.
+        method : {"reml", "ml", "mi", "conditional_mean", "ipw"}
+            Restricted or ordinary maximum likelihood; multiple imputation, which also keeps subjects who lack
+            a covariate; conditional mean imputation with the jackknife; or the dropout weights of
+            `smmissing.gee`, with an unstructured working correlation.
         **options
-            For "mi", those of `smmissing.gee`: ``m``, ``models``, ``delta``, ``assume``, ``reference``,
-            ``rng``, ``n_jobs`` and ``progress``. Each method takes ``cov_type="bootstrap"``.
+            Those below, each for the methods in its brackets. Any other is a ``TypeError``.
+
+        Other Parameters
+        ----------------
+        df : {"satterthwaite", "kenward_roger"}
+            [reml] Kenward and Roger's method also inflates the standard errors.
+        assume : str or DataFrame
+            [mi, conditional_mean] What follows dropout: ``"mar"``, ``"jump_to_reference"``,
+            ``"copy_reference"``, ``"copy_increments"``, ``"last_mean_carried_forward"`` or
+            ``"return_to_baseline"``. Or a column with each subject's own strategy, or a table of intercurrent
+            events with the subject, the first visit affected and ``strategy``, which may also be
+            ``"retrieved_dropout"``.
+        reference : dict
+            [with `assume`] The column that holds the arm, with the reference level: ``{"arm": "placebo"}``.
+        baseline : str or float
+            [with `assume`] The column with the outcome at baseline, or 0 if the outcome is a change.
+        after_event : {"keep", "discard"}
+            [with `assume`] Whether outcomes measured after an event stay in the analysis, or are imputed too.
+        delta : dict
+            [mi, conditional_mean] A shift of the imputed values. [ipw] A multiple of the outcome, added to
+            the log-odds of staying in.
+        cov_type, m, models, response, truncate, rng, n_jobs, progress, resamples
+            As for `smmissing.gee`. All but conditional_mean take ``cov_type="bootstrap"``.
 
         Returns
         -------
         Results
-            With the attributes of `VisitMeans`.
+            With the attributes of `VisitMeans` and, except under ipw, of `VisitCovariance`.
         """
         return self.run(method, options)
 
@@ -179,15 +202,22 @@ class MMRMModel(LongitudinalModel[MMRM]):
         )
 
     def subject(self, result: Results) -> Subject:
-        naive = partial(self.run, "reml", {}) if result.method == "mi" else None
+        naive = partial(self.run, "reml", {}) if result.method not in ("reml", "ml") else None
         return replace(super().subject(result), naive=naive)
 
 
 @constructor
 def mmrm(
-    formula: str, data: Any, *, groups: Any, time: Any, auxiliary: str | Sequence[str] | None = None
+    formula: str,
+    data: Any,
+    *,
+    groups: Any,
+    time: Any,
+    cov_struct: str | Sequence[str] = "unstructured",
+    cov_by: str | None = None,
+    auxiliary: str | Sequence[str] | None = None,
 ) -> MMRMModel:
-    """Set up a mixed model for repeated measures: normal outcomes with an unstructured covariance.
+    """Set up a mixed model for repeated measures: normal outcomes with a covariance over visits.
 
     Parameters
     ----------
@@ -199,8 +229,14 @@ def mmrm(
         The subject.
     time : str, Series or array
         The scheduled visit, with up to 40 distinct values.
+    cov_struct : str or list of str
+        ``"unstructured"``, ``"toeplitz"``, ``"ar1"`` or ``"exchangeable"``. The last three have one variance,
+        or one for each visit as ``"heterogeneous_toeplitz"`` and so on. Of a list, the first that can be
+        estimated is used.
+    cov_by : str, optional
+        A covariate, such as the arm, each of whose levels has its own covariance.
     auxiliary : list of str, optional
-        Columns outside the formula that predict dropout or the missing values. Only "mi" reads them.
+        Columns outside the formula that predict dropout or the missing values. REML and ML do not read them.
 
     Returns
     -------
@@ -224,6 +260,14 @@ def mmrm(
         )
     visits, rows = read_visits(long.source, groups, time, long.available), long.available_source
     outcome, design = compile_formula(formula, rows)
-    analysis = MMRM(source=rows, formula=formula, outcome=outcome, design=design, data=long, visits=visits)
-    analysis.require_within_limits()
-    return MMRMModel(analysis, intake, METHODS)
+    analysis = MMRM(
+        source=rows,
+        formula=formula,
+        outcome=outcome,
+        design=design,
+        data=long,
+        visits=visits,
+        structures=tuple(np.ravel(cov_struct).tolist()),
+        cov_by=cov_by,
+    )
+    return MMRMModel(analysis.checked(), intake, METHODS)

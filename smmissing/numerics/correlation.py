@@ -134,7 +134,7 @@ STRUCTURES: dict[str, type[Correlation]] = {
 }
 
 
-def correlation_matrix(structure: str, value: float | np.ndarray, n_visits: int) -> np.ndarray:
-    """The correlation of all the visits, from a `Correlation`'s value."""
-    lags = np.abs(np.subtract.outer(np.arange(n_visits), np.arange(n_visits)))
+def correlation_matrix(structure: str, value: float | np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The correlation of the visits at the positions `steps`, from a `Correlation`'s value."""
+    lags = np.abs(steps[:, None] - steps)
     return value**lags if structure == "ar1" else np.where(lags == 0, 1.0, value)

@@ -1,6 +1,6 @@
-"""The likelihood of a linear model whose repeated outcomes have an unstructured covariance.
+"""The likelihood of a linear model whose repeated outcomes are jointly normal.
 
-The coefficients are profiled out, so the parameters are the upper triangle of the covariance. With W
+The coefficients are profiled out, so the parameters are those of the covariance structure. With W
 a subject's inverse covariance (zero at missed visits), everything is a sum over subjects of products
 of W and U = W [X, y], and each pattern of visits is reduced to its cross-product first.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -16,8 +17,9 @@ from scipy.linalg import solve_triangular
 
 from smmissing.errors import IdentificationError
 from smmissing.numerics.compress import compress, sort_by_pattern
-from smmissing.numerics.em import maximize
+from smmissing.numerics.em import Maximum, maximize
 from smmissing.numerics.scaling import whiten
+from smmissing.numerics.visit_covariance import CovarianceStructure
 
 
 @dataclass(frozen=True)
@@ -39,38 +41,37 @@ class RepeatedLikelihood:
     values : ndarray, shape (subjects, visits, columns + 1)
         The design and then the outcome; zero at missed visits.
     seen : ndarray of bool, shape (subjects, visits)
+    structure : CovarianceStructure
     reml : bool
     """
 
-    def __init__(self, values: np.ndarray, seen: np.ndarray, reml: bool) -> None:
-        self.reml, self.n_visits = reml, seen.shape[1]
+    def __init__(
+        self, values: np.ndarray, seen: np.ndarray, structure: CovarianceStructure, reml: bool
+    ) -> None:
+        self.structure, self.reml, self.n_visits = structure, reml, seen.shape[1]
         data = compress(sort_by_pattern(values.reshape(len(values), -1), ~seen, None), None)
         self.values = data.rows.reshape(-1, *values.shape[1:])
         self.pattern, self.totals, self.seen = data.pattern, data.totals, ~data.missing
         self._both_seen = self.seen[:, :, None] & self.seen[:, None, :]
         ends = np.searchsorted(self.pattern, np.arange(len(self.totals) + 1))
         self._sum_by_pattern = sparse.csr_array((np.ones(ends[-1]), np.arange(ends[-1]), ends))
-        self._upper = np.triu_indices(self.n_visits)
+        self._subjects = self.totals @ (self.seen @ structure.same_block)
         self._last: _State | None = None
 
-    def covariance(self, theta: np.ndarray) -> np.ndarray:
-        sigma = np.empty((self.n_visits, self.n_visits))
-        sigma[self._upper] = sigma.T[self._upper] = theta
-        return sigma
-
     def start(self) -> np.ndarray:
-        squares = (self.values[:, :, -1] ** 2).sum(axis=0) / (self.totals @ self.seen)
-        return np.diag(np.maximum(squares, 1e-6 * squares.max()))[self._upper]
+        squares = (self.values[:, :, -1] ** 2).sum(axis=0) / np.maximum(self.totals @ self.seen, 1)
+        return self.structure.nearest(np.diag(np.maximum(squares, 1e-6 * squares.max())))
 
     def loglike(self, theta: np.ndarray) -> float:
         return self.state(theta).llf
 
     def em_step(self, theta: np.ndarray) -> np.ndarray:
-        sigma = self.covariance(theta)
-        return (sigma + 2 * sigma @ self._slope(theta) @ sigma / self.totals.sum())[self._upper]
+        """This is an exact EM step if the covariance is unstructured, and otherwise near one."""
+        sigma = self.structure.matrix(theta)
+        return self.structure.nearest(sigma + 2 * sigma @ self._slope(theta) @ sigma / self._subjects)
 
     def gradient(self, theta: np.ndarray) -> np.ndarray:
-        return self._fold(self._slope(theta))
+        return self._chain_rule(theta, self._slope(theta))[:, 0]
 
     def information(self, theta: np.ndarray) -> np.ndarray:
         state, visits = self.state(theta), self.n_visits
@@ -78,9 +79,9 @@ class RepeatedLikelihood:
         spread = self._spread(state)
         outer = self._sum_by_pattern @ (spread @ spread.transpose(0, 2, 1)).reshape(len(spread), -1)
         moments = (inverses.T @ (outer - 0.5 * self.totals[:, None] * inverses)).reshape((visits,) * 4)
-        information = self._fold(np.moveaxis(self._fold(moments.transpose(0, 2, 1, 3)), 0, -1))
-        shifts = self._fold(np.tensordot(state.residuals, state.whitened, (0, 0)))
-        information -= shifts @ shifts.T
+        information = self._chain_rule(theta, self._chain_rule(theta, moments.transpose(0, 2, 1, 3)).T)
+        shifts = self._chain_rule(theta, np.tensordot(state.residuals, state.whitened, (0, 0)))
+        information -= shifts @ shifts.T + self.structure.curvature(theta, self._slope(theta))
         if self.reml:
             slopes = self.variance_slopes(theta).reshape(len(theta), -1)
             information -= 0.5 * slopes @ slopes.T
@@ -89,13 +90,21 @@ class RepeatedLikelihood:
     def variance_slopes(self, theta: np.ndarray) -> np.ndarray:
         """P_j such that root @ P_j @ root.T is the derivative of beta's covariance in parameter j."""
         whitened = self.state(theta).whitened
-        flat = whitened.reshape(len(whitened), -1)
-        return self._fold((flat.T @ flat).reshape(whitened.shape[1:] * 2).transpose(0, 2, 1, 3))
+        flat, width = whitened.reshape(len(whitened), -1), whitened.shape[2]
+        products = (flat.T @ flat).reshape(whitened.shape[1:] * 2).transpose(0, 2, 1, 3)
+        return self._chain_rule(theta, products).reshape(-1, width, width)
+
+    def second_order_term(self, theta: np.ndarray, cov: np.ndarray) -> np.ndarray:
+        """Kenward and Roger's sum of ``cov[j, k] * Q_jk``, on the whitened columns."""
+        state, derivatives = self.state(theta), self.structure.derivatives(theta)
+        products = np.tensordot(derivatives, np.tensordot(cov, derivatives, 1), (0, 0))
+        middle = np.tensordot(state.inverses, products, ([1, 2], [1, 2]))
+        return np.tensordot(state.whitened, middle[self.pattern] @ state.whitened, ([0, 1], [0, 1]))
 
     def state(self, theta: np.ndarray) -> _State:
         if self._last is not None and np.array_equal(theta, self._last.theta):
             return self._last
-        sigma = self.covariance(theta)
+        sigma = self.structure.matrix(theta)
         np.linalg.cholesky(sigma)  # raises outside the parameter space, which no single pattern need span
         padded = np.where(self._both_seen, sigma, np.eye(self.n_visits))
         log_det = 2 * self.totals @ np.log(np.einsum("gaa->ga", np.linalg.cholesky(padded))).sum(axis=1)
@@ -126,10 +135,10 @@ class RepeatedLikelihood:
         expected = np.tensordot(self.totals, state.inverses, 1)
         return 0.5 * (np.tensordot(spread, spread, ([0, 2], [0, 2])) - expected)
 
-    def _fold(self, array: np.ndarray) -> np.ndarray:
-        """Turn derivatives in a matrix (the first two axes) into derivatives in its upper triangle."""
-        a, b = self._upper
-        return ((array[a, b] + array[b, a]).T * np.where(a == b, 0.5, 1.0)).T
+    def _chain_rule(self, theta: np.ndarray, array: np.ndarray) -> np.ndarray:
+        """Turn derivatives in the covariance matrix (the leading axes) into a row for each parameter."""
+        size = self.n_visits**2
+        return self.structure.derivatives(theta).reshape(-1, size) @ array.reshape(size, -1)
 
 
 @dataclass(frozen=True)
@@ -157,58 +166,109 @@ class Satterthwaite:
 
 
 @dataclass(frozen=True)
-class RepeatedFit:
-    """Estimates on the scale of the data."""
+class KenwardRoger(Satterthwaite):
+    """Kenward and Roger's (1997) degrees of freedom. For a single contrast they are Satterthwaite's."""
 
-    beta: np.ndarray
-    cov: np.ndarray
-    sigma: np.ndarray
-    satterthwaite: Satterthwaite
-    llf: float
-    history: np.ndarray
-
-
-class RepeatedDesign:
-    """A design laid out by subject and visit, ready to be fitted to any outcome.
-
-    `subject` and `visit` are integer codes for the rows of `exog`, with no pair repeated.
-    """
-
-    def __init__(
-        self, exog: np.ndarray, subject: np.ndarray, visit: np.ndarray, names: Sequence[str] | None = None
-    ) -> None:
-        whitening = whiten(exog, names=names)
-        self.to_beta, self.basis = whitening.transform, whitening.apply(exog)
-        self.cells = subject, visit
-        self.seen = np.zeros((subject.max() + 1, visit.max() + 1), dtype=bool)
-        self.seen[self.cells] = True
-
-    def fit(self, endog: np.ndarray, *, reml: bool = True) -> RepeatedFit:
-        """Work on the whitened design and standardised least-squares residuals, then map back."""
-        least_squares = np.linalg.solve(self.basis.T @ self.basis, endog @ self.basis)
-        residuals = endog - self.basis @ least_squares
-        scale = np.sqrt(np.mean(residuals**2))
-        if scale <= 1e-13 * np.abs(endog).max():
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        """Match two moments of the Wald statistic to a scaled F. The scale goes into the covariance."""
+        basis, q = np.linalg.qr((contrasts @ self.root).T)[0], len(contrasts)
+        slopes = basis.T @ self.slopes @ basis
+        a1, a2 = (np.einsum("jaa->j", slopes) ** 2).sum(), (slopes**2).sum()
+        b, g = (a1 + 6 * a2) / (2 * q), ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+        c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
+        mean, variance = 1 / (1 - a2 / q), 2 / q * (1 + c1 * b) / ((1 - c2 * b) ** 2 * (1 - c3 * b))
+        df = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
+        scale = df / (mean * (df - 2))
+        if not (df > 0 and scale > 0):
             raise IdentificationError(
-                f"The formula fits the outcome exactly in all {len(endog)} rows, which leaves no variance to "
-                "estimate. Use fewer terms, and none that is a copy of the outcome."
+                f"There are too few subjects for a Kenward-Roger test of {q} constraints. Test fewer at once."
             )
-        values = np.zeros((*self.seen.shape, len(self.to_beta) + 1))
-        values[(*self.cells, slice(-1))] = self.basis
-        values[(*self.cells, -1)] = residuals / scale
-        likelihood = RepeatedLikelihood(values, self.seen, reml)
-        best = maximize(likelihood, likelihood.start(), em_steps=5)
-        state = likelihood.state(best.theta)
-        root = scale * self.to_beta @ state.root
-        slopes = np.tensordot(np.linalg.cholesky(best.cov), likelihood.variance_slopes(best.theta), (0, 0))
-        jacobian = len(endog) * np.log(scale)
-        if reml:
-            jacobian -= np.log(np.abs(np.diag(self.to_beta)) * scale).sum()
-        return RepeatedFit(
-            beta=self.to_beta @ (least_squares + scale * state.beta),
-            cov=root @ root.T,
-            sigma=scale**2 * likelihood.covariance(best.theta),
-            satterthwaite=Satterthwaite(root, slopes),
-            llf=best.llf - jacobian,
-            history=best.history - jacobian,
+        return cov / scale, float(df)
+
+
+@dataclass(frozen=True, eq=False)
+class RepeatedFit:
+    """A maximum of the likelihood. `to_beta` and `scale` take its coefficients and outcome to the data's."""
+
+    likelihood: RepeatedLikelihood
+    best: Maximum
+    least_squares: np.ndarray
+    to_beta: np.ndarray
+    scale: float
+    nobs: int
+
+    @property
+    def beta(self) -> np.ndarray:
+        return self.to_beta @ (self.least_squares + self.scale * self.likelihood.state(self.best.theta).beta)
+
+    @property
+    def sigma(self) -> np.ndarray:
+        return self.scale**2 * self.likelihood.structure.matrix(self.best.theta)
+
+    @property
+    def history(self) -> np.ndarray:
+        """The log-likelihood after each step."""
+        jacobian = self.nobs * np.log(self.scale)
+        if self.likelihood.reml:
+            jacobian -= np.log(np.abs(np.diag(self.to_beta)) * self.scale).sum()
+        return self.best.history - jacobian
+
+    @cached_property
+    def _root(self) -> np.ndarray:
+        return self.scale * self.to_beta @ self.likelihood.state(self.best.theta).root
+
+    @cached_property
+    def _slopes(self) -> np.ndarray:
+        slopes = self.likelihood.variance_slopes(self.best.theta)
+        return np.tensordot(np.linalg.cholesky(self.best.cov), slopes, (0, 0))
+
+    def satterthwaite(self) -> tuple[np.ndarray, Satterthwaite]:
+        """The coefficients' usual covariance, and its degrees of freedom."""
+        return self._root @ self._root.T, Satterthwaite(self._root, self._slopes)
+
+    def kenward_roger(self) -> tuple[np.ndarray, Satterthwaite]:
+        """Their covariance inflated for estimating `sigma`, and its degrees of freedom.
+
+        This is the first-order form, which does not depend on how the structure is parametrised.
+        """
+        added = self.likelihood.second_order_term(self.best.theta, self.best.cov)
+        added -= np.tensordot(self._slopes, self._slopes, ([0, 2], [0, 1]))
+        cov = self._root @ (np.eye(len(added)) + added + added.T) @ self._root.T
+        return cov, KenwardRoger(self._root, self._slopes)
+
+
+def fit_repeated(
+    exog: np.ndarray,
+    endog: np.ndarray,
+    subject: np.ndarray,
+    visit: np.ndarray,
+    structure: CovarianceStructure,
+    *,
+    reml: bool = True,
+    names: Sequence[str] | None = None,
+    near: np.ndarray | None = None,
+) -> RepeatedFit:
+    """Maximise the likelihood on the whitened design and standardised least-squares residuals.
+
+    `subject` and `visit` are integer codes for the rows, with no pair repeated. `near` is the covariance from
+    similar data.
+    """
+    whitening = whiten(exog, names=names)
+    basis = whitening.apply(exog)
+    least_squares = np.linalg.solve(basis.T @ basis, endog @ basis)
+    residuals = endog - basis @ least_squares
+    scale = float(np.sqrt(np.mean(residuals**2)))
+    if scale <= 1e-13 * np.abs(endog).max():
+        raise IdentificationError(
+            f"The formula fits the outcome exactly in all {len(endog)} rows, which leaves no variance to "
+            "estimate. Use fewer terms, and none that is a copy of the outcome."
         )
+    seen = np.zeros((subject.max() + 1, len(structure.same_block)), dtype=bool)
+    values = np.zeros((*seen.shape, basis.shape[1] + 1))
+    seen[subject, visit], values[subject, visit] = True, np.column_stack([basis, residuals / scale])
+    likelihood = RepeatedLikelihood(values, seen, structure, reml)
+    if near is None:
+        best = maximize(likelihood, likelihood.start(), em_steps=5)
+    else:
+        best = maximize(likelihood, structure.nearest(near / scale**2), em_steps=0)
+    return RepeatedFit(likelihood, best, least_squares, whitening.transform, scale, len(endog))

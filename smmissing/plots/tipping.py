@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from textwrap import fill
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from smmissing.plots.canvas import COLOURS, canvas, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _ESTIMATE, _SIGNIFICANCE, _SIGN = COLOURS[0], COLOURS[1], COLOURS[6]
 
@@ -21,8 +25,8 @@ def plot_curve(
     null: float,
     alpha: float,
     tips: pd.Series,
-    ax: Any,
-) -> Any:
+    ax: Axes | None,
+) -> Figure:
     """Draw the estimate and its interval over one parameter, and mark the tipping values."""
     figure, ax = canvas(ax)
     ((name, label),) = labels.items()
@@ -32,7 +36,7 @@ def plot_curve(
     ax.axhline(null, color="0.4", linewidth=0.8)
     if at.min() <= 0 <= at.max():
         start = np.interp(0, at, table["estimate"])
-        ax.plot(0, start, "o", color=_ESTIMATE, clip_on=False, zorder=3, label="missing at random")
+        ax.plot(0, start, "o", color=_ESTIMATE, clip_on=False, zorder=3, label="no departure")
     for kind, colour, style in (("significance", _SIGNIFICANCE, "--"), ("sign", _SIGN, ":")):
         if not np.isnan(tips[kind]):
             ax.axvline(tips[kind], color=colour, linestyle=style, label=f"{kind} changes at {tips[kind]:.3g}")
@@ -43,8 +47,8 @@ def plot_curve(
 
 
 def plot_contours(
-    table: pd.DataFrame, labels: Mapping[str, str], term: str, null: float, alpha: float, ax: Any
-) -> Any:
+    table: pd.DataFrame, labels: Mapping[str, str], term: str, null: float, alpha: float, ax: Axes | None
+) -> Figure:
     """Draw the estimate over two parameters, and shade where its interval includes the null value."""
     from matplotlib.colors import to_rgba
     from matplotlib.lines import Line2D
@@ -57,7 +61,7 @@ def plot_contours(
         table[column].to_numpy().reshape(len(x), len(y)).T for column in ("estimate", "conf_low", "conf_high")
     )
     # This is -1 and 1 where a limit meets the null value, and smooth, so that a narrow band is not missed.
-    distance = (estimate - null) / ((high - low) / 2)
+    distance = (estimate - null) / np.where(estimate > null, estimate - low, high - estimate)
     shade = to_rgba(_SIGNIFICANCE, 0.2)
     ax.contourf(x, y, distance, [-1, 1], colors=[shade])
     levels = [level for level in MaxNLocator(8).tick_values(estimate.min(), estimate.max()) if level != null]
@@ -72,7 +76,7 @@ def plot_contours(
         Line2D(
             [], [], color=_SIGN, linestyle=":", label="sign changes" if null == 0 else f"estimate is {null:g}"
         ),
-        *ax.plot(0, 0, "o", color=_ESTIMATE, clip_on=False, label="missing at random"),
+        *ax.plot(0, 0, "o", color=_ESTIMATE, clip_on=False, label="no departure"),
     ]
     across, up = (fill(plain(label), 60) for label in labels.values())
     ax.set(xlabel=across, ylabel=up)

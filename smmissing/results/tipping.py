@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from smmissing.results.formats import format_number, format_pvalue
 from smmissing.results.records import Table
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
     from smmissing.results.summary import Summary
 
 _MOST_ROWS_SHOWN = 30
@@ -22,7 +25,7 @@ _MOST_ROWS_SHOWN = 30
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TippingResults:
-    """An estimate over a grid of departures from missing at random. Made by `smmissing.tipping_point`.
+    """An estimate over a grid of departures from a fit's assumption. Made by `smmissing.tipping_point`.
 
     Attributes
     ----------
@@ -55,7 +58,7 @@ class TippingResults:
     notes: Sequence[str] = ()
 
     @property
-    def significance(self) -> Any:
+    def significance(self) -> float | pd.Series:
         """Where the interval's limit meets the null value: a number, or in two dimensions the `boundary`."""
         return (
             float(self.tipping["significance"].iloc[0])
@@ -64,7 +67,7 @@ class TippingResults:
         )
 
     @property
-    def sign(self) -> Any:
+    def sign(self) -> float | pd.Series:
         """Where the estimate meets the null value: a number, or in two dimensions the `boundary`."""
         return float(self.tipping["sign"].iloc[0]) if self.boundary is None else self.boundary["sign"]
 
@@ -120,14 +123,14 @@ class TippingResults:
         notes = [
             *map(self._verdicts, self.labels),
             *(f"{label}: {text}" for label, text in models.items() if text),
-            "Assumption: Apart from this departure, values are missing at random. The data cannot say how "
-            "large the departure is; judge whether the tipping values are plausible.",
+            *([f"Assumption with no departure: {description.assumption}"] if description.assumption else []),
+            "The data cannot say how large the departure is; judge whether the tipping values are plausible.",
             *(f"Note: {note}" for note in (*description.notes, *self.notes)),
         ]
         method = layout.METHOD_NAMES.get(description.method, description.method)
         return Summary(f"Tipping point: {method}", tables, notes)
 
-    def plot(self, *, ax: Any = None) -> Any:
+    def plot(self, *, ax: Axes | None = None) -> Figure:
         """Draw the estimate and its interval, or in two dimensions its contours. Returns the figure."""
         from smmissing.plots.tipping import plot_contours, plot_curve
 

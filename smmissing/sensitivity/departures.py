@@ -1,223 +1,167 @@
-"""Refitting a model under a departure from missing at random, by whichever means its method has."""
+"""Departures from missing at random: pattern-mixture shifts, and selection on the unseen value."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
+from smmissing.analysis.regression import Regression
 from smmissing.data.columns import Variable
 from smmissing.data.design import quote
-from smmissing.data.source import Source
 from smmissing.data.terms import default_term
-from smmissing.errors import DataError, FormulaError, IdentificationError
-from smmissing.imputation.shifts import Delta, Departure, read_quantity
-from smmissing.models.base import Model
+from smmissing.errors import DataError, IdentificationError
+from smmissing.imputation.shifts import read_quantity
+from smmissing.methods.conditional_mean import ConditionalMeans
+from smmissing.models.base import AnalysisModel, Model
 from smmissing.parallel import resolve_seed
+from smmissing.results.base import Results
 from smmissing.results.imputed import ImputedResults
-from smmissing.sensitivity.surface import Point, pack
+from smmissing.sensitivity.quantities import Tracked
+from smmissing.sensitivity.refits import Axis, Refits
+from smmissing.sensitivity.surface import Point
 
-METHODS = ("mi", "ipw", "dr", "ml")
 #: How far a default grid may be widened: in standard deviations, log-odds, logs, and log-odds per sd.
-MOST_SDS, MOST_LOG_ODDS, MOST_LOGS, MOST_TILT = 10.0, 6.0, 3.0, 3.0
+MOST_SDS, MOST_LOG_ODDS, MOST_LOGS, MOST_SELECTION = 10.0, 6.0, 3.0, 3.0
 
 
-@dataclass(frozen=True, eq=False)
-class Axis:
-    """One sensitivity parameter.
-
-    Attributes
-    ----------
-    name : str
-        A short name, for a table's column.
-    label : str
-        The parameter in words.
-    step, limit : float
-        A first value to try, and the largest that a default grid reaches.
-    pace : callable
-        An increasing function of the parameter in which estimates are nearly linear.
-    is_rough : bool
-        Whether imputed values change in jumps.
-    is_quadratic : bool
-        Whether three fits are known to give the whole curve.
-    """
+class Target(NamedTuple):
+    """The variable and the rows to which one sensitivity parameter applies."""
 
     variable: str
     subgroup: str | None
-    name: str
-    label: str
-    step: float
-    limit: float
-    pace: Callable[[np.ndarray], np.ndarray] = np.asarray
-    is_rough: bool = False
-    is_quadratic: bool = False
+
+    @property
+    def where(self) -> str:
+        return "" if self.subgroup is None else f" where {self.subgroup}"
 
 
-class Refits:
-    """Fits at points of the sensitivity parameters, each made once. Calling it gives the packed inference."""
+class Request(NamedTuple):
+    """The arguments of `tipping_point`. `track` reads its term against the starting fit."""
 
-    def __init__(
-        self,
-        model: Any,
-        method: str,
-        term: Any,
-        targets: Sequence[tuple[str, str | None]],
-        options: Mapping[str, Any],
-    ) -> None:
-        if method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")
-        if not isinstance(model, ImputedResults):
-            _require_departure(model, method, options)
-        self._model, self._method, self._options = model, method, dict(options)
-        if isinstance(model, ImputedResults) and model.departure.shifts and "delta" not in options:
-            # The tipping parameter replaces a result's own shift, which must not be dropped unnoticed.
-            own = {quantity.column for quantity, _ in model.departure.shifts}
-            if others := own - {variable for variable, _ in targets}:
-                raise TypeError(f"This result shifts {others.pop()!r}. Pass that shift again, as delta=.")
-        self._given = dict(self._options.pop("fixed" if method == "ml" else "delta", None) or {})
-        if method != "ml" and (both := {variable for variable, _ in targets} & set(self._given)):
+    method: str
+    options: Mapping[str, object]
+    targets: Sequence[Target]
+    track: Callable[[Results], Tracked]
+
+    def names(self, kind: str) -> list[str]:
+        """Return a short name for each parameter."""
+        first, *others = self.targets
+        if not others:
+            return [kind]
+        return [
+            f"{kind}[{t.subgroup if first.variable == others[0].variable else t.variable}]"
+            for t in self.targets
+        ]
+
+    def given(self, option: str) -> dict[str, object]:
+        """Return one of the options that hold something for each variable."""
+        value = self.options.get(option) or {}
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{option} must be a dict with a key for each variable, not {value!r}.")
+        return dict(value)
+
+    def delta(self, point: Point) -> dict[str, object]:
+        given = self.given("delta")
+        if both := {target.variable for target in self.targets} & set(given):
             raise TypeError(
                 f"tipping_point sets the delta of {both.pop()!r} itself. Give delta only for others."
             )
-        self._targets = targets
-        self._subgroups: dict[str, np.ndarray] = {}
-        if method == "ml":
-            self._prepare_selection()
-        if method == "mi" or options.get("cov_type") == "bootstrap":
-            self._options["rng"] = resolve_seed(options.get("rng"))[1]
-        origin = (0.0,) * len(targets)
-        self.baseline: Any = model if isinstance(model, ImputedResults) else self._fit(origin)
-        if isinstance(self.baseline, ImputedResults):
-            self.baseline = self.baseline.shiftable
-            if isinstance(model, ImputedResults):
-                self.baseline = self.baseline.shifted(self._given)
-        contrasts, values = self.baseline._constraints(term)
-        if len(contrasts) != 1:
-            raise FormulaError(
-                f"{term!r} stands for {len(contrasts)} coefficients. Name one, or one contrast."
-            )
-        self._contrast, self.null = contrasts, float(values[0])
-        self.axes = [self._axis(variable, subgroup) for variable, subgroup in targets]
-        #: The largest Monte Carlo error of an interval's limit so far, in standard errors.
-        self.monte_carlo = 0.0
-        self.parts = {origin: self._pack(self.baseline)}
-        self._results = {origin: self.baseline}
+        return _delta(given, self.targets, point)
 
-    def __call__(self, point: Point) -> np.ndarray:
-        point = tuple(map(float, point))
-        if point not in self.parts:
-            if isinstance(self.baseline, ImputedResults):
-                departure = self._departure(self._delta(point))
-                result = self.baseline.unpooled.pool(departure, self._options.get("n_jobs"))
-            elif self._method == "ml" and self._options.get("cov_type") != "bootstrap":
-                nearest = min(self._results, key=lambda other: np.abs(np.subtract(other, point)).sum())
-                result = self._results[point] = self._results[nearest].refit(fixed=self._fixed(point))
-            else:
-                result = self._fit(point)
-            self.parts[point] = self._pack(result)
-        return self.parts[point]
+    @property
+    def origin(self) -> Point:
+        return (0.0,) * len(self.targets)
+
+    def fitter(self, model: Model, option: str) -> Callable[..., Results]:
+        """Return what fits `model` with further options, of which `option` holds the departure."""
+        allowed, options = model.method(self.method).allowed(self.options), dict(self.options)
+        if option not in allowed:
+            remedy = " Use method='mi', which shifts the imputed values." * ("mi" in model.methods)
+            raise IdentificationError(
+                f"Under method={self.method!r} this model has no sensitivity parameter.{remedy}"
+            )
+        if "rng" in allowed:
+            options["rng"] = resolve_seed(options.get("rng"))[1]  # type: ignore[arg-type]
+        return lambda **further: model.run(self.method, options | further)
+
+
+def _delta(given: Mapping[str, object], targets: Sequence[Target], point: Point) -> dict[str, object]:
+    own: dict[str, object] = {}
+    for variable, _ in targets:
+        amounts = {
+            t.subgroup: amount for t, amount in zip(targets, point, strict=True) if t.variable == variable
+        }
+        own[variable] = amounts.get(None, amounts)
+    return {**given, **own}
+
+
+def shift_imputations(model: Model, request: Request) -> Refits:
+    """Impute once, unless the bootstrap has to impute anew at every point."""
+    fit = request.fitter(model, "delta")
+    baseline = fit(delta=request.delta(request.origin))
+    if isinstance(baseline, ImputedResults):
+        return ImputationShifts(baseline, request)
+    plain = {name: value for name, value in request.options.items() if name not in ("cov_type", "resamples")}
+    return _Refitted(fit, request, baseline, shift_imputations(model, request._replace(options=plain)).axes)
+
+
+class _Refitted(Refits):
+    """Runs the whole fit again with each ``delta``."""
+
+    def __init__(
+        self, fit: Callable[..., Results], request: Request, baseline: Results, axes: Sequence[Axis]
+    ) -> None:
+        self._fit, self._request = fit, request
+        super().__init__(baseline, request.track(baseline), axes)
+
+    def _refit(self, point: Point) -> Results:
+        return self._fit(delta=self._request.delta(point))
+
+
+class ImputationShifts(Refits):
+    """Shifts the stored imputations of a result, and pools them again."""
+
+    def __init__(self, result: ImputedResults, request: Request) -> None:
+        # The sensitivity parameter replaces a result's own shift, which must not be dropped unnoticed.
+        others = {quantity.column for quantity, _ in result.departure.shifts} - {
+            t.variable for t in request.targets
+        }
+        if others and "delta" not in request.options:
+            raise TypeError(f"This result shifts {others.pop()!r}. Pass that shift again, as delta=.")
+        self._request, self._unpooled = request, result.shiftable.unpooled
+        self._subgroups: dict[str, np.ndarray] = {}
+        baseline = result.shiftable.shifted(request.given("delta"))
+        axes = list(map(self._axis, request.targets, request.names("shift")))
+        super().__init__(baseline, request.track(baseline), axes)
+
+    def _refit(self, point: Point) -> Results:
+        departure = self._unpooled.read(self._request.delta(point), self._subgroups)
+        return self._unpooled.pool(departure, self._request.options.get("n_jobs"))  # type: ignore[arg-type]
 
     def likely_side(self) -> int:
-        """Guess, from two imputations, which way one parameter moves the estimate towards its null value."""
-        if not isinstance(self.baseline, ImputedResults):
+        """Two imputations are enough to tell, for a linear contrast."""
+        if (contrast := self.tracked.contrast) is None:
             return 1
-        unpooled = self.baseline.unpooled
         try:
-            departure = self._departure(self._delta((self.axes[0].step,)))
-            pairs = zip(unpooled.refit(departure, range(2)), self.baseline.analyses, strict=False)
+            departure = self._unpooled.read(self._request.delta((self.axes[0].step,)), self._subgroups)
+            pairs = zip(self._unpooled.refit(departure, range(2)), self._unpooled.unshifted, strict=False)
             moves = [after[0] - before[0] for after, before in pairs if isinstance(after, tuple)]
         except DataError:
             return -1
-        return -1 if sum((self._contrast @ move).item() for move in moves) * self((0.0,))[0] > 0 else 1
+        return -1 if sum((contrast @ move).item() for move in moves) * self((0.0,))[0] > 0 else 1
 
-    def _fit(self, point: Point) -> Any:
-        departure = {"fixed": self._fixed(point)} if self._method == "ml" else {"delta": self._delta(point)}
-        return self._model.fit(method=self._method, **self._options, **departure)
-
-    def _delta(self, point: Point) -> dict[str, Any]:
-        delta = dict(self._given)
-        for (variable, subgroup), amount in zip(self._targets, point, strict=True):
-            delta[variable] = amount if subgroup is None else {**delta.get(variable, {}), subgroup: amount}
-        return delta
-
-    def _departure(self, delta: Delta) -> Departure:
-        return self.baseline.unpooled.read(delta, self._subgroups)
-
-    def _prepare_selection(self) -> None:
-        """Give each variable a selection model: by default, itself and the formula's complete variables."""
-        if any(subgroup is not None for _, subgroup in self._targets):
-            raise TypeError("A selection coefficient applies to all rows. For subgroups, use mi, ipw or dr.")
-        selection = dict(self._options.get("selection") or {})
-        for variable, _ in self._targets:
-            if variable not in selection:
-                analysis = self._model.analysis()
-                expressions = analysis.design.expressions.values()
-                complete = [name for name in analysis.variables if name not in analysis.incomplete]
-                terms = [default_term(name, analysis.source, expressions) for name in complete]
-                selection[variable] = " + ".join([self._selection_term(variable)[0], *terms])
-        self._options["selection"] = selection
-
-    def _selection_term(self, name: str) -> tuple[str, Variable]:
-        """Return how a variable enters a selection model: a transformed outcome does so transformed."""
-        outcome = self._model.analysis().outcome
-        if name in outcome.variables and outcome.name != quote(name):
-            return outcome.name, Variable(outcome.name, outcome.observed, outcome.expression.levels)
-        return quote(name), self._model.source.variable(name)
-
-    def _fixed(self, point: Point) -> dict[str, Any]:
-        fixed = dict(self._given)
-        for (name, _), amount in zip(self._targets, point, strict=True):
-            term, column = self._selection_term(name)
-            coefficient = term if column.levels is None else f"{term}[T.{column.levels[-1]}]"
-            fixed[name] = {**fixed.get(name, {}), coefficient: amount}
-        return fixed
-
-    def _pack(self, result: Any) -> np.ndarray:
-        estimates, contrast = result.estimates, self._contrast
-        variance, spread = estimates.variances(contrast)[0], 0.0
-        if not variance > 0:
-            raise DataError("The term has no sampling variance, so nothing about it can tip.")
-        if isinstance(result, ImputedResults):
-            between = (contrast @ result.rubin.between @ contrast.T).item()
-            spread = (1 + 1 / result.m) * between / np.sqrt(result.m - 1)
-            # The estimate's own error, and that of about two standard errors.
-            error = np.sqrt(between / result.m / variance + 2 * (spread / variance) ** 2)
-            self.monte_carlo = max(self.monte_carlo, float(error))
-        effect = (contrast @ estimates.params).item() - self.null
-        return pack(effect, variance, estimates.df_rule.each(contrast)[0], spread)
-
-    def _axis(self, variable: str, subgroup: str | None) -> Axis:
-        where = "" if subgroup is None else f" where {subgroup}"
-        name = "shift" if self._method == "mi" else "coefficient" if self._method == "ml" else "tilt"
-        if len(self._targets) > 1:
-            name = f"{name}[{subgroup if self._targets[0][0] == self._targets[1][0] else variable}]"
-        if self._method == "mi":
-            return self._shift_axis(variable, subgroup, name, where)
-        column = (
-            self._selection_term(variable)[1]
-            if self._method == "ml"
-            else self._model.source.variable(variable)
-        )
-        sd = float(np.nanstd(column.values))
-        unit = (
-            f"per unit of {column.name}"
-            if column.levels is None
-            else f"for {column.name} = {column.levels[-1]}"
-        )
-        label = f"Log-odds of being observed, {unit}{where}"
-        return Axis(variable, subgroup, name, label, 0.5 / sd, MOST_TILT / sd)
-
-    def _shift_axis(self, variable: str, subgroup: str | None, name: str, where: str) -> Axis:
-        unpooled = self.baseline.unpooled
+    def _axis(self, target: Target, name: str) -> Axis:
+        (variable, subgroup), where, unpooled = target, target.where, self._unpooled
         quantity = read_quantity(variable, unpooled.plan, unpooled.layout)
-        unit = self._departure({variable: 1.0 if subgroup is None else {subgroup: 1.0}})
+        unit = unpooled.read(_delta({}, [target], (1.0,)), self._subgroups)
         if not unit.shifts:
             raise DataError(
                 f"No value of {quantity.column!r} is missing{where}, so a shift would change nothing."
             )
+        assert unpooled.run is not None
         shift, draw = unit.shifts[-1][1], unpooled.run.draws[0]
         observed, cells = unpooled.plan.source.variable(shift.target).values, draw.state.cells[shift.target]
         share, seen = len(cells) / len(observed), observed[~np.isnan(observed)]
@@ -253,23 +197,100 @@ class Refits:
         return Axis(*head, 1.5, MOST_LOG_ODDS, prevalence, True)
 
 
-def _require_departure(model: Model, method: str, options: Mapping[str, Any]) -> None:
-    if ("fixed" if method == "ml" else "delta") not in model.method(method).allowed(options):
-        remedy = " Use method='mi', which shifts the imputed values." * ("mi" in model.methods)
-        raise IdentificationError(f"Under method={method!r} this model has no sensitivity parameter.{remedy}")
+def shift_conditional_means(model: Model, request: Request) -> Refits:
+    """Fit the jackknife's imputation models once, since no shift changes them."""
+    assert isinstance(model, AnalysisModel)
+    model.method(request.method).require_options(request.method, request.options)
+    options = {name: value for name, value in request.options.items() if name != "delta"}
+    imputed = ConditionalMeans.fit(model.analysis(), **options)  # type: ignore[arg-type]
+    baseline, sd = imputed.results(request.delta(request.origin)), float(np.nanstd(imputed.analysis.outcomes))
+    axes = []
+    for target, name in zip(request.targets, request.names("shift"), strict=True):
+        if not imputed.read_delta(_delta({}, [target], (1.0,))).any():
+            raise DataError(
+                f"No value of {target.variable!r} is missing{target.where}, so a shift would change nothing."
+            )
+        label = f"Shift in {target.variable}{target.where}"
+        axes.append(Axis(*target, name, label, sd, MOST_SDS * sd, is_quadratic=True))
+    return _Refitted(imputed.results, request, baseline, axes)
 
 
-def split_by(source: Source, column: str) -> list[str]:
-    """Return an expression for each of a column's two values."""
-    variable = source.variable(column)
-    values = np.unique(variable.values[~variable.missing])
-    if len(values) != 2:
-        raise DataError(
-            f"by needs a column with two values, but {column!r} has {len(values)}. Choose two sets of rows "
-            f"instead, as in subgroup=[\"{quote(column)} == 'a'\", \"{quote(column)} != 'a'\"]."
-        )
-    labels = [int(v) if v % 1 == 0 else float(v) for v in values]
-    subgroups = [
-        f"{quote(column)} == {(v if variable.levels is None else variable.levels[int(v)])!r}" for v in labels
-    ]
-    return subgroups
+def _selection_axis(target: Target, name: str, column: Variable) -> Axis:
+    sd = float(np.nanstd(column.values))
+    unit = (
+        f"per unit of {column.name}" if column.levels is None else f"for {column.name} = {column.levels[-1]}"
+    )
+    label = f"Log-odds of being observed, {unit}{target.where}"
+    return Axis(*target, name, label, 0.5 / sd, MOST_SELECTION / sd)
+
+
+def _outcome_or_column(model: Model, name: str) -> Variable:
+    if name in model.source or not isinstance(model, AnalysisModel) or name != model.endog_names:
+        return model.source.variable(name)
+    outcome = model.analysis().outcome
+    return Variable(name, outcome.observed, outcome.expression.levels)
+
+
+def shift_response(model: Model, request: Request) -> Refits:
+    """Add a multiple of the variable to the log-odds of being observed, and weight again."""
+    fit, columns = (
+        request.fitter(model, "delta"),
+        [_outcome_or_column(model, t.variable) for t in request.targets],
+    )
+    axes = list(map(_selection_axis, request.targets, request.names("tilt"), columns))
+    return _Refitted(fit, request, fit(delta=request.delta(request.origin)), axes)
+
+
+class SelectionCoefficients(Refits):
+    """Holds the variable's coefficient in a selection model, and maximises the likelihood again."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        self._fit, self._request = request.fitter(model, "fixed"), request
+        if any(target.subgroup is not None for target in request.targets):
+            raise TypeError("A selection coefficient applies to all rows. For subgroups, use mi, ipw or dr.")
+        assert isinstance(model, AnalysisModel)
+        analysis = model.analysis()
+        self._columns = {
+            target.variable: _as_selected(analysis, target.variable) for target in request.targets
+        }
+        # By default a variable is selected on itself and on the formula's complete variables.
+        complete = [name for name in analysis.variables if name not in analysis.incomplete]
+        terms = [
+            default_term(name, analysis.source, analysis.design.expressions.values()) for name in complete
+        ]
+        default = {name: " + ".join([term, *terms]) for name, (term, _) in self._columns.items()}
+        self._selection = default | request.given("selection")
+        self._fitted: dict[Point, Results] = {}
+        baseline, columns = self._refit(request.origin), [column for _, column in self._columns.values()]
+        axes = list(map(_selection_axis, request.targets, request.names("coefficient"), columns))
+        super().__init__(baseline, request.track(baseline), axes)
+
+    def _refit(self, point: Point) -> Results:
+        fixed = self._request.given("fixed")
+        for (name, (term, column)), amount in zip(self._columns.items(), point, strict=True):
+            coefficient = term if column.levels is None else f"{term}[T.{column.levels[-1]}]"
+            fixed[name] = {**fixed.get(name, {}), coefficient: amount}  # type: ignore[dict-item]
+        if not self._fitted or self._request.options.get("cov_type") == "bootstrap":
+            self._fitted[point] = self._fit(selection=self._selection, fixed=fixed)
+        else:
+            nearest = min(self._fitted, key=lambda other: np.abs(np.subtract(other, point)).sum())
+            self._fitted[point] = self._fitted[nearest].refit(fixed=fixed)
+        return self._fitted[point]
+
+
+def _as_selected(analysis: Regression, name: str) -> tuple[str, Variable]:
+    """Return how a variable enters a selection model: a transformed outcome does so transformed."""
+    outcome = analysis.outcome
+    if name in outcome.variables and outcome.name != quote(name):
+        return outcome.name, Variable(outcome.name, outcome.observed, outcome.expression.levels)
+    return quote(name), analysis.source.variable(name)
+
+
+#: The kind of departure that each method of fitting allows.
+DEPARTURES: dict[str, Callable[[Model, Request], Refits]] = {
+    "mi": shift_imputations,
+    "conditional_mean": shift_conditional_means,
+    "ipw": shift_response,
+    "dr": shift_response,
+    "ml": SelectionCoefficients,
+}

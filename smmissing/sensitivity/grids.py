@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from smmissing.errors import SmmissingError
-from smmissing.sensitivity.departures import Axis
+from smmissing.sensitivity.refits import Axis
 from smmissing.sensitivity.surface import Inference, Point, Surface, nearest_root
 
 _ROUND = np.array([1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8])

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from smmissing.analysis.regression import Regression
+from smmissing.data.arguments import read_shift
+from smmissing.data.columns import Variable
 from smmissing.data.design import ALL_ROWS, Design, TermCode, quote
 from smmissing.data.names import columns_read
 from smmissing.data.sampling import Sampling
 from smmissing.data.terms import default_term
 from smmissing.data.visits.panel import Panel
 from smmissing.data.visits.previous import design_at, looks_back, readable
-from smmissing.errors import IdentificationError
-from smmissing.numerics.response import Step, logistic_step
+from smmissing.errors import DataError, IdentificationError
+from smmissing.numerics.regression import GLMFit
+from smmissing.numerics.response import Step, logistic_step, tilt_step
 from smmissing.numerics.sandwich import Block
 from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
 from smmissing.weighting.base import InverseWeights
@@ -29,9 +32,11 @@ _REMEDY = "or use method='mi', which extrapolates"
 class StayingModel:
     """A logistic model on the `cells` of the grid that are at risk."""
 
+    name: str
     cells: np.ndarray
     design: Design
     step: Step
+    fit: GLMFit
 
     @property
     def text(self) -> str:
@@ -47,6 +52,8 @@ class Dropout(InverseWeights):
     seen, staying, weights : ndarray of shape (subjects, visits)
         Where the outcome is observed, the probability of that given the visit before, and the inverse of
         the cumulative probability, which is zero after dropout.
+    shift : ndarray
+        What the option `delta` adds to each cell's log-odds of staying in.
     """
 
     model_name = "dropout model"
@@ -56,6 +63,8 @@ class Dropout(InverseWeights):
     seen: np.ndarray
     staying: np.ndarray
     weights: np.ndarray
+    shift: np.ndarray
+    delta: Mapping[str, object]
     cap: float = np.inf
     models: list[StayingModel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -82,10 +91,14 @@ class Dropout(InverseWeights):
 
     @property
     def texts(self) -> dict[str, str]:
-        return {model.step.name: model.text for model in self.models}
+        texts = {model.name: model.text for model in self.models}
+        added = ", ".join(f"{amount} times {name}" for name, amount in self.delta.items())
+        return texts | ({"Added to the log-odds of staying in": added} if self.shift.any() else {})
 
     @property
     def mechanism(self) -> str:
+        if self.shift.any():
+            return "Dropout depends on the unseen value by exactly the stated amount (missing not at random)"
         return "Dropout depends only on what was seen before it (missing at random)"
 
     def diagnostics(self) -> Weighting:
@@ -96,10 +109,8 @@ class Dropout(InverseWeights):
             fit = ResponseFit(
                 self.analysis.outcome.name, model.text, design.names, model.step, everyone, design
             )
-            results[model.step.name] = fit.results(Sampling(len(everyone)))
-            steps[model.step.name] = BalanceStep(
-                design, ALL_ROWS, before[model.cells], self.inverse[model.cells]
-            )
+            results[model.name] = fit.results(Sampling(len(everyone)))
+            steps[model.name] = BalanceStep(design, ALL_ROWS, before[model.cells], self.inverse[model.cells])
         return Weighting(self.panel.to_series, self.inverse, self.probability.ravel(), ones, results, steps)
 
     def through_log_weights(self, in_log_weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -175,10 +186,23 @@ def at_one_visit(panel: Panel, terms: Sequence[TermCode], visit: int) -> list[Te
 
 
 def fit_dropout(
-    panel: Panel, analysis: Regression, seen: np.ndarray, terms: list[TermCode] | None, truncate: float | None
+    panel: Panel,
+    analysis: Regression,
+    seen: np.ndarray,
+    terms: list[TermCode] | None,
+    truncate: float | None,
+    delta: Mapping[str, object] | None,
 ) -> Dropout:
     """Fit one pooled model for staying in after the first visit, and one for the first if any missed it."""
-    dropout = Dropout(analysis, panel, seen, np.ones(seen.shape), seen * 1.0)
+    dropout = Dropout(
+        analysis,
+        panel,
+        seen,
+        np.ones(seen.shape),
+        seen * 1.0,
+        _read_delta(panel, analysis, seen, delta or {}),
+        delta or {},
+    )
     first = np.broadcast_to(np.arange(panel.n_visits) == 0, seen.shape)
     later = dropout.at_risk & ~first
     default = default_terms(panel, analysis, later)
@@ -198,7 +222,9 @@ def fit_dropout(
         dropout.notes += judge_positivity(
             probability[at_risk, visit], event, list(dict.fromkeys(read)), _REMEDY
         )
-    weights = np.divide(1.0, probability, out=np.zeros(seen.shape), where=seen)
+    if dropout.shift.any():
+        dropout.models = [_shifted(dropout, model) for model in dropout.models]
+    weights = np.divide(1.0, dropout.probability, out=np.zeros(seen.shape), where=seen)
     dropout.cap, notes = find_cap(weights, truncate)
     dropout.weights = np.minimum(weights, dropout.cap)
     dropout.notes += notes
@@ -207,8 +233,37 @@ def fit_dropout(
 
 def _add_model(dropout: Dropout, panel: Panel, name: str, terms: list[TermCode], at_risk: np.ndarray) -> None:
     cells, design = np.flatnonzero(at_risk), design_at(panel, terms, at_risk, "response")
-    step = logistic_step(name, design.matrix(), dropout.seen[at_risk])[0]
+    step, fit = logistic_step(name, design.matrix(), dropout.seen[at_risk])
     fault = "in which everyone drops out"
     dropout.notes += judge_separation(step, design.names, len(step.stranded), len(cells), fault, _REMEDY)
     dropout.staying.flat[cells[step.rows]] = step.probability
-    dropout.models.append(StayingModel(cells, design, step))
+    dropout.models.append(StayingModel(name, cells, design, step, fit))
+
+
+def _shifted(dropout: Dropout, model: StayingModel) -> StayingModel:
+    """Refit with the sensitivity parameter, as in Rotnitzky, Robins and Scharfstein (1998)."""
+    step = tilt_step(model.step, model.fit, dropout.shift[model.cells])
+    dropout.staying.flat[model.cells[step.rows]] = step.probability
+    return replace(model, step=step)
+
+
+def _read_delta(
+    panel: Panel, analysis: Regression, seen: np.ndarray, delta: Mapping[str, object]
+) -> np.ndarray:
+    if not isinstance(delta, Mapping):
+        raise TypeError("delta must be a dict such as {'y': 0.1} or {'y': {\"arm == 'active'\": 0.1}}.")
+    shift, outcome = np.zeros(seen.size), analysis.outcome
+    for name, amount in delta.items():
+        variable = Variable(name, outcome.observed) if name == outcome.name else panel.source.variable(name)
+        if (
+            len(variable.levels or ()) > 2
+            or variable.missing[seen.ravel()].any()
+            or not variable.missing.any()
+        ):
+            raise DataError(
+                f"delta names {name!r}, but it must be a number or have two levels, and be missing at missed "
+                f"visits and no others. Name the outcome, {outcome.name!r}."
+            )
+        centred = np.where(seen.ravel(), variable.values - np.nanmean(variable.values), 0.0)
+        shift += read_shift(panel.full_source(), amount) * centred
+    return shift

@@ -36,7 +36,10 @@ def _weigh_visits(analysis: Longitudinal, options: WeightingOptions) -> InverseW
         raise TypeError("response must be one right-hand side, such as 'arm + previous(y)'.")
     terms = None if options.response is None else read_terms(options.response, "response")
     working = read_working(options.working, analysis.data.outcome_columns)
-    panel, analysis = analysis.on_grid(columns_of([*(terms or ()), *(working or ())], analysis.data.source))
+    further = columns_of([*(terms or ()), *(working or ())], analysis.data.source)
+    panel, analysis = analysis.on_grid(
+        [*further, *(v for v in options.delta or () if v in analysis.data.source)]
+    )
     seen = require_dropout_only(panel, analysis, options.method)
     require_complete_rows(analysis)
-    return fit_dropout(panel, analysis, seen, terms, options.truncate)
+    return fit_dropout(panel, analysis, seen, terms, options.truncate, options.delta)

@@ -34,7 +34,7 @@ def test_inverse_correlation_matches_dense_algebra(structure):
     subject, visit = np.nonzero((rng.random((60, 5)) < 0.7) | (np.arange(5) == 2))
     correlation = STRUCTURES[structure](subject, visit, np.ones(len(visit)))
     correlation.update(0.7 * (rng.normal(size=60)[subject] + rng.normal(size=len(visit))), 1)
-    matrix = correlation_matrix(structure, correlation.value, 5)[np.ix_(visit, visit)]
+    matrix = correlation_matrix(structure, correlation.value, np.arange(5))[np.ix_(visit, visit)]
     columns = rng.normal(size=(len(visit), 2))
     expected = np.linalg.solve(matrix * (subject[:, None] == subject), columns)
     np.testing.assert_allclose(correlation.solve(columns), expected, atol=1e-10)

@@ -12,6 +12,7 @@ from smmissing.data.source import Source
 from smmissing.data.visits.layout import read_visits
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.numerics.repeated import RepeatedLikelihood
+from smmissing.numerics.visit_covariance import COVARIANCE_STRUCTURES
 
 FORMULA = "y ~ base + arm * C(week)"
 
@@ -35,11 +36,13 @@ def fit(data, formula=FORMULA, method="reml"):
 
 
 @pytest.mark.parametrize("reml", [True, False])
-def test_derivatives_are_the_numerical_ones_and_em_climbs(reml):
-    rng = np.random.default_rng(0)
-    seen = rng.random((150, 3)) < 0.8
-    likelihood = RepeatedLikelihood(rng.normal(size=(150, 3, 3)) * seen[:, :, None], seen, reml)
-    theta = np.array([1.5, 0.4, 0.2, 1.2, -0.3, 0.8])
+@pytest.mark.parametrize("name", COVARIANCE_STRUCTURES)
+def test_derivatives_are_the_numerical_ones_and_em_climbs(name, reml):
+    rng, blocks = np.random.default_rng(0), np.repeat([0, 1], 3)
+    seen = (rng.random((150, 6)) < 0.8) & (np.arange(150)[:, None] % 2 == blocks)
+    structure = COVARIANCE_STRUCTURES[name](blocks, np.tile([0, 1, 3], 2))
+    likelihood = RepeatedLikelihood(rng.normal(size=(150, 6, 3)) * seen[:, :, None], seen, structure, reml)
+    theta = structure.nearest(np.cov(rng.normal(size=(6, 30)) + rng.normal(size=30)))
     np.testing.assert_allclose(
         likelihood.gradient(theta), approx_fprime(theta, likelihood.loglike, centered=True), atol=1e-6
     )

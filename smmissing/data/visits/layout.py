@@ -31,6 +31,8 @@ class Visits:
         The visits, in time order if `ordered`.
     name : str
         The column that holds them.
+    steps : ndarray
+        Each visit's position in the schedule, which counts those that no one attended.
     """
 
     subject: np.ndarray
@@ -38,6 +40,7 @@ class Visits:
     labels: tuple[Any, ...]
     name: str
     ordered: bool
+    steps: np.ndarray
 
     @property
     def n_subjects(self) -> int:
@@ -66,7 +69,7 @@ def read_visits(source: Source, groups: Any, time: Any, needed: np.ndarray | boo
     if subject is None or time is None:
         raise TypeError("groups= (the subject) and time= (the visit) are both required.")
     name = time if isinstance(time, str) else "time"
-    rank, labels, ordered = _rank_visits(name, source.argument(time, "time"))
+    rank, labels, ordered = _rank_visits(name, source.argument(time, "time"), subject)
     used = np.broadcast_to(needed, subject.shape)
     if (unknown := used & (rank < 0)).any():
         raise DataError(
@@ -82,7 +85,7 @@ def read_visits(source: Source, groups: Any, time: Any, needed: np.ndarray | boo
             "row for each subject and visit; if ids restart in each site or arm, combine the two into one id."
         )
     (subject, _), (visit, kept) = (_close_gaps(codes, used) for codes in (subject, rank))
-    return Visits(subject, visit, tuple(labels[at] for at in kept), name, ordered)
+    return Visits(subject, visit, tuple(labels[at] for at in kept), name, ordered, kept - kept[0])
 
 
 def _close_gaps(codes: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +95,7 @@ def _close_gaps(codes: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.nda
     return closed, np.flatnonzero(present)
 
 
-def _rank_visits(name: str, column: pd.Series) -> tuple[np.ndarray, list[Any], bool]:
+def _rank_visits(name: str, column: pd.Series, subject: np.ndarray) -> tuple[np.ndarray, list[Any], bool]:
     """Each row's position among the sorted labels, the labels, and whether their order is known."""
     if types.infer_dtype(column) in ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period"):
         codes, dates = pd.factorize(column, sort=True)
@@ -104,13 +107,30 @@ def _rank_visits(name: str, column: pd.Series) -> tuple[np.ndarray, list[Any], b
     labels = list(variable.levels)
     codes = np.where(variable.missing, -1, variable.values).astype(np.intp)
     text = [str(label) for label in labels]
-    # Categories out of alphabetical order were put so on purpose.
-    if variable.ordered or variable.is_boolean or text != sorted(text):
-        return codes, labels, True
     matches = [match for label in text if (match := _NUMBERED.fullmatch(label.strip()))]
-    wordings = {(m[1].strip().lower(), m[3].strip().lower().rstrip("s")) for m in matches}
     times = [float(match[2]) for match in matches]
-    if len(set(times)) < len(labels) or len(wordings) > 1:
-        return codes, labels, len(labels) == 1
-    order = np.argsort(times)
-    return np.append(np.argsort(order), -1)[codes], [labels[at] for at in order], True
+    is_alphabetical = text == sorted(text)
+    if variable.is_boolean or len(labels) == 1 or (variable.ordered and not is_alphabetical):
+        return codes, labels, True
+    # File readers put categories in alphabetical order, or as they come, so numbers in the labels outrank
+    # that.
+    if len(set(times)) == len(labels) and len(set(map(_wording, matches))) == 1:
+        order = np.argsort(times)
+        return np.append(np.argsort(order), -1)[codes], [labels[at] for at in order], True
+    if is_alphabetical:
+        return codes, labels, variable.ordered and not _is_shuffled(matches)
+    steps = pd.Series(codes[codes >= 0]).groupby(subject[codes >= 0]).diff()
+    is_as_they_came = (np.diff(pd.unique(codes[codes >= 0])) > 0).all() and (steps < 0).any()
+    return codes, labels, not (is_as_they_came or _is_shuffled(matches))
+
+
+def _is_shuffled(numbered: list[re.Match[str]]) -> bool:
+    """Whether labels of one wording, among others such as "Baseline", are out of their numbers' order."""
+    times: dict[tuple[str, str], list[float]] = {}
+    for match in numbered:
+        times.setdefault(_wording(match), []).append(float(match[2]))
+    return any(each != sorted(each) for each in times.values())
+
+
+def _wording(match: re.Match[str]) -> tuple[str, str]:
+    return match[1].strip().lower(), match[3].strip().lower().rstrip("s")

@@ -125,7 +125,9 @@ class Panel:
                 f"time {visits.name!r} has {len(kept):,} distinct values, and the limit for this method is "
                 f"{MOST_VISITS} visits. Give the scheduled visit, not the day on which it took place."
             )
-        self.visits = replace(visits, labels=tuple(visits.labels[at] for at in kept))
+        self.visits = replace(
+            visits, labels=tuple(visits.labels[at] for at in kept), steps=visits.steps[kept]
+        )
         grid = visits.grid()
         ids = pd.Index(source.argument(groups, "groups").iloc[grid.max(axis=1)])
         # Sorted, so that random draws do not depend on the order of the rows.

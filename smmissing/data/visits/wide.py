@@ -133,27 +133,31 @@ class Wide:
             codes.append(code)
         return tuple(codes)
 
-    def lengthener(self, names: Iterable[str]) -> Lengthener:
-        """Return what turns completed wide columns back into the long variables `names`."""
+    def lengthener(self, names: Iterable[str], fixed: Values) -> Lengthener:
+        """Return what turns completed wide columns back into the long variables `names`.
+
+        Where the long values in `fixed` are not NaN, they stand in place of anything imputed.
+        """
         courses = {name: self.courses[name] for name in names}
         bases = {course.base for each in courses.values() for course in each if course.base is not None}
         return Lengthener(
-            courses, {base: self.source.variable(base).values for base in bases}, len(self.source)
+            courses, {base: self.source.variable(base).values for base in bases}, fixed, len(self.source)
         )
 
 
 class Lengthener:
     """Gives long variables from completed wide ones. It holds no frame, so it is cheap to pickle."""
 
-    def __init__(self, courses: Mapping[str, list[Course]], known: Values, size: int) -> None:
-        self._courses, self._known, self._size = courses, known, size
+    def __init__(self, courses: Mapping[str, list[Course]], known: Values, fixed: Values, size: int) -> None:
+        self._courses, self._known, self._fixed, self._size = courses, known, fixed, size
 
     def __call__(self, values: Values) -> dict[str, np.ndarray]:
         wide: dict[str | None, np.ndarray] = {None: np.empty(self._size)}
         wide.update((name, values.get(name, known)) for name, known in self._known.items())
-        return {
+        long = {
             name: np.column_stack(
                 [course.at(visit, wide[course.base]) for visit, course in enumerate(each)]
             ).ravel()
             for name, each in self._courses.items()
         }
+        return long | {name: np.where(np.isnan(v), long[name], v) for name, v in self._fixed.items()}

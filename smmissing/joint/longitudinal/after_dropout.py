@@ -1,16 +1,17 @@
-"""Drawing the visits after dropout, in order, under missing at random or by reference to another arm.
+"""Drawing the visits after dropout or an intercurrent event, in order, under each subject's strategy.
 
-Nothing that was observed depends on these values, so the sampler leaves them out. The reference-based
-assumptions are those of Carpenter, Roger and Kenward (2013).
+Nothing that the model was fitted to depends on these values, so the sampler leaves them out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from smmissing.analysis.events import Events
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.distributions.location import Location
@@ -19,16 +20,48 @@ from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
 from smmissing.joint.sampling.sampler import State
 from smmissing.joint.sampling.shift import full_conditional
 from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.strategies import expected_residuals
 
 
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """After dropout, subjects outside the reference `level` of the column `arm` follow it by `assume`."""
+class _NormalVisit(NamedTuple):
+    """One visit's linear regression, at one draw of its parameters."""
 
-    assume: str
-    arm: str
-    level: float
-    arms: np.ndarray
+    model: SequentialModel
+    position: int
+    params: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return self.model.factors[self.position].target
+
+    def predict(self, values: Values) -> tuple[np.ndarray, float]:
+        """Return each subject's mean given `values`, and the residual standard deviation."""
+        factor = self.model.factors[self.position]
+        assert isinstance(factor.law, Location)
+        cases = factor.cases(ALL_ROWS, values, np.ones(self.model.nobs))
+        eta, shape = factor.regression.predictors(self.params, cases)
+        return factor.law.scale.backward(eta[0]), factor.law.unit * np.exp(shape[0])
+
+
+def _mean_path(visits: list[_NormalVisit], values: Values) -> np.ndarray:
+    """Return the means given the covariates alone."""
+    path = dict(values)
+    for visit in visits:
+        path[visit.name] = visit.predict(path)[0]
+    return np.column_stack([path[visit.name] for visit in visits])
+
+
+def _regressions(visits: list[_NormalVisit], values: Values) -> np.ndarray:
+    """Return the inverse Cholesky factor of each subject's covariance, by moving one outcome at a time."""
+    rows = np.zeros((visits[0].model.nobs, len(visits), len(visits)))
+    for t, visit in enumerate(visits):
+        mean, sd = visit.predict(values)
+        rows[:, t, t] = 1 / sd
+        for s, earlier in enumerate(visits[:t]):
+            rows[:, t, s] = (
+                mean - visit.predict({**values, earlier.name: values[earlier.name] + sd})[0]
+            ) / sd**2
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,52 +73,95 @@ class AfterDropout:
     visit_of : mapping
         The visit of each target that belongs to one.
     last_seen : ndarray
-        Each subject's last visit with an observed outcome, or -1.
+        Each subject's last visit with an outcome that the model was fitted to, or -1.
+    kept : ndarray of shape (subjects, visits)
+        The outcomes that were measured after an event, and NaN elsewhere.
+    baseline : ndarray or None
+        The observed values of the column to which subjects return.
     """
 
     visit_of: Mapping[str, int]
     last_seen: np.ndarray
-    reference: Reference | None = None
+    events: Events
+    kept: np.ndarray
+    baseline: np.ndarray | None
 
     def __call__(
         self, chain: SequentialModel, state: State, rng: np.random.Generator
     ) -> dict[str, np.ndarray]:
         """Redraw ``state.cells`` in place, and return the means of each discrete outcome's missing cells."""
         values = {factor.target: factor.observed for factor in chain.factors} | chain.fill(state.cells)
-        reference, means = self.reference, {}
-        is_other = (
-            np.zeros(chain.nobs, dtype=bool) if reference is None else reference.arms != reference.level
-        )
-        effects = self._effects(chain, state, values)
-        # The history that a subject who has left would have had in the reference arm.
-        copied = {name: column - effects.get(name, 0.0) for name, column in values.items()}
-        kept = np.zeros(chain.nobs)
+        events, means = self.events, {}
+        visits = [
+            _NormalVisit(chain, position, state.params[position])
+            for position, factor in enumerate(chain.factors)
+            if events.departs and factor.family is not None and factor.family.linear
+        ]
+        in_reference = events.subjects.in_reference & events.subjects.after
+        has_left = events.subjects.departed & ~(in_reference & (events.arms == events.reference)[:, None])
+        own, offsets = self._offsets(visits, values, in_reference[:, -1:])
+        # Less its offsets, a history is that of an ordinary subject in the arm whose regressions it follows.
+        moved = {name: column - offsets.get(name, 0.0) for name, column in values.items()}
         for position, factor in enumerate(chain.factors):
             name, rows = factor.target, factor.missing_rows
-            if name not in self.visit_of:
+            if name not in self.visit_of or not len(rows):
                 continue
-            has_left = is_other & (self.last_seen < self.visit_of[name])
-            if name in effects and reference is not None and reference.assume == "copy_increments":
-                kept = np.where(has_left, kept, effects[name])
-            counted = chain.counted(position) & ~(has_left & np.isnan(factor.observed))
-            if not len(rows):
-                continue
-            inputs = values
-            if reference is not None:
-                inputs = {
-                    key: np.where(has_left & ~counted, copied[key], column) for key, column in values.items()
-                }
-                inputs[reference.arm] = np.where(has_left & ~counted, reference.level, reference.arms)
+            visit = self.visit_of[name]
+            left = has_left[:, visit] & np.isnan(factor.observed)
+            counted = chain.counted(position) & ~left
+            inputs = {key: np.where(left, moved[key], column) for key, column in values.items()}
+            inputs |= self._in_arm(left & in_reference[:, visit])
             cases = factor.cases(ALL_ROWS, inputs, counted * 1.0)
             block = GibbsBlock(factor, cases, state.params[position], Tuning(), inputs)
             drawn, mean = draw_outcome(block, rng) if factor.family else (draw_covariate(block, rng), None)
-            redrawn = rows[~counted[rows]]
-            copied[name][redrawn] = drawn[~counted[rows]]
-            values[name][redrawn] = copied[name][redrawn] + kept[redrawn] * (factor.family is not None)
-            state.cells[name] = values[name][rows]
+            redrawn, offset = ~counted[rows], offsets.get(name, np.zeros(chain.nobs))
+            values[name][rows[redrawn]] = (drawn + (offset * left)[rows])[redrawn]
+            moved[name], state.cells[name] = values[name] - offset, values[name][rows]
             if mean is not None and factor.family is not None and factor.family.discrete:
                 means[name] = mean
+        if not np.isnan(self.kept).all():
+            given_kept = self._given_kept(visits, values, own, in_reference, rng)
+            for visit, column in zip(visits, given_kept.T, strict=True):
+                if len(rows := chain.factors[visit.position].missing_rows):
+                    state.cells[visit.name] = column[rows]
         return self._with_gaps(chain, state, means)
+
+    def _in_arm(self, in_reference: np.ndarray | bool) -> dict[str, np.ndarray]:
+        events = self.events
+        return (
+            {} if events.arm is None else {events.arm: np.where(in_reference, events.reference, events.arms)}
+        )
+
+    def _offsets(
+        self, visits: list[_NormalVisit], values: Values, follows_reference: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the own arm's means, and each strategy's means less those of the arm that it follows."""
+        if not visits:
+            return np.zeros(self.kept.shape), {}
+        start = self.events.baseline
+        baseline = values.get(start, self.baseline) if isinstance(start, str) else start or 0.0
+        assert baseline is not None
+        own, reference = _mean_path(visits, values), _mean_path(visits, {**values, **self._in_arm(True)})
+        offsets = self.events.subjects.means(own, reference, baseline) - np.where(
+            follows_reference, reference, own
+        )
+        return own, {visit.name: column for visit, column in zip(visits, offsets.T, strict=True)}
+
+    def _given_kept(
+        self,
+        visits: list[_NormalVisit],
+        values: Values,
+        own: np.ndarray,
+        in_reference: np.ndarray,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """Condition the draws on the `kept` outcomes, by a regression on their gap from the draws."""
+        drawn = np.column_stack([values[visit.name] for visit in visits])
+        by_arm = (_regressions(visits, {**values, **self._in_arm(flag)}) for flag in (True, False))
+        regressions = np.where(in_reference[:, :, None], *by_arm)
+        known = np.where(np.arange(len(visits)) <= self.last_seen[:, None], drawn, self.kept)
+        drawn = drawn + self.events.subjects.retrieved_offsets(known - own, regressions, rng)
+        return drawn + expected_residuals(known - drawn, regressions)
 
     def _with_gaps(
         self, chain: SequentialModel, state: State, means: dict[str, np.ndarray]
@@ -98,19 +174,3 @@ class AfterDropout:
             if is_gap.any() and factor.law.support is not None:
                 means[name] = np.where(is_gap, full_conditional(chain, position, state)[1][-1], mean)
         return means
-
-    def _effects(self, chain: SequentialModel, state: State, values: Values) -> dict[str, np.ndarray]:
-        """Each subject's mean outcomes in its own arm less those in the reference arm, where they matter."""
-        reference = self.reference
-        if reference is None or reference.assume == "copy_reference":
-            return {}
-        own, other = dict(values), {**values, reference.arm: np.full(chain.nobs, reference.level)}
-        outcomes = [(f, params) for f, params in zip(chain.factors, state.params, strict=True) if f.family]
-        for factor, params in outcomes:
-            assert isinstance(factor.law, Location)
-            for path in (own, other):
-                eta = factor.regression.predictors(params, factor.cases(ALL_ROWS, path, np.ones(chain.nobs)))[
-                    0
-                ]
-                path[factor.target] = factor.law.scale.backward(eta[0])
-        return {factor.target: own[factor.target] - other[factor.target] for factor, _ in outcomes}

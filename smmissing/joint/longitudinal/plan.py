@@ -1,4 +1,4 @@
-"""The plan of a chain for repeated measures: baseline covariates, and then one visit after another."""
+"""The sequential model for repeated measures: baseline covariates, and then one visit after another."""
 
 from __future__ import annotations
 
@@ -37,12 +37,14 @@ class RepeatedPlan:
     notes: Sequence[str]
 
 
-def plan_repeated(panel: Panel, analysis: Regression, models: Models, arm: str | None = None) -> RepeatedPlan:
-    """Return the chain for mi. With `arm`, it has the linear form that reference-based imputation needs."""
+def plan_repeated(
+    panel: Panel, analysis: Regression, models: Models, arm: str | None, *, is_fixed: bool
+) -> RepeatedPlan:
+    """Return the plan for mi. Strategies other than missing at random need one that `is_fixed` as linear."""
     require_pairs_observed(analysis.source, analysis.variables)
     if derived := find_derived_column(analysis.source, analysis.design.variables + analysis.auxiliary):
         raise DataError(derived)
-    planner = _Planner(panel, analysis, read_models(analysis.source, models), arm)
+    planner = _Planner(panel, analysis, read_models(analysis.source, models), arm, is_fixed)
     planner.add_baseline()
     for visit in range(panel.n_visits):
         planner.add_covariates(visit)
@@ -76,9 +78,14 @@ def _choose_outcome(panel: Panel, analysis: Regression) -> tuple[Variable, str |
 
 class _Planner:
     def __init__(
-        self, panel: Panel, analysis: Regression, wishes: Mapping[str, Covariate], arm: str | None
+        self,
+        panel: Panel,
+        analysis: Regression,
+        wishes: Mapping[str, Covariate],
+        arm: str | None,
+        is_fixed: bool,
     ) -> None:
-        self.panel, self.analysis, self.wishes, self.arm = panel, analysis, wishes, arm
+        self.panel, self.analysis, self.wishes, self.is_fixed = panel, analysis, wishes, is_fixed
         self.outcome, self.hidden = _choose_outcome(panel, analysis)
         source, own = analysis.source, self.hidden or self.outcome.name
         parts = [v for v in analysis.outcome.variables if v != own and v not in analysis.design.variables]
@@ -147,12 +154,12 @@ class _Planner:
                 self.terms.require_enough(int(seen.sum()), 8, visit)
                 self.terms.repair("Missing outcomes were set to the one value that was observed", visit)
             return
-        informs = self.arm or any(self.plan.is_incomplete(node.name) for node in self.plan.nodes)
+        informs = self.is_fixed or any(self.plan.is_incomplete(node.name) for node in self.plan.nodes)
         if seen.all() and not informs:
             return
         terms = self.terms.choose(visit, seen)
         offset = None if self.analysis.offset is None else self.analysis.offset[visit :: self.panel.n_visits]
         bounds = self.wishes.get(self.outcome.name, Covariate()).bounds
-        is_open = self.arm is None or not family.linear
+        is_open = not (self.is_fixed and family.linear)
         node = Node(name, terms, family, False, is_open, is_open, bounds, offset)
         self.plan = replace(self.plan, source=self.terms.source).then(node)

@@ -1,4 +1,4 @@
-"""The predictors of each visit's outcome in a chain for repeated measures."""
+"""The predictors of each visit's outcome in the sequential model for repeated measures."""
 
 from __future__ import annotations
 
