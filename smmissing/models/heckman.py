@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -16,21 +18,33 @@ from smmissing.data.outcome import Outcome, compile_formula
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of, restrict
 from smmissing.errors import DataError, FormulaError, IdentificationError
+from smmissing.joint.formula_plan import Models
 from smmissing.margins.estimate import get_margeff
 from smmissing.margins.population import Population
 from smmissing.margins.rows import WeightedRows
-from smmissing.methods.options import CovarianceOptions, Method
+from smmissing.methods.mi import fit_mi
+from smmissing.methods.options import CovarianceOptions, Method, RandomOptions
 from smmissing.models.base import Model, Subject, constructor
+from smmissing.models.details.heckman import selection_parts
 from smmissing.models.glm import glm
-from smmissing.models.heckman_estimators import fit_ml, fit_twostep
+from smmissing.models.heckman_estimators import ESTIMATORS, SelectedSample
+from smmissing.models.heckman_imputation import COV_TYPES, SelectionAnalysis
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.means import LinkMean
+from smmissing.parallel import Seed
 from smmissing.results.base import MarginsRequest, Results
+from smmissing.results.imputed import ImputedResults
 from smmissing.results.likelihood import LikelihoodResults
 from smmissing.results.records import Description
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class HeckmanImputationOptions(CovarianceOptions, RandomOptions, total=False):
+    estimator: str
+    m: int | None
+    models: Models
 
 
 class Heckman(Model):
@@ -43,15 +57,13 @@ class Heckman(Model):
         the whole outcome equation; `outcome` and `design` hold those alone.
     """
 
-    def __init__(
-        self, formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None
-    ) -> None:
+    def __init__(self, formula: str, selection: str, intake: Intake) -> None:
         self.methods = {
-            "ml": Method(fit_ml, CovarianceOptions),
-            "twostep": Method(fit_twostep, CovarianceOptions),
+            "ml": Method(partial(_fit_complete, "ml"), CovarianceOptions),
+            "twostep": Method(partial(_fit_complete, "twostep"), CovarianceOptions),
+            "mi": Method(_fit_imputed, HeckmanImputationOptions),
         }
-        intake = Intake(data, weights=weights, groups=groups)
-        self.formula, self.selection, self.source = formula, selection, intake.source
+        self.formula, self.selection, self.source, self._intake = formula, selection, intake.source, intake
         source = self.source
         outcome_columns, covariates = (columns_of(side, source) for side in parse_formula(formula))
         indicator, terms = parse_formula(selection)
@@ -65,19 +77,22 @@ class Heckman(Model):
         selected = _read_indicator(indicator, source) if indicator else measured.astype(float)
         used = ~source.any_missing(predictors) & ~np.isnan(selected)
         blank = source.all_missing(outcome_columns + covariates + predictors)
-        sizes = read_weights(source, weights, used)
+        sizes = read_weights(source, intake.weights, used)
         counted = ~blank & (sizes is None or sizes != 0)
         self.notes = _left_out(
             source, counted & ~used, predictors + columns_of(indicator, source), "left out"
         )
         used, self.sampling = intake.sample(used)
         usable = used & (selected == 1) & measured & ~source.any_missing(covariates)
-        partial = used & (selected == 1) & ~usable
+        unusable = used & (selected == 1) & ~usable
         self.notes += _left_out(
-            source, partial, outcome_columns + covariates, "used in the selection equation only"
+            source, unusable, outcome_columns + covariates, "used in the selection equation only"
         )
         self.selected, self.usable, self.nobs = selected[used] == 1, usable[used], int(used.sum())
-        self.used = used
+        self.used, self._indicator = used, np.where(counted, selected, np.nan)
+        lacks = source.any_missing(predictors) | ((selected == 1) & measured & source.any_missing(covariates))
+        #: Whether ml and twostep would leave out some of what a row says, for want of a covariate.
+        self.lacks_covariates = bool((lacks & ~np.isnan(self._indicator)).any())
         self._require_both_kinds(source, predictors, ~used & counted & (selected == 0))
 
         self.selection_design = Design(terms, restrict(source, used, predictors))
@@ -92,6 +107,13 @@ class Heckman(Model):
                 "rows, but this model needs a continuous one. Use smm.glm with selection=, or smm.bounds."
             )
         self.excluded = [name for name in predictors if name not in covariates]
+
+    @cached_property
+    def analysis(self) -> SelectionAnalysis:
+        """Both equations on every row that is known to be selected or not, for mi."""
+        whole = SelectionAnalysis.compile(self.formula, self.selection, self.source, self._indicator)
+        whole = replace(whole, auxiliary=self._intake.auxiliary(whole.variables + whole.outcome.variables))
+        return whole.on_rows(*self._intake.sample(~np.isnan(self._indicator)))
 
     def _require_both_kinds(self, source: Source, predictors: Sequence[str], lost: np.ndarray) -> None:
         if not self.usable.any():
@@ -113,7 +135,7 @@ class Heckman(Model):
 
     def describe(self, method: str, cov_type: str, notes: Sequence[str]) -> Description:
         """What the summary says about a fit."""
-        helpers, notes = {"Selection": self.selection}, [*self.notes, *notes]
+        helpers, notes = {"Selection": self.selection}, [*self.notes * (method != "mi"), *notes]
         if self.excluded:
             helpers["Excluded from the outcome equation"] = ", ".join(self.excluded)
         else:
@@ -140,6 +162,8 @@ class Heckman(Model):
 
     def margins(self, result: Results, request: MarginsRequest) -> Results:
         """Average over selected and unselected rows alike. The design lacks the latter."""
+        if result.completions is not None:
+            return get_margeff(result, self.analysis.population(result.completions), request)
         design, values = self.design, values_on(self.design, self.source.take(np.flatnonzero(self.used)))
         rows = np.flatnonzero(~np.isnan(sum(values.values(), np.zeros(self.nobs))))
         cases = WeightedRows(np.arange(self.nobs), values, self.sampling.row_weights).take(rows)
@@ -174,27 +198,67 @@ class Heckman(Model):
         return Subject(self.source, variables, (), naive, "Selected rows", sampling.weights is not None)
 
     @overload
-    def fit(
-        self, method: Literal["ml"] = "ml", **options: Unpack[CovarianceOptions]
-    ) -> LikelihoodResults: ...
+    def fit(self, method: Literal["ml"], **options: Unpack[CovarianceOptions]) -> LikelihoodResults: ...
     @overload
     def fit(self, method: Literal["twostep"], **options: Unpack[CovarianceOptions]) -> Results: ...
-    def fit(self, method: str = "ml", **options: Any) -> Results:
+    @overload
+    def fit(self, method: Literal["mi"], **options: Unpack[HeckmanImputationOptions]) -> ImputedResults: ...
+    @overload
+    def fit(self, method: None = None, **options: Any) -> Results: ...
+    def fit(self, method: str | None = None, **options: Any) -> Results:
         """Fit both equations. The model and the data stay as they are.
 
         Parameters
         ----------
-        method : {"ml", "twostep"}
+        method : {"ml", "twostep", "mi"}, optional
+            The first two leave out rows that lack a covariate. The default is mi if there are any, else ml.
         **options
             ``cov_type``: ``"nonrobust"`` (the default), ``"HC0"`` or ``"HC1"``. With `weights` the covariance
-            is always a sandwich, and with `groups` a clustered one.
+            is always a sandwich, and with `groups` a clustered one. Under mi, ``estimator`` is ``"ml"`` (the
+            default) or ``"twostep"``, and ``m``, ``models``, ``rng``, ``n_jobs`` and ``progress`` are as for
+            `glm`.
 
         Returns
         -------
         Results
             With the attributes of `HeckmanDetails`.
         """
-        return self.run(method, options)
+        return self.run(method or ("mi" if self.lacks_covariates else "ml"), options)
+
+
+def _fit_complete(method: str, model: Heckman, *, cov_type: str | None = None) -> Results:
+    cov_type = cov_type or "nonrobust"
+    if cov_type not in COV_TYPES:
+        raise ValueError(f"cov_type must be 'nonrobust', 'HC0' or 'HC1', not {cov_type!r}.")
+    arrays = model.selected, model.usable, model.design.matrix(), model.outcome.observed, model.sampling
+    names = model.selection_design.names, model.exog_names, model.endog_names
+    fit, notes, likelihood = ESTIMATORS[method](SelectedSample(model.selectors, *arrays, *names), cov_type)
+    description = model.describe(method, model.sampling.covariance_name(cov_type), notes)
+    parts = selection_parts(model, fit.extras, description)
+    if likelihood is None:
+        return Results(*fit.report(model, description), **parts)
+    return LikelihoodResults(*fit.report(model, description), likelihood, **parts)
+
+
+def _fit_imputed(
+    model: Heckman,
+    *,
+    estimator: str = "ml",
+    cov_type: str | None = None,
+    m: int | None = None,
+    models: Models = None,
+    rng: Seed = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> ImputedResults:
+    if estimator not in ESTIMATORS:
+        raise ValueError(f"estimator must be 'ml' or 'twostep', not {estimator!r}.")
+    analysis = replace(model.analysis, estimator=estimator, description=model.describe("mi", "", []))
+    result = fit_mi(
+        analysis, cov_type=cov_type, m=m, models=models, rng=rng, n_jobs=n_jobs, progress=progress
+    )
+    result.model, result.predictor = model, selection_parts(model, {}, result.description)["predictor"]
+    return result
 
 
 def _read_indicator(left: Sequence[TermCode], source: Source) -> np.ndarray:
@@ -216,7 +280,15 @@ def _left_out(source: Source, rows: np.ndarray, names: Sequence[str], fate: str)
 
 
 @constructor
-def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, groups: Any = None) -> Heckman:
+def heckman(
+    formula: str,
+    selection: str,
+    data: Any,
+    *,
+    auxiliary: str | Sequence[str] | None = None,
+    weights: Any = None,
+    groups: Any = None,
+) -> Heckman:
     """Set up a linear regression whose outcome is observed only in a self-selected sample.
 
     Parameters
@@ -229,6 +301,8 @@ def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, gro
         where that is 0.
     data : DataFrame
         Selected and unselected rows.
+    auxiliary : list of str, optional
+        Further columns from which to impute covariates.
     weights : str, Series or array, optional
         Sampling weights. Their scale does not matter.
     groups : str, Series or array, optional
@@ -237,7 +311,7 @@ def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, gro
     Returns
     -------
     Heckman
-        Call its ``fit(method="ml")`` or ``fit(method="twostep")``.
+        Call its ``fit()``.
 
     Examples
     --------
@@ -247,4 +321,4 @@ def heckman(formula: str, selection: str, data: Any, *, weights: Any = None, gro
     >>> round(smm.heckman("lwage ~ educ + exper + expersq", selection, mroz).fit().rho, 4)
     0.0266
     """
-    return Heckman(formula, selection, data, weights=weights, groups=groups)
+    return Heckman(formula, selection, Intake(data, auxiliary=auxiliary, weights=weights, groups=groups))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
+from smmissing.data.sampling import Sampling
 from smmissing.errors import IdentificationError
-from smmissing.models.details.heckman import SelectionFit, selection_parts
+from smmissing.models.details.heckman import SelectionFit
 from smmissing.numerics.em import FlatLikelihoodError, Maximum, NoMaximumError, maximize
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.heckman import HeckmanLikelihood, mills
@@ -18,13 +20,34 @@ from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import Block
 from smmissing.numerics.scaling import gram, whiten
 from smmissing.numerics.separation import SeparationError
-from smmissing.results.base import Results
-from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, RatioTest, fingerprint
-
-if TYPE_CHECKING:
-    from smmissing.models.heckman import Heckman
+from smmissing.results.likelihood import LikelihoodFit, RatioTest, fingerprint
 
 _STARTS = (-0.8, 0.0, 0.8)
+
+
+@dataclass(frozen=True, eq=False)
+class SelectedSample:
+    """Both equations' arrays, without gaps.
+
+    `selectors`, `selected` and `usable` have all the rows. `usable` marks the selected rows that have the
+    whole outcome equation; `exog` and `endog` hold those alone.
+    """
+
+    selectors: np.ndarray
+    selected: np.ndarray
+    usable: np.ndarray
+    exog: np.ndarray
+    endog: np.ndarray
+    sampling: Sampling
+    selection_names: Sequence[str]
+    exog_names: Sequence[str]
+    endog_name: str
+
+
+class HeckmanEstimate(NamedTuple):
+    fit: SelectionFit
+    notes: Sequence[str]
+    likelihood: LikelihoodFit | None = None
 
 
 @dataclass(frozen=True)
@@ -47,24 +70,24 @@ class _Steps:
     transform: np.ndarray
 
     @classmethod
-    def of(cls, model: Heckman) -> _Steps:
-        selected, weights = model.selected.astype(float), model.sampling.row_weights[model.usable]
+    def of(cls, sample: SelectedSample) -> _Steps:
+        selected, weights = sample.selected.astype(float), sample.sampling.row_weights[sample.usable]
         try:
             family = replace(resolve_family("binomial"), link=PROBIT)
             probit = fit_glm(
-                model.selectors,
+                sample.selectors,
                 selected,
                 family,
-                model.sampling.row_weights,
-                names=model.selection_design.names,
+                sample.sampling.row_weights,
+                names=sample.selection_names,
             )
         except SeparationError as error:
             raise SeparationError(
                 f"In the selection equation, whose outcome is being observed. {error}"
             ) from error
-        exog, endog = model.design.matrix(), model.outcome.observed
-        whitening = whiten(exog, names=model.exog_names)
-        index = probit.eta[model.usable]
+        exog, endog = sample.exog, sample.endog
+        whitening = whiten(exog, names=sample.exog_names)
+        index = probit.eta[sample.usable]
         exog = np.column_stack([whitening.apply(exog), mills(index)])
         cross = gram(exog, weights)
         if np.linalg.eigvalsh(cross / np.trace(cross))[0] < 1e-13 or len(endog) <= len(cross):
@@ -78,7 +101,7 @@ class _Steps:
         scale = float(np.sqrt(np.average(residuals**2, weights=weights)))
         if scale <= 1e-13 * np.abs(endog).max():
             raise IdentificationError(
-                f"The formula fits {model.endog_names!r} exactly in all {len(endog)} selected rows. Use "
+                f"The formula fits {sample.endog_name!r} exactly in all {len(endog)} selected rows. Use "
                 "fewer terms."
             )
         endog, shrinkage = residuals / scale, exog[:, -1] * (exog[:, -1] + index)
@@ -97,22 +120,15 @@ class _Steps:
         return np.r_[beta, self.probit.gamma, np.log(sigma), np.arctanh(rho)]
 
 
-def _covariance_name(model: Heckman, cov_type: str) -> str:
-    if cov_type not in ("nonrobust", "HC0", "HC1"):
-        raise ValueError(f"cov_type must be 'nonrobust', 'HC0' or 'HC1', not {cov_type!r}.")
-    if model.sampling.groups is not None:
-        return "cluster"
-    return "HC0" if model.sampling.weights is not None and cov_type == "nonrobust" else cov_type
+def _robust(sample: SelectedSample, blocks: list[Block], cov_type: str) -> np.ndarray:
+    is_scaled = cov_type == "HC1" and sample.sampling.groups is None
+    cov = sample.sampling.covariance(blocks, [block.name for block in blocks])
+    return cov * (sample.sampling.size / (sample.sampling.size - len(cov)) if is_scaled else 1.0)
 
 
-def _robust(model: Heckman, blocks: list[Block], cov_type: str) -> np.ndarray:
-    cov = model.sampling.covariance(blocks, [block.name for block in blocks])
-    return cov * (model.nobs / (model.nobs - len(cov)) if cov_type == "HC1" else 1.0)
-
-
-def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> Results:
+def two_step(sample: SelectedSample, cov_type: str) -> HeckmanEstimate:
     """Fit the probit, then regress the selected outcomes on their terms and the inverse Mills ratio."""
-    cov_type, steps, notes = _covariance_name(model, cov_type), _Steps.of(model), []
+    steps, notes = _Steps.of(sample), []
     probit, exog, slope = steps.probit, steps.exog, steps.coefficients[-1]
     sigma = max(steps.sigma, abs(slope))
     if sigma > steps.sigma:
@@ -120,9 +136,9 @@ def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> Results:
             f"The two-step rho is {slope / steps.sigma:.3f}. It was set to {np.sign(slope):.0f}, and sigma "
             "to the size of lambda. The model may be wrong, or only weakly identified."
         )
-    cross, selectors = gram(exog, steps.weights), probit.Z[model.usable]
+    cross, selectors = gram(exog, steps.weights), probit.Z[sample.usable]
     drift = slope * gram(exog, steps.weights * steps.shrinkage, selectors)
-    if cov_type == "nonrobust":
+    if cov_type == "nonrobust" and sample.sampling.is_simple:
         bread = np.linalg.inv(np.block([[cross, -drift], [np.zeros(drift.T.shape), probit.information]]))
         cov = (
             bread
@@ -132,12 +148,12 @@ def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> Results:
     else:
         residuals = steps.weights * (steps.endog - exog @ steps.coefficients)
         drift[-1] -= (residuals * steps.shrinkage) @ selectors
-        first = probit.Z * (model.sampling.row_weights * probit.family.score(probit.y, probit.eta))[:, None]
+        first = probit.Z * (sample.sampling.row_weights * probit.family.score(probit.y, probit.eta))[:, None]
         blocks = [
-            Block("outcome", exog * residuals[:, None], {"outcome": -cross, "probit": drift}, model.usable),
+            Block("outcome", exog * residuals[:, None], {"outcome": -cross, "probit": drift}, sample.usable),
             Block("probit", first, {"probit": -probit.information}),
         ]
-        cov = _robust(model, blocks, cov_type)
+        cov = _robust(sample, blocks, cov_type)
     last = len(cross) - 1
     fit = SelectionFit(
         params=steps.origin + steps.transform @ np.r_[steps.coefficients, probit.gamma],
@@ -147,8 +163,7 @@ def fit_twostep(model: Heckman, *, cov_type: str = "nonrobust") -> Results:
         test=RatioTest.of(slope**2 / cov[last, last], 1),
         test_name="Wald",
     )
-    description = model.describe("twostep", cov_type, notes)
-    return Results(*fit.report(model, description), **selection_parts(model, fit.extras, description))
+    return HeckmanEstimate(fit, notes)
 
 
 def _best_of_starts(likelihood: HeckmanLikelihood, steps: _Steps, notes: list[str]) -> Maximum:
@@ -183,24 +198,24 @@ def _best_of_starts(likelihood: HeckmanLikelihood, steps: _Steps, notes: list[st
     return best
 
 
-def fit_ml(model: Heckman, *, cov_type: str = "nonrobust") -> LikelihoodResults:
+def maximum_likelihood(sample: SelectedSample, cov_type: str) -> HeckmanEstimate:
     """Maximise the likelihood of both equations."""
-    cov_type, steps = _covariance_name(model, cov_type), _Steps.of(model)
+    steps = _Steps.of(sample)
     likelihood = HeckmanLikelihood(
         steps.endog,
         steps.exog[:, :-1],
         steps.probit.Z,
-        model.selected,
-        model.usable,
-        model.sampling.row_weights,
+        sample.selected,
+        sample.usable,
+        sample.sampling.row_weights,
     )
     notes: list[str] = []
     best = _best_of_starts(likelihood, steps, notes)
-    theta, cov, p = best.theta, best.cov, len(model.exog_names)
-    if cov_type == "nonrobust":
+    theta, cov, p = best.theta, best.cov, len(sample.exog_names)
+    if cov_type == "nonrobust" and sample.sampling.is_simple:
         test, refusal = RatioTest.of(2 * (best.llf - likelihood.loglike(steps.start(0.0))), 1), None
     else:
-        cov = _robust(model, [Block("ml", likelihood.scores(theta), {"ml": -np.linalg.inv(cov)})], cov_type)
+        cov = _robust(sample, [Block("ml", likelihood.scores(theta), {"ml": -np.linalg.inv(cov)})], cov_type)
         test, refusal = RatioTest.of(theta[-1] ** 2 / cov[-1, -1], 1), "a fit has a sandwich covariance"
     sigma, rho = np.exp(theta[-2]), np.tanh(theta[-1])
     lambda_slopes = np.r_[np.zeros(len(theta) - 2), rho * sigma, (1 - rho**2) * sigma]
@@ -218,8 +233,9 @@ def fit_ml(model: Heckman, *, cov_type: str = "nonrobust") -> LikelihoodResults:
         ),
     )
     history = best.history - steps.weights.sum() * np.log(steps.scale)
-    data = fingerprint({model.endog_names: model.outcome.observed, "the rows selected": model.selected + 1.0})
-    maximum = LikelihoodFit(history, len(theta), model.nobs, data, refusal)
-    description = model.describe("ml", cov_type, notes)
-    parts = selection_parts(model, fit.extras, description)
-    return LikelihoodResults(*fit.report(model, description), maximum, **parts)
+    data = fingerprint({sample.endog_name: sample.endog, "the rows selected": sample.selected + 1.0})
+    maximum = LikelihoodFit(history, len(theta), sample.sampling.size, data, refusal)
+    return HeckmanEstimate(fit, notes, maximum)
+
+
+ESTIMATORS = {"ml": maximum_likelihood, "twostep": two_step}

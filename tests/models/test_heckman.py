@@ -154,3 +154,38 @@ def test_weak_and_absent_identification_are_stated(method):
 def test_rho_on_the_boundary_is_an_error():
     with pytest.raises(IdentificationError, match="no maximum with rho inside"):
         fit(workers(rho=1), "ml")
+
+
+def _with_gaps(n=2500):
+    """Covariates of both equations go missing, more often at high outcomes."""
+    rng = np.random.default_rng(7)
+    x, z, u, v = rng.normal(size=(4, n))
+    y = np.where(0.4 + 0.5 * x + z + 0.6 * u + 0.8 * v > 0, 1 + x + u, np.nan)
+    full, chance = pd.DataFrame({"y": y, "x": x, "z": z}), 0.05 + 0.5 * (y > 1.8)
+    return full, full.assign(x=full.x.mask(rng.random(n) < chance), z=full.z.mask(rng.random(n) < 0.15))
+
+
+@pytest.mark.parametrize("estimator", ["ml", "twostep"])
+def test_imputation_recovers_the_fit_with_every_covariate(estimator):
+    full, data = _with_gaps()
+    target, model = smm.heckman("y ~ x", "x + z", full).fit(estimator), smm.heckman("y ~ x", "x + z", data)
+    result = model.fit(estimator=estimator, m=8, rng=0)
+    assert (result.method, result.nobs) == ("mi", len(data.dropna(how="all")))
+    assert (
+        abs(result.params - target.params).max()
+        < 0.05
+        < abs(model.fit(estimator).params - target.params).max()
+    )
+    assert abs(result.selection_params - target.selection_params).max() < 0.08
+    assert result.rho == pytest.approx(target.rho, abs=0.08) and result.selection_test.pvalue < 1e-6
+    assert (result.selection_bse > target.selection_bse * 0.95).all()
+    assert result.imputations[0].dropna(how="all").isna().any().tolist() == [True, False, False]
+    assert result.get_margeff().params["x"] == pytest.approx(result.params["x"])
+    for which in ("selected", "probability"):
+        assert abs(result.predict(full, which=which) - target.predict(full, which=which)).mean() < 0.05
+    assert pickle.loads(pickle.dumps(result)).summary().as_text() == result.summary().as_text()
+
+
+def test_imputation_of_nothing_is_the_plain_fit():
+    model = smm.heckman("y ~ x", "x + z", _with_gaps(400)[0])
+    np.testing.assert_allclose(model.fit("mi").ancillary(), model.fit().ancillary())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from smmissing.analysis.regression import FormulaPredictor
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.heckman import mills
 from smmissing.numerics.links import PROBIT
+from smmissing.numerics.pooling import Rubin
 from smmissing.results import layout
 from smmissing.results.base import Details, ResultParts, Results
 from smmissing.results.derived import FISHER, LOG, NormalScale, scaled_frame
@@ -54,16 +55,38 @@ class SelectionFit:
         return Estimates(model.exog_names, self.params[:p], self.cov[:p, :p]), description
 
 
+def _pooled(params: np.ndarray, covs: np.ndarray) -> Estimates:
+    """Return one fit's estimates, or several imputations' by Rubin's rules."""
+    if len(params) == 1:
+        return Estimates([], params[0], covs[0])
+    rubin = Rubin(params, covs, np.inf)
+    return Estimates([], rubin.mean, rubin.total, rubin)
+
+
 @dataclass(frozen=True, eq=False)
 class SelectionPredictor(Predictor):
     """Predicts the outcome's mean in the population; among the selected or the unselected; or selection.
 
-    `both` has the outcome's coefficients, lambda, and the probit's, so that errors allow for both equations.
+    Errors allow for both equations.
     """
 
     outcome: FormulaPredictor
-    selection: Results
-    both: Estimates
+    selection: FormulaPredictor
+    extras: Sequence[Mapping[str, Extra]] = ()
+
+    def given(self, extras: Sequence[Mapping[str, Extra]]) -> SelectionPredictor:
+        return replace(self, extras=extras)
+
+    @cached_property
+    def both(self) -> Estimates:
+        """The outcome's coefficients, lambda, and the probit's."""
+        return _pooled(*(np.array([each[name] for each in self.extras]) for name in ("params", "cov")))
+
+    @property
+    def probit(self) -> Estimates:
+        own = slice(len(self.outcome.design.names) + 1, None)
+        params, covs = (np.array([each[name] for each in self.extras]) for name in ("params", "cov"))
+        return replace(_pooled(params[:, own], covs[:, own, own]), names=self.selection.design.names)
 
     def linear(self, data: Any, **given: Any) -> tuple[pd.Index, np.ndarray, np.ndarray]:
         return self.outcome.linear(data, **given)
@@ -75,12 +98,11 @@ class SelectionPredictor(Predictor):
         if which not in _PREDICTIONS:
             raise ValueError(f"which must be one of {', '.join(map(repr, _PREDICTIONS))}; got {which!r}.")
         if which == "probability":
-            return self.selection.get_prediction(data, **given)
+            return self.selection.prediction(self.probit, data, "mean", **given)
         inputs = self.inputs(estimates.params, data, "linear", **given)
         if which in ("mean", "linear"):
             return Prediction(estimates, inputs)
-        assert self.selection.predictor is not None
-        probit = self.selection.predictor.inputs(self.selection.estimates.params, data, "linear", **given)
+        probit = self.selection.inputs(self.probit.params, data, "linear", **given)
         sign, slope = 1.0 if which == "selected" else -1.0, self.both.params[len(estimates.params)]
         shift = sign * mills(sign * probit.eta)
         in_probit = -(slope * shift * (shift + probit.eta))[:, None] * probit.exog
@@ -97,7 +119,7 @@ class HeckmanDetails(Details):
     @property
     def _predictor(self) -> SelectionPredictor:
         assert isinstance(self.result.predictor, SelectionPredictor)
-        return self.result.predictor
+        return self.result.predictor.given(self.result.extras)
 
     @property
     def rho(self) -> float:
@@ -117,7 +139,13 @@ class HeckmanDetails(Details):
     @property
     def selection_results(self) -> Results:
         """The probit for being observed."""
-        return self._predictor.selection
+        own, fit = self._predictor, self.result.description
+        description = replace(
+            fit, title="Selection equation", formula=None, outcome="selected", link="probit"
+        )
+        return Results(
+            own.probit, description, terms=own.selection.design.term_slices, predictor=own.selection
+        )
 
     @property
     def selection_params(self) -> pd.Series:
@@ -132,7 +160,9 @@ class HeckmanDetails(Details):
     @property
     def selection_test(self) -> RatioTest:
         """The chi-square test of no selection, rho = 0."""
-        return RatioTest.of(float(self.result.mean_extra("statistic")), 1)
+        if len(self.result.extras) == 1:
+            return RatioTest.of(float(self.result.mean_extra("statistic")), 1)
+        return RatioTest.of(self.lambda_**2 / self.ancillary().loc["lambda", "std_error"] ** 2, 1)
 
     @property
     def inverse_mills(self) -> pd.Series:
@@ -143,9 +173,9 @@ class HeckmanDetails(Details):
         """rho, sigma and lambda with errors and intervals; the two-step method has them for lambda alone."""
         p = len(self.result.estimates.names)
         values = np.array([[self.rho], [self.sigma], [self.lambda_]])
-        errors = np.array([*self.result.mean_extra("errors"), np.sqrt(self._predictor.both.cov[p, p])])[
-            :, None
-        ]
+        figures = np.array([[each["rho"], each["sigma"]] for each in self.result.extras])
+        covs = np.array([np.diag(np.square(each["errors"])) for each in self.result.extras])
+        errors = np.sqrt([*np.diag(_pooled(figures, covs).cov), self._predictor.both.cov[p, p]])[:, None]
         with np.errstate(divide="ignore"):  # a two-step rho may be one
             rows = list(map(partial(scaled_frame, alpha=alpha), values, errors, (FISHER, LOG, _PLAIN)))
         return pd.concat(rows)[list(rows[-1])].set_axis(["rho", "sigma", "lambda"])
@@ -157,23 +187,21 @@ class HeckmanDetails(Details):
             ancillary,
         ]
 
+    def _notes(self) -> Sequence[str]:
+        if len(self.result.extras) == 1:
+            return ()
+        return [f"Test of no selection (pooled Wald): p-value {format_pvalue(self.selection_test.pvalue)}."]
+
 
 def selection_parts(model: Heckman, extras: Mapping[str, Extra], description: Description) -> ResultParts:
     """Return the parts of a result, from the `SelectionFit.extras` of its fit."""
-    p, design = len(model.exog_names), model.selection_design
-    both = Estimates([], np.asarray(extras["params"]), np.asarray(extras["cov"]))
+    equations = model.analysis if description.method == "mi" else model
     probit = replace(resolve_family("binomial"), link=PROBIT)
-    selection = Results(
-        Estimates(design.names, both.params[p + 1 :], both.cov[p + 1 :, p + 1 :]),
-        replace(description, title="Selection equation", formula=None, outcome="selected", link="probit"),
-        terms=design.term_slices,
-        predictor=FormulaPredictor(design, model.source, probit, is_on_source=False),
+    predictor = SelectionPredictor(
+        FormulaPredictor(equations.design, model.source, is_on_source=False),
+        FormulaPredictor(equations.selection_design, model.source, probit, is_on_source=False),
     )
-    outcome = FormulaPredictor(model.design, model.source, is_on_source=False)
+    terms = equations.design.term_slices
     return ResultParts(
-        model=model,
-        terms=model.design.term_slices,
-        predictor=SelectionPredictor(outcome, selection, both),
-        details=(HeckmanDetails,),
-        extras=[extras],
+        model=model, terms=terms, predictor=predictor, details=(HeckmanDetails,), extras=[extras]
     )
