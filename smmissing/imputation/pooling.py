@@ -222,7 +222,7 @@ class AnalysedImputations:
             return replace(given, assumption=None, notes=[*given.notes, note])
         helpers, chain = dict(given.helpers), self.run.model
         for factor in chain.factors:
-            clusters = "; random intercepts" * (chain.groups is not None)
+            clusters = "; random intercepts" * (factor.random_intercepts and chain.groups is not None)
             helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
                 "; one value per cluster" if factor.per_cluster else clusters
             )

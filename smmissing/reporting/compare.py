@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from smmissing.errors import SmmissingError
 from smmissing.models.base import Model
+from smmissing.reporting.compare_footer import Footer, RowSource, with_statistics
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.results.base import Results
-from smmissing.results.foreign import as_results
 
 _USUAL_METHODS = ("cc", "ipw", "dr", "mi")
 _USUAL_STARS = (0.1, 0.05, 0.01)
@@ -18,8 +18,8 @@ _USUAL_STARS = (0.1, 0.05, 0.01)
 
 def _labelled(results: Any) -> dict[str, Results]:
     if isinstance(results, Mapping):
-        return {str(label): as_results(result) for label, result in results.items()}
-    fits = [as_results(result) for result in (results if isinstance(results, Sequence) else [results])]
+        return {str(label): with_statistics(result) for label, result in results.items()}
+    fits = [with_statistics(result) for result in (results if isinstance(results, Sequence) else [results])]
     counts = Counter(fit.method for fit in fits)
     return {
         fit.method if counts[fit.method] == 1 else f"{fit.method} ({number})": fit
@@ -75,6 +75,10 @@ def compare(
     digits: int = 3,
     terms: Sequence[str] | Mapping[str, str] | None = None,
     title: str | None = None,
+    decimals: int | None = None,
+    indicate: Mapping[str, str | Sequence[str]] | None = None,
+    statistics: Sequence[str] | Mapping[str, str] | None = None,
+    rows: Mapping[str, RowSource] | None = None,
     **options: Any,
 ) -> Comparison:
     """Put one model under several methods, or any results, side by side.
@@ -100,6 +104,17 @@ def compare(
     terms : list or dict, optional
         The terms or coefficients to show, in order. A dict renames coefficients.
     title : str, optional
+        The caption.
+    decimals : int, optional
+        Exactly this many decimals in every estimate, in place of `digits`.
+    indicate : dict, optional
+        ``{"Controls": ["age", "C(region)"]}`` replaces those terms' coefficients by one row of Yes and No.
+    statistics : list or dict, optional
+        The rows below the estimates, in order, by their usual labels; a dict renames them. By default there
+        are fixed effects, counts of rows, R² and the kind of standard error.
+    rows : dict, optional
+        Rows of your own: ``{label: values}``, with one value for each column, a dict by column, or a function
+        of a result.
     **options
         Options of ``fit``, such as ``rng``; each goes to the methods that have it.
 
@@ -122,6 +137,7 @@ def compare(
         stars=_USUAL_STARS if stars is True else tuple(sorted(stars or (), reverse=True)),
         alpha=alpha,
         digits=digits,
+        decimals=decimals,
     )
     columns: Mapping[str, Results | str]
     if isinstance(model, Model):
@@ -135,4 +151,4 @@ def compare(
         )
     if not columns:
         raise ValueError("There is nothing to compare: give at least one method or result.")
-    return Comparison(columns, style, terms, title)
+    return Comparison(columns, style, terms, title, Footer(indicate or {}, statistics, rows or {}))

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from smmissing.errors import FormulaError
+from smmissing.reporting.compare_footer import Footer
 from smmissing.results.base import Results
-from smmissing.results.formats import format_cell, format_number, format_pvalue
+from smmissing.results.formats import format_number, format_pvalue
 from smmissing.results.hypotheses import find_name
 from smmissing.results.layout import METHOD_NAMES
 from smmissing.results.records import Table
@@ -27,17 +28,22 @@ class Style:
     stars: tuple[float, ...]
     alpha: float
     digits: int
+    decimals: int | None = None
 
     def __post_init__(self) -> None:
         if not set(self.show) <= {"se", "ci", "p"}:
             raise ValueError(f"show must be 'se', 'ci', 'p' or a list of them; got {self.show}.")
 
+    def number(self, value: float, spread: float = np.nan) -> str:
+        if self.decimals is None or np.isnan(value):
+            return format_number(value, self.digits, spread)
+        return f"{round(value, self.decimals) + 0.0:.{self.decimals}f}"
+
     def cells(self, row: pd.Series) -> list[str]:
         """The estimate and the lines below it, from one row of a tidy frame."""
         spread = max(row["std_error"], (row["conf_high"] - row["conf_low"]) / 4)
         estimate, error, low, high = (
-            format_number(row[name], self.digits, spread)
-            for name in ("estimate", "std_error", "conf_low", "conf_high")
+            self.number(row[name], spread) for name in ("estimate", "std_error", "conf_low", "conf_high")
         )
         pvalue = row.get("p_value", float("nan"))
         below = {"se": f"({error})", "ci": f"[{low}, {high}]", "p": format_pvalue(pvalue)}
@@ -78,22 +84,8 @@ def _choose(results: Sequence[Results], terms: Sequence[str] | Mapping[str, str]
     return chosen
 
 
-def _facts(result: Results) -> dict[str, str]:
-    description = result.description
-    facts = {
-        "Outcome": description.outcome,
-        "Event": description.event,
-        "Rows supplied": description.nobs_supplied,
-        "Rows complete": description.nobs_complete,
-        "Rows used": description.nobs,
-        "Clusters": description.clusters,
-        "Imputations": description.statistics.get("Imputations"),
-    }
-    return {name: format_cell(value) for name, value in facts.items()}
-
-
 class Comparison(Summary):
-    """Results side by side. It prints as text and has ``as_html``, ``as_latex``, ``as_markdown``, ``as_csv``.
+    """Results side by side. It prints as text, and has the formats of a summary, from LaTeX to Word.
 
     Attributes
     ----------
@@ -111,17 +103,22 @@ class Comparison(Summary):
         style: Style,
         terms: Sequence[str] | Mapping[str, str] | None,
         title: str | None,
+        footer: Footer | None = None,
     ) -> None:
         self.results = {label: fit for label, fit in columns.items() if isinstance(fit, Results)}
         self.errors = {label: why for label, why in columns.items() if isinstance(why, str)}
         self._labels, self._style = list(columns), style
-        self._terms = _choose(list(self.results.values()), terms)
+        footer, fits = footer or Footer(), list(self.results.values())
+        indicated = {label: _choose(fits, own) for label, own in footer.indicate.items()}
+        hidden = {name for own in indicated.values() for name in own}
+        self._terms = {name: label for name, label in _choose(fits, terms).items() if name not in hidden}
         self._tidy = {
             label: result.to_frame(style.alpha, exponentiate=style.exponentiate)
             for label, result in self.results.items()
         }
         estimates = self._estimate_rows()
-        self.table = pd.concat([estimates, self._fact_rows()])
+        facts = footer.frame(self.results, self._labels, indicated, style.number)
+        self.table = pd.concat([estimates, facts])
         super().__init__(title, [Table(self.table, rules=[len(estimates)])], self._notes())
 
     def __getitem__(self, label: str) -> Results:
@@ -141,12 +138,6 @@ class Comparison(Summary):
             )
             cells[label] = [cell for row in rows for cell in row]
         return pd.DataFrame(cells, index=index)[self._labels]
-
-    def _fact_rows(self) -> pd.DataFrame:
-        facts = pd.DataFrame({label: _facts(result) for label, result in self.results.items()})
-        shared = [name for name in ("Outcome", "Event") if facts.loc[name].nunique() < 2]
-        shown = facts[(facts != "").any(axis=1) & ~facts.index.isin(shared)]
-        return shown.reindex(columns=self._labels, fill_value="")
 
     @property
     def _ratio(self) -> str:

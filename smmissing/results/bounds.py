@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,8 +29,8 @@ def imbens_manski(width: np.ndarray, alpha: float) -> np.ndarray:
     return np.array([brentq(excess, -special.ndtri(alpha) - 1, two_sided + 1, (apart,)) for apart in width])
 
 
-class BoundsResults:
-    """The range of each mean and difference that the observed data allow.
+class IdentifiedRanges(ABC):
+    """Lower and upper bounds on some quantities.
 
     Attributes
     ----------
@@ -41,15 +42,8 @@ class BoundsResults:
         The share of each group whose outcome is observed.
     """
 
-    def __init__(
-        self, frame: pd.DataFrame, response_rate: pd.Series, binary: bool, description: Description
-    ) -> None:
-        self._frame, self._binary, self.response_rate, self.description = (
-            frame,
-            binary,
-            response_rate,
-            description,
-        )
+    def __init__(self, frame: pd.DataFrame, response_rate: pd.Series, description: Description) -> None:
+        self._frame, self.response_rate, self.description = frame, response_rate, description
         self.lower, self.upper, self.mar = (frame[name].copy() for name in ("lower", "upper", "mar"))
         self.nobs, self.nobs_complete = description.nobs, description.nobs_complete
 
@@ -67,6 +61,49 @@ class BoundsResults:
         """The columns lower, upper, lower_se, upper_se, mar, conf_low and conf_high."""
         limits = self.conf_int(alpha)
         return self._frame.drop(columns=["least", "most"]).assign(conf_low=limits[0], conf_high=limits[1])
+
+    @abstractmethod
+    def _details(self) -> Table:
+        """The table below the bounds."""
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The bounds with their intervals, and what they rest on."""
+        from smmissing.results.summary import Summary
+
+        headings = {
+            "lower_se": "std err, lower",
+            "upper_se": "std err, upper",
+            "mar": "if MAR",
+            "conf_low": f"[{100 * (1 - alpha):g}%",
+            "conf_high": "interval]",
+        }
+        tables = [
+            layout.head(self.description),
+            Table(self.to_frame(alpha).rename(columns=headings)),
+            self._details(),
+        ]
+        notes = [
+            *layout.notes(self.description),
+            "Intervals are those of Imbens and Manski: they cover the true value, not the whole range. MAR "
+            "is missing at random within each group.",
+        ]
+        return Summary(layout.title(self.description), tables, notes)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
+class BoundsResults(IdentifiedRanges):
+    """The range of each mean and difference that the observed data allow."""
+
+    def __init__(
+        self, frame: pd.DataFrame, response_rate: pd.Series, binary: bool, description: Description
+    ) -> None:
+        super().__init__(frame, response_rate, description)
+        self._binary = binary
 
     def implied(self, points: int = 11) -> pd.DataFrame:
         """What each value between the bounds would say about the missing outcomes.
@@ -112,16 +149,8 @@ class BoundsResults:
         outcome, event = self.description.outcome, self.description.event
         return f"Proportion with {outcome} = {event or 1}" if self._binary else f"Mean of {outcome}"
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """The bounds, and what their ends and the value under missing at random imply."""
-        from smmissing.results.summary import Summary
-
+    def _details(self) -> Table:
         headings = {
-            "lower_se": "std err, lower",
-            "upper_se": "std err, upper",
-            "mar": "if MAR",
-            "conf_low": f"[{100 * (1 - alpha):g}%",
-            "conf_high": "interval]",
             "missing_mean": "mean of the missing",
             "response_if_1": "P(observed if 1)",
             "response_if_0": "P(observed if 0)",
@@ -129,20 +158,18 @@ class BoundsResults:
         implied = self.implied(2)
         implied.insert(1, "at", ["lower bound", "if MAR", "upper bound"] * len(self.response_rate))
         implied = implied.drop(columns="mar").set_index("term").rename_axis(None)
-        tables = [
-            layout.head(self.description),
-            Table(self.to_frame(alpha).rename(columns=headings)),
-            Table(implied.rename(columns=headings), "What each value implies"),
-        ]
-        notes = [
-            *layout.notes(self.description),
-            "Intervals are those of Imbens and Manski: they cover the true value, not the whole range. MAR "
-            "is missing at random within each group.",
-        ]
-        return Summary(layout.title(self.description), tables, notes)
+        return Table(implied.rename(columns=headings), "What each value implies")
 
-    def __repr__(self) -> str:
-        return self.summary().as_text()
 
-    def _repr_html_(self) -> str:
-        return self.summary().as_html()
+class TrimmingBounds(IdentifiedRanges):
+    """Lee's bounds on a treatment effect. `mar` is the difference between the responders' means."""
+
+    @property
+    def trimmed(self) -> float:
+        """The share of responders that is trimmed from the arm that has more, over all categories."""
+        return float(1 - self.response_rate.min() / self.response_rate.max())
+
+    def _details(self) -> Table:
+        rates = self.response_rate
+        shares = {"response rate": rates, "share trimmed": self.trimmed * (rates == rates.max())}
+        return Table(pd.DataFrame(shares), "Arms")

@@ -97,6 +97,15 @@ def escape_latex(text: str) -> str:
     return "".join(map(_latex_character, text))
 
 
+def overhanging_latex(text: str) -> str:
+    """As `escape_latex`, with a number's stars or closing bracket taking no width."""
+    number = text.rstrip("*)]")
+    if number == text or not is_numeric(text):
+        return escape_latex(text)
+    tail = text[len(number) :]
+    return escape_latex(number) + rf"\rlap{{${'^{' + tail + '}' if '*' in tail else tail}$}}"
+
+
 def escape_markdown(text: str) -> str:
     """`text` with nothing that Markdown would read as markup or HTML."""
     text = re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", text)

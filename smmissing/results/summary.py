@@ -1,4 +1,4 @@
-"""The one summary builder: a title, tables and notes as text, HTML, LaTeX, Markdown or CSV."""
+"""The one summary builder: a title, tables and notes as text, HTML, LaTeX, Markdown, CSV, Word or Excel."""
 
 from __future__ import annotations
 
@@ -8,10 +8,19 @@ import io
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from os import PathLike
+from typing import IO
 
 from statsmodels.iolib import summary2
 
-from smmissing.results.formats import escape_csv, escape_latex, escape_markdown, format_cell, is_numeric
+from smmissing.results.formats import (
+    escape_csv,
+    escape_latex,
+    escape_markdown,
+    format_cell,
+    is_numeric,
+    overhanging_latex,
+)
 from smmissing.results.records import Table
 
 _LINES_PER_PAGE = 40
@@ -20,7 +29,7 @@ _TYPE_SIZES = (("", 78), (r"\footnotesize", 85), (r"\scriptsize\setlength{\tabco
 
 
 @dataclass(frozen=True)
-class _Grid:
+class TextGrid:
     """A table as lines of text cells. With `header`, the first line holds the column labels."""
 
     title: str | None
@@ -30,7 +39,7 @@ class _Grid:
     rules: set[int]
 
     @classmethod
-    def of(cls, table: Table) -> _Grid:
+    def of(cls, table: Table) -> TextGrid:
         frame = table.frame
         lines = [[format_cell(cell) for cell in row] for row in frame.itertuples(table.index, name=None)]
         labels = [format_cell(label) for label in frame.columns]
@@ -79,10 +88,10 @@ class Summary(summary2.Summary):
             self.add_df(table.frame, index=table.index, header=table.header)
             self.settings[-1].update(title=table.title, rules=table.rules)
 
-    def _grids(self) -> Iterator[_Grid]:
+    def _grids(self) -> Iterator[TextGrid]:
         for frame, given in zip(self.tables, self.settings, strict=True):
             if len(frame):
-                yield _Grid.of(
+                yield TextGrid.of(
                     Table(frame, given.get("title"), given["header"], given["index"], given.get("rules", ()))
                 )
 
@@ -125,12 +134,25 @@ class Summary(summary2.Summary):
         out += [f'<p style="margin:0.2em 0">{html.escape(note)}</p>' for note in self.extra_txt]
         return "\n".join([*out, "</div>"])
 
-    def as_latex(self, label: str = "") -> str:
-        """A LaTeX table environment that needs no package; `label` is its cross-reference key."""
+    def as_latex(self, label: str = "", *, caption: str | None = None, booktabs: bool = False) -> str:
+        """A LaTeX table environment.
+
+        Parameters
+        ----------
+        label : str
+            Its cross-reference key.
+        caption : str, optional
+            Plain text, in place of the title.
+        booktabs : bool
+            Use that package's rules, and let stars and brackets overhang so that digits line up. Otherwise no
+            package is needed.
+        """
+        top, middle, bottom = (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
+        cell, numeric = (overhanging_latex, r"r@{\hspace{2em}}") if booktabs else (escape_latex, "r")
         opening = [r"\begin{table}[htbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
         out, height = [*opening], 0
-        if self.title:
-            out.append(rf"\caption{{{escape_latex(format_cell(self.title))}}}")
+        if caption := caption or self.title:
+            out.append(rf"\caption{{{escape_latex(format_cell(caption))}}}")
         if label:
             out.append(rf"\label{{{label}}}")
         for grid in self._grids():
@@ -140,12 +162,12 @@ class Summary(summary2.Summary):
             height += len(grid.lines) + 2
             if grid.title:
                 out.append(rf"{escape_latex(grid.title)}\par\smallskip")
-            columns = "".join("r" if right else "l" for right in grid.right_aligned)
-            out += [rf"\makebox[\linewidth]{{{grid.type_size()}\begin{{tabular}}{{{columns}}}", r"\hline"]
+            columns = "".join(numeric if right else "l" for right in grid.right_aligned)
+            out += [rf"\makebox[\linewidth]{{{grid.type_size()}\begin{{tabular}}{{{columns}}}", top]
             for number, line in enumerate(grid.lines):
-                row = " & ".join(map(escape_latex, line)) + r" \\"
-                out += [r"\hline", row] if number in grid.rules else [row]
-            out += [r"\hline", r"\end{tabular}}\par\medskip"]
+                row = " & ".join(map(cell, line)) + r" \\"
+                out += [middle, row] if number in grid.rules else [row]
+            out += [bottom, r"\end{tabular}}\par\medskip"]
         if self.extra_txt:
             notes = [escape_latex(format_cell(note)) + r"\par" for note in self.extra_txt]
             out += [r"\begin{minipage}{\linewidth}\footnotesize\raggedright", *notes, r"\end{minipage}"]
@@ -173,6 +195,18 @@ class Summary(summary2.Summary):
         out = io.StringIO()
         csv.writer(out, lineterminator="\n").writerows(map(escape_csv, line) for line in lines)
         return out.getvalue()
+
+    def to_docx(self, path: str | PathLike[str] | IO[bytes]) -> None:
+        """Write a Word document. This needs python-docx: ``pip install smmissing[tables]``."""
+        from smmissing.results.office import write_docx
+
+        write_docx(path, self.title, self._grids(), self.extra_txt)
+
+    def to_excel(self, path: str | PathLike[str] | IO[bytes]) -> None:
+        """Write an Excel workbook. This needs openpyxl: ``pip install smmissing[tables]``."""
+        from smmissing.results.office import write_xlsx
+
+        write_xlsx(path, self.title, self._grids(), self.extra_txt)
 
     def __repr__(self) -> str:
         return self.as_text()

@@ -65,7 +65,7 @@ def bounds(
         raise FormulaError(
             f"bounds takes 'y ~ 1' or one grouping variable, as in 'y ~ arm'; got {formula!r}."
         )
-    level, levels = _read_levels(design.expressions[terms[0][0]] if terms else None, outcome, source)
+    level, levels = read_levels(design.expressions[terms[0][0]] if terms else None, outcome, source)
     used, sampling = intake.sample(level >= 0)
     low, high, binary = _read_limits(outcome, limits, source)
     y, level, size = outcome.observed[used], level[used], sampling.row_weights
@@ -142,7 +142,7 @@ def _covariance(
     return (sums.T @ sums).toarray()
 
 
-def _read_levels(factor: Expression | None, outcome: Outcome, source: Source) -> tuple[np.ndarray, list[Any]]:
+def read_levels(factor: Expression | None, outcome: Outcome, source: Source) -> tuple[np.ndarray, list[Any]]:
     """Each row's level, or -1 for a blank row, which has neither a level nor an outcome."""
     if factor is None:
         return np.zeros(len(source), dtype=np.intp), []

@@ -171,11 +171,8 @@ def test_imputation_recovers_the_fit_with_every_covariate(estimator):
     target, model = smm.heckman("y ~ x", "x + z", full).fit(estimator), smm.heckman("y ~ x", "x + z", data)
     result = model.fit(estimator=estimator, m=8, rng=0)
     assert (result.method, result.nobs) == ("mi", len(data.dropna(how="all")))
-    assert (
-        abs(result.params - target.params).max()
-        < 0.05
-        < abs(model.fit(estimator).params - target.params).max()
-    )
+    assert (abs(result.params - target.params) < 1.5 * result.bse).all()
+    assert (abs(model.fit(estimator).params - target.params) > 3 * result.bse).any()
     assert abs(result.selection_params - target.selection_params).max() < 0.08
     assert result.rho == pytest.approx(target.rho, abs=0.08) and result.selection_test.pvalue < 1e-6
     assert (result.selection_bse > target.selection_bse * 0.95).all()
