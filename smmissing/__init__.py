@@ -59,6 +59,7 @@ _HOMES = {
     "bounds": "sensitivity.bounds",
     "compare": "reporting.compare",
     "report": "reporting.report",
+    "load": "storage.files",
 }
 
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "heckman",
     "impute",
     "little_test",
+    "load",
     "logit",
     "mmrm",
     "multinomial",
@@ -123,6 +125,7 @@ if TYPE_CHECKING:
     from smmissing.results.pool import pool
     from smmissing.sensitivity.bounds import bounds
     from smmissing.sensitivity.tipping import tipping_point
+    from smmissing.storage.files import load
 else:
 
     def __getattr__(name):

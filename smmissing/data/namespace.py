@@ -68,7 +68,7 @@ class Namespace:
     """Finds the caller's names, and remembers them for refits in other processes."""
 
     def __init__(self) -> None:
-        self._remembered = Portable()
+        self.remembered = Portable()
         self._is_frozen = False
 
     def frozen(self) -> Namespace:
@@ -87,9 +87,9 @@ class Namespace:
                 callable(scope.get(name)) and name not in ("C", "I", "Q")
             )
             if name in scope and hides_nothing and not _is_patsys(name, scope[name]):
-                self._remembered[name] = scope[name]
-            if name in self._remembered:
-                found[name] = self._remembered[name]
+                self.remembered[name] = scope[name]
+            if name in self.remembered:
+                found[name] = self.remembered[name]
             elif name in _BUILT_IN:
                 found[name] = _BUILT_IN[name]
         return found

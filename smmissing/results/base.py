@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypedDict
@@ -26,6 +28,7 @@ from smmissing.results.records import (
 if TYPE_CHECKING:
     from smmissing.analysis.base import Analysis
     from smmissing.results.summary import Summary
+    from smmissing.storage.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,8 @@ class Results(ResultsWrapper):
     replicates: pd.DataFrame
     #: How to make the fit again.
     request: FitRequest | None = None
+    #: What a loaded result has in place of its fit's inner state.
+    origin: Origin | None = None
 
     def __init__(
         self,
@@ -371,7 +376,9 @@ class Results(ResultsWrapper):
         Results
             A result like any other, which also has ``margeff``, ``margeff_se`` and ``summary_frame()``.
         """
-        return self.model.margins(self, MarginsRequest(at, method, variables, dummy, unconditional))
+        return (self.origin or self.model).margins(
+            self, MarginsRequest(at, method, variables, dummy, unconditional)
+        )
 
     def _test_columns(self) -> dict[str, pd.Series]:
         """The tidy frame's columns between the standard error and the interval."""
@@ -447,6 +454,28 @@ class Results(ResultsWrapper):
                 "Estimates and intervals are exponentiated; standard errors are by the delta method."
             )
         return Summary(layout.title(self.description), tables, notes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result, with the columns that the fit read, to a file that `smmissing.load` opens."""
+        from smmissing.storage.files import save
+
+        save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from smmissing.storage.files import reduce_result
+
+        return reduce_result(self)
+
+    # Without these two, a copy would go through the stored form.
+    def __copy__(self) -> Results:
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Results:
+        memo[id(self)] = copied = object.__new__(type(self))
+        copied.__dict__.update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def __repr__(self) -> str:
         return self.summary().as_text()
