@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.fit import Fit
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import FormulaPredictor, Regression
 from smmissing.data.centring import recentred
@@ -19,7 +20,7 @@ from smmissing.data.fixed_effects import FixedEffect, read_effects, resampled_le
 from smmissing.data.panel_checks import require_treatment_times
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
-from smmissing.errors import FormulaError
+from smmissing.errors import DataError, FormulaError
 from smmissing.numerics.absorption import Projection, is_nested, require_variation
 from smmissing.numerics.families import Family
 from smmissing.results.prediction import Prediction, Predictor
@@ -57,6 +58,18 @@ def without_absorbed(design: Design, effects: Sequence[FixedEffect]) -> Design:
     if not reduced.names:
         raise FormulaError("A formula with fixed effects needs a term before '|', as in 'y ~ x | firm'.")
     return reduced
+
+
+@dataclass(frozen=True, eq=False)
+class _Unscored(Fit):
+    fit: Fit
+
+    @property
+    def params(self) -> np.ndarray:
+        return self.fit.params
+
+    def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
+        return self.fit.covariance(cov_type, sampling)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,6 +117,11 @@ class Absorbing(Regression):
         X, y, offset = self.arrays(rows, values)
         return X, y if offset is None else y - offset
 
+    def fit_completed(self, values: Values, start: np.ndarray | None = None) -> Fit:
+        """A row outside a subpopulation has no effect to be scored against, so nothing is calibrated."""
+        fit = super().fit_completed(values, start)
+        return _Unscored(fit) if self.effects and self.subset is not None else fit
+
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         for effect in self.effects:
             effect.require_known(self.source, used)
@@ -114,11 +132,13 @@ class Absorbing(Regression):
 
     @property
     def resampling(self) -> Sampling:
-        """The units of a short panel are drawn whole."""
-        units = max(self.codes(slice(None)), key=np.max, default=None)
-        if units is None or self.sampling.groups is not None or self.nobs > _SHORT_PANEL * units.max():
-            return self.sampling
-        return replace(self.sampling, groups=pd.factorize(units)[0])
+        for effect in self.effects if self.sampling.is_independent else ():
+            if self.nobs < _SHORT_PANEL * len(effect.levels):
+                raise DataError(
+                    f"The levels of {effect.name!r} have few rows each, so this cov_type must keep them "
+                    f"whole. Give the model clusters, as in groups={effect.columns[0]!r}."
+                )
+        return self.sampling
 
     def resample(self, rows: np.ndarray, sampling: Sampling) -> Self:
         taken = super().resample(rows, sampling)
@@ -178,7 +198,7 @@ class EffectPredictor(Predictor):
         source = Source(self.slopes.source.frame if data is None else data)
         for effect in self.effects:
             estimates = np.mean([each[effect_key(effect)] for each in self.extras], axis=0)
-            offset = offset + np.r_[estimates, np.nan][effect.locate(source)]
+            offset = offset + np.r_[estimates, np.nan][effect.locate(source, data is not None)]
         return index, exog, offset
 
     def prediction(self, estimates: Estimates, data: Any, which: str, **given: Any) -> Prediction:

@@ -176,7 +176,7 @@ class WithinSolution(SolvedEquations):
             kept, sampling = copy.copy(self), sampling.take(rows)
             kept.fitted, kept.weights = self.fitted.take(rows), self.weights[rows]
         cov = SolvedEquations.covariance(kept, cov_type, sampling)
-        if sampling.groups is None and cov_type != "HC1":
+        if sampling.has_own_variance or (sampling.groups is None and cov_type != "HC1"):
             return cov
         spare = sampling.size - len(self.theta)
         return cov * spare / (spare - self.absorption.count(sampling.clusterings))

@@ -96,11 +96,11 @@ class FixedEffect:
                 "cannot be imputed: fill it in, or drop the rows."
             )
 
-    def locate(self, source: Source) -> np.ndarray:
-        """Return the codes of new rows, with -1 where the identifier is missing."""
+    def locate(self, source: Source, are_new: bool) -> np.ndarray:
+        """Return the rows' codes, with -1 where the identifier is missing, or is outside a subpopulation."""
         codes, levels = _read_levels(source, self.columns)
         found = self.levels.get_indexer(levels)[codes]
-        if (unseen := (codes >= 0) & (found < 0)).any():
+        if are_new and (unseen := (codes >= 0) & (found < 0)).any():
             raise DataError(
                 f"The fixed effect {self.name!r} has a level that the fit did not see in "
                 f"{source.name_rows(unseen)}. Its effect is unknown: leave these rows out."

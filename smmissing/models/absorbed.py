@@ -45,14 +45,17 @@ class EffectDetails(Details):
 
 
 class Demeaned:
-    """Columns of the fitted rows less their fixed effects, and the same for other values of one row."""
+    """Columns of the fitted rows less their fixed effects, and the same for other values of one row.
+
+    With effects, the latter needs a fit to all the rows.
+    """
 
     def __init__(self, analysis: Absorbing, rows: Rows, weights: np.ndarray | None) -> None:
         codes, self.sampling = analysis.codes(rows), analysis.sampling.take(rows)
         self.absorption = Absorption.of(codes, self.sampling.size)
         self.projection = Projection(codes, weights) if codes else None
         self.weights = np.ones(self.sampling.size) if weights is None else weights
-        self._analysis, self._rows = analysis, rows
+        self._analysis = analysis
 
     def columns(self, raw: np.ndarray, names: Any = None) -> np.ndarray:
         """Return the residuals of `raw`. With `names`, they must vary."""
@@ -71,9 +74,8 @@ class Demeaned:
         """Return deviations from the other rows' effects, scaled so that their products are a row's share."""
         if self.projection is None:
             return new
-        at = fitted_positions(self._analysis, self._rows, rows)
-        room = np.sqrt(np.maximum(1 - self.projection.shares()[at], 1e-12))[:, None]
-        return (within[at] / room + room * (new - raw[at])) * self.absorption.kept[at, None]
+        room = np.sqrt(np.maximum(1 - self.projection.shares()[rows], 1e-12))[:, None]
+        return (within[rows] / room + room * (new - raw[rows])) * self.absorption.kept[rows, None]
 
     def statistics(self, y: np.ndarray, within: np.ndarray, residuals: np.ndarray) -> dict[str, Extra]:
         """Return the R² of the kept rows, and the effects. `residuals` still hold those."""
@@ -87,15 +89,6 @@ class Demeaned:
         is_centred = self.projection is not None or self._analysis.design.has_intercept
         total = weights @ (y - is_centred * np.average(y, weights=weights)) ** 2
         return {"rsquared": float(1 - weights @ residuals**2 / total), **extras}
-
-
-def fitted_positions(analysis: Absorbing, fitted: Rows, rows: np.ndarray) -> np.ndarray:
-    """Return where each of the analysis's `rows` is among those that were `fitted`."""
-    if isinstance(fitted, slice):
-        return rows
-    positions = np.full(analysis.nobs, analysis.nobs)
-    positions[fitted] = np.arange(len(fitted))
-    return positions[rows]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -159,9 +152,9 @@ class AbsorbedPoisson(Absorbing):
         sampling = self.sampling.take(rows)
         solution = WithinSolution(cases, theta, whitening.transform, weights, absorption, sampling)
 
-        def at_values(others: np.ndarray, values: Values) -> WithinCases:
+        def at_values(at: np.ndarray, values: Values) -> WithinCases:
             """A row's share of the conditional likelihood's score, given the other rows of its unit."""
-            at, (new_X, new_y, _) = fitted_positions(self, rows, others), self.arrays(others, values)
+            new_X, new_y, _ = self.arrays(at, values)
             units, move = codes[fit.projection.largest], new_X - raw[at]
             total = np.bincount(units, kept * mean)[units[at]]
             rest = np.maximum(total - (kept * mean)[at], 1e-12 * total + 1e-300)

@@ -152,10 +152,34 @@ def test_clusters_and_many_dummies_are_imputed_as_effects():
 
 
 def test_the_bootstrap_draws_whole_units():
-    model = smm.ols("y ~ x | firm", firms(150, 2))
+    with pytest.raises(smm.DataError, match="groups='firm'"):
+        smm.ols("y ~ x | firm", SMALL).fit("cc", cov_type="bootstrap")
+    model = smm.ols("y ~ x | firm", firms(150, 2), groups="firm")
     assert_allclose(
         model.fit("cc", cov_type="bootstrap", resamples=150, rng=0).bse, model.fit("cc").bse, rtol=0.2
     )
+
+
+def test_subpopulations_and_surveys():
+    full = firms(150, 4)
+    target = smm.ols("y ~ x | firm", full[full.z > -1]).fit("cc")
+    inside = smm.ols("y ~ x | firm", full, subset="z > -1").fit("cc")
+    assert_allclose(inside.predict().dropna(), target.predict().dropna())
+    imputed = smm.ols("y ~ x | firm", blank(full, "z"), subset="z > -1").fit("mi", m=4, rng=0)
+    assert_allclose(imputed.params, target.params, atol=0.08)
+    design = smm.survey(weights="w", psu="firm")
+    absorbed, dummies = (
+        smm.ols(f, SMALL, design=design).fit("cc") for f in ("y ~ x | firm", "y ~ x + C(firm)")
+    )
+    assert absorbed.bse["x"] == pytest.approx(dummies.bse["x"])
+
+
+def test_centring_an_incomplete_term_keeps_the_coding():
+    data = blank(SMALL, "x")
+    centred, plain = (
+        smm.iv(f"y ~ C(plant) + {x} + [z ~ w] | firm", data).fit("cc") for x in ("center(x)", "x")
+    )
+    assert_allclose(centred.params, plain.params)
 
 
 def test_margins_that_need_no_effects():

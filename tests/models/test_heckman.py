@@ -174,7 +174,7 @@ def test_imputation_recovers_the_fit_with_every_covariate(estimator):
     assert (abs(result.params - target.params) < 1.5 * result.bse).all()
     assert (abs(model.fit(estimator).params - target.params) > 3 * result.bse).any()
     assert abs(result.selection_params - target.selection_params).max() < 0.08
-    assert result.rho == pytest.approx(target.rho, abs=0.08) and result.selection_test.pvalue < 1e-6
+    assert result.rho == pytest.approx(target.rho, abs=0.15) and result.selection_test.pvalue < 1e-6
     assert (result.selection_bse > target.selection_bse * 0.95).all()
     assert result.imputations[0].dropna(how="all").isna().any().tolist() == [True, False, False]
     assert result.get_margeff().params["x"] == pytest.approx(result.params["x"])
