@@ -1,8 +1,8 @@
-"""Imputations stacked in one frame, as other software exchanges them."""
+"""Imputations stacked in one frame or side by side, as other software exchanges them."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from smmissing.data.source import Source
 from smmissing.errors import DataError, SizeLimitError
 
 MOST_CELLS = 500_000_000
+# As mice, Stata, SAS and SPSS name them.
+_NUMBERS, _IDS = (".imp", "_mi_m", "_Imputation_", "Imputation_"), (".id", "_mi_id")
+_BOOKKEEPING = (*_IDS, "_mi_miss")
 
 
 def write_long(
@@ -41,21 +44,36 @@ def write_long(
     return long
 
 
-def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[Cells], list[str]]:
+def _find(source: Source, usual: Sequence[str]) -> str | None:
+    return next((name for name in usual if name in source), None)
+
+
+def read_long(
+    long: Any, imputation: str | None, row: str | None
+) -> tuple[pd.DataFrame, list[Cells], list[str]]:
     """Return the incomplete data, each imputation's cells, and notes."""
     source = Source(long)
+    imputation, row = imputation or _find(source, _NUMBERS), row or _find(source, _IDS)
+    if imputation is None:
+        raise DataError(
+            "No column has a usual name for the imputation's number. Name it through imputation=."
+        )
     numbers = source.variable(imputation)
-    ids, _ = pd.factorize(source.column(row))
+    if row is None:
+        ids = pd.Series(numbers.values).groupby(numbers.values, dropna=False).cumcount().to_numpy()
+    else:
+        ids = pd.factorize(source.column(row))[0]
     if (unknown := numbers.missing | (ids < 0)).any():
-        raise DataError(f"{imputation!r} or {row!r} is missing in {source.name_rows(unknown)}. Fill them in.")
+        names = " or ".join(map(repr, filter(None, [imputation, row])))
+        raise DataError(f"{names} is missing in {source.name_rows(unknown)}. Fill them in.")
     labels = (
-        numbers.values if numbers.levels is None else pd.to_numeric(source.column(imputation).astype(str))
+        numbers.values if numbers.levels is None else _numbered(numbers.levels)[numbers.values.astype(int)]
     )
     distinct, blocks = np.unique(labels, return_inverse=True)
-    size = ids.max() + 1
+    size, unit = ids.max() + 1, "row" if row is None else f"value of {row!r}"
     if len(source) != size * len(distinct) or len(np.unique(blocks * size + ids)) != len(source):
         raise DataError(
-            f"Each value of {imputation!r} must have each value of {row!r} once, but there are "
+            f"Each value of {imputation!r} must have each {unit} once, but there are "
             f"{len(source)} rows for {len(distinct)} data sets and {size} ids. "
             "From Stata, run 'mi convert flong' first."
         )
@@ -64,9 +82,14 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
         raise DataError(f"{imputation!r} is 0 in every row, so there are no imputations.")
     positions = np.lexsort((ids, blocks)).reshape(len(distinct), size)
     positions = positions[:, np.argsort(positions[0])]
-    frame = source.frame.drop(columns=[imputation, row])
+    # An identifier that is more than a row number is kept, since it may be needed to merge.
+    is_count = row is not None and set(source.column(row)) == set(range(1, size + 1))
+    spent = (imputation, *_BOOKKEEPING, *[row] * is_count)
+    frame = source.frame.drop(columns=[label for label in source.frame if label in spent])
     data, cells = frame.iloc[positions[0]].copy(), list[dict[Hashable, pd.Series]]()
     cells += [{} for _ in positions[has_original * 1 :]]
+    note = "There was no imputation 0, so the cells that differ between data sets count as imputed."
+    notes = [note] * (not has_original)
     for at, label in enumerate(frame.columns):
         column = frame.iloc[:, at]
         codes = _codes(column)[positions]
@@ -74,16 +97,68 @@ def read_long(long: Any, imputation: str, row: str) -> tuple[pd.DataFrame, list[
         if has_original and (changed := differs & (codes[0] >= 0)).any():
             raise DataError(
                 f"Column {label!r} differs between the data sets in {changed.sum()} rows where "
-                f"imputation 0 has a value. Check that {row!r} identifies the rows, or drop the column."
+                f"imputation 0 has a value. Check that row= identifies the rows, or drop the column."
             )
+        if (
+            uneven := (codes[int(has_original) :] < 0).any(axis=0)
+            & (codes[int(has_original) :] >= 0).any(axis=0)
+        ).any():
+            notes.append(f"{label!r} is blank in only some of the data sets, in {uneven.sum()} rows.")
         rows = np.flatnonzero(differs)
         if len(rows):
             source.column(str(label))  # An imputed column needs a label of its own.
             for each, block in zip(cells, positions[has_original * 1 :], strict=True):
                 each[label] = column.iloc[block[rows]].set_axis(rows)
             data.isetitem(at, data.iloc[:, at].mask(differs))
-    note = "There was no imputation 0, so the cells that differ between data sets count as imputed."
-    return data, list(cells), [note] * (not has_original)
+    return data, list(cells), notes
+
+
+def _numbered(levels: Sequence[Any]) -> np.ndarray:
+    """Number the labels of imputations. SPSS labels its 0 as "Original data"."""
+    numbers = pd.to_numeric(pd.Series(levels, dtype=object).astype(str), errors="coerce").to_numpy(
+        dtype=float
+    )
+    is_original = np.array([str(level).lower().startswith("original") for level in levels])
+    others = np.nanmax(np.r_[numbers, 0]) + 1 + np.arange(len(levels))
+    return np.where(is_original, 0, np.where(np.isnan(numbers), others, numbers))
+
+
+def read_columns(data: Any, columns: Mapping[str, Sequence[str]]) -> tuple[pd.DataFrame, list[Cells]]:
+    """Return the incomplete data and each imputation's cells, from a list of columns for each variable."""
+    source = Source(data)
+    if (
+        not isinstance(columns, Mapping)
+        or not columns
+        or any(isinstance(each, str) for each in columns.values())
+    ):
+        raise TypeError("columns must be a dict of lists, such as {'math': ['pv1', 'pv2', 'pv3']}.")
+    if len(set(counts := {name: len(each) for name, each in columns.items()}.values())) > 1 or not all(
+        counts
+    ):
+        raise DataError(f"Every variable needs one column for each imputation, but they have {list(counts)}.")
+    listed = [source.label(each) for copies in columns.values() for each in copies]
+    if len(set(listed)) < len(listed):
+        raise DataError(f"{max(listed, key=listed.count)!r} is listed twice. Give each column once.")
+    frame, cells = (
+        source.frame.drop(columns=listed),
+        [dict[Hashable, pd.Series]() for _ in range(max(counts))],
+    )
+    for name, copies in columns.items():
+        parts = [source.column(each) for each in [*copies, *[name] * (name in frame)]]
+        stacked = pd.concat(parts, ignore_index=True)
+        codes = _codes(stacked).reshape(len(parts), -1)
+        observed = codes[-1] if name in frame else np.full(len(frame), -1)
+        if (changed := (observed >= 0) & ((codes != observed) & (codes >= 0)).any(axis=0)).any():
+            raise DataError(
+                f"Column {name!r} is observed in {source.name_rows(changed)} where {list(copies)} have other "
+                "values. Give the variable a name of its own."
+            )
+        if name not in frame:
+            frame[name] = stacked.reindex(np.full(len(frame), -1)).array
+        rows = np.flatnonzero((observed < 0) & (codes >= 0).any(axis=0))
+        for number, each in enumerate(cells if len(rows) else ()):
+            each[name] = stacked.iloc[number * len(frame) + rows].set_axis(rows)
+    return frame, list(cells)
 
 
 def _codes(column: pd.Series) -> np.ndarray:

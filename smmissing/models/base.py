@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 import pandas as pd
@@ -90,19 +90,32 @@ class Call:
 
 
 def constructor(function: Callable[Arguments, ModelT]) -> Callable[Arguments, ModelT]:
-    """Mark a public function that makes a model, so that a stored result can make that model again."""
+    """Mark a public function that makes a model, so that a stored result can make that model again.
+
+    Given `Imputations` as its data, the function makes the model of each completed data set.
+    """
     signature = inspect.signature(function)
 
     @wraps(function)
     def construct(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> ModelT:
-        model = function(*arguments, **keywords)
         given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
-        if not isinstance(given["data"], Imputations):
+        if isinstance(given.get("data"), Imputations):
+            from smmissing.models.imputed_data import ImputedModel
+
+            signature.bind(*arguments, **keywords)
+            make = partial(_with_data, construct, given)
+            model = cast("ModelT", ImputedModel(make, given["data"]))
+        else:
+            model = function(*arguments, **keywords)
             del given["data"]
         model.call = Call(function.__name__, Portable(given))
         return model
 
     return construct
+
+
+def _with_data(function: Callable[..., Model], given: Mapping[str, Any], data: Any) -> Model:
+    return function(**{**given, "data": data})
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import pandas as pd
 
 from smmissing.data.columns import read_column
 from smmissing.data.completion import Cells, as_polars, complete_frame
-from smmissing.data.long_form import read_long, write_long
+from smmissing.data.long_form import read_columns, read_long, write_long
 from smmissing.errors import DataError
 from smmissing.parallel import map_seeded
 from smmissing.results.records import Table
@@ -32,6 +33,12 @@ class Provenance:
     traces : ndarray of shape (chains, sweeps, len(trace_names)), or None
     spacing : int or None
         Sweeps from one imputation to the next.
+    variables : sequence of str
+        The columns that the imputation model read; empty if that is not known.
+    outcomes : sequence of str
+        Those of them that new rows are completed without.
+    rules : mapping
+        The argument ``rules``.
     """
 
     title: str
@@ -42,13 +49,22 @@ class Provenance:
     traces: np.ndarray | None = None
     trace_names: Sequence[str] = ()
     spacing: int | None = None
+    variables: Sequence[str] = ()
+    outcomes: Sequence[str] = ()
+    rules: Mapping[str, Any] = field(default_factory=dict)
+
+    def reading(self, later: Provenance) -> Provenance:
+        """Return the provenance once `later` has imputed further columns."""
+        variables = list(dict.fromkeys([*self.variables, *later.variables])) if self.variables else ()
+        outcomes = list(dict.fromkeys([*self.outcomes, *later.outcomes]))
+        return replace(self, variables=variables, outcomes=outcomes, rules={**self.rules, **later.rules})
 
 
 class Imputations(Sequence[pd.DataFrame]):
     """A sequence of independent completed frames, each made when it is asked for.
 
-    Made by `smmissing.impute`, by ``fit(method="mi")`` and by `from_long`. Each frame has the input's index,
-    columns and dtypes. Only the imputed cells are stored.
+    Made by `smmissing.impute`, by ``fit(method="mi")``, by `from_long` and by `from_columns`. Each frame has
+    the input's index, columns and dtypes. Only the imputed cells are stored. Any model takes one as its data.
 
     Attributes
     ----------
@@ -56,6 +72,13 @@ class Imputations(Sequence[pd.DataFrame]):
         The incomplete data.
     provenance : Provenance
         The method, models, seed and automatic repairs.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> imputations = smm.impute(smm.datasets.load("airquality"), m=5, rng=0)
+    >>> len(imputations), imputations.columns
+    (5, ['Ozone', 'Solar_R'])
     """
 
     def __init__(
@@ -84,6 +107,10 @@ class Imputations(Sequence[pd.DataFrame]):
         """The number of imputations."""
         return self._m
 
+    def cells(self, number: int) -> Cells:
+        """Return one imputation's values: for each column, a Series indexed by the rows' positions."""
+        return self._cells(range(self._m)[number])
+
     @property
     def columns(self) -> list[Hashable]:
         """The columns that have imputed values."""
@@ -98,7 +125,7 @@ class Imputations(Sequence[pd.DataFrame]):
     def imputed(self, column: Hashable) -> pd.DataFrame:
         """Return one column's imputed values: a row for each imputed cell, a column for each imputation."""
         self._chosen([column])
-        values = pd.DataFrame({k: self._cells(k)[column] for k in range(self._m)})
+        values = pd.DataFrame({k: self._cells(k).get(column) for k in range(self._m)})
         return values.set_axis(self.data.index[values.index])
 
     def apply(
@@ -138,23 +165,65 @@ class Imputations(Sequence[pd.DataFrame]):
         return write_long(self.data, [self._cells(k) for k in range(self._m)], imputation, row, original)
 
     @classmethod
-    def from_long(cls, long: Any, *, imputation: str = ".imp", row: str = ".id") -> Imputations:
-        """Read stacked data sets, such as those from `to_long`, R's mice or Stata's flong style.
+    def from_long(cls, long: Any, *, imputation: str | None = None, row: str | None = None) -> Imputations:
+        """Read stacked data sets: those from `to_long`, R's mice, Stata's flong style or SAS, or implicates.
 
         Parameters
         ----------
         long : DataFrame
-        imputation, row : str
-            The columns that number the imputations (0 for the incomplete data) and identify the rows.
+        imputation : str, optional
+            The column that numbers the imputations, with 0 for the incomplete data. By default ``.imp``,
+            ``_mi_m``, ``_Imputation_`` or ``Imputation_``.
+        row : str, optional
+            The column that identifies the rows. By default ``.id`` or ``_mi_id``; with neither, the rows
+            must be in the same order in every data set.
 
         Returns
         -------
         Imputations
+
+        Examples
+        --------
+        >>> import smmissing as smm
+        >>> long = smm.impute(smm.datasets.load("airquality"), m=5, rng=0).to_long()
+        >>> smm.Imputations.from_long(long).m
+        5
         """
         data, cells, notes = read_long(long, imputation, row)
-        return cls(
-            data, len(cells), cells.__getitem__, Provenance("Imputations read from long form", notes=notes)
-        )
+        provenance = Provenance("Imputations read from long form", notes=notes)
+        return cls(data, len(cells), cells.__getitem__, provenance)
+
+    @classmethod
+    def from_columns(cls, data: Any, columns: Mapping[str, Sequence[str]]) -> Imputations:
+        """Read imputations that stand side by side, as plausible values and Stata's wide style do.
+
+        Parameters
+        ----------
+        data : DataFrame
+        columns : dict
+            For each variable, the columns that hold its values, one for each imputation. They are replaced by
+            one column of the variable's name. If `data` has that column already, its values are the observed
+            ones.
+
+        Returns
+        -------
+        Imputations
+
+        Examples
+        --------
+        >>> import smmissing as smm
+        >>> data = {"age": [14, 15, 15], "pv1": [480, 510, 530], "pv2": [470, 525, 520]}
+        >>> smm.Imputations.from_columns(data, {"math": ["pv1", "pv2"]})[1]["math"].tolist()
+        [470.0, 525.0, 520.0]
+        """
+        frame, cells = read_columns(data, columns)
+        return cls(frame, len(cells), cells.__getitem__, Provenance("Imputations read from columns"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the imputations, with every column of `data`, to a file that `smmissing.load` opens."""
+        from smmissing.storage.files import save
+
+        save(self, path)
 
     def _chosen(self, columns: Any) -> list[Hashable]:
         imputed = self.columns
@@ -172,15 +241,19 @@ class Imputations(Sequence[pd.DataFrame]):
         """Return each column's observed values, its imputed ones (m, cells), and its levels if it has any."""
         cells, found = [self._cells(k) for k in range(self._m)], {}
         for label in self._chosen(columns):
-            parts = [self.data[label], *(each[label] for each in cells)]
+            parts = [self.data[label], *(each[label] for each in cells if label in each)]
             variable = read_column(str(label), pd.concat(parts, ignore_index=True))
             values, levels = variable.values, variable.levels
             distinct = np.unique(values[~np.isnan(values)])
             if levels is None and len(distinct) <= 2:
                 levels = tuple(f"{value:g}" for value in distinct)
                 values = np.where(np.isnan(values), np.nan, np.searchsorted(distinct, values))
-            observed, imputed = values[: len(self.data)], values[len(self.data) :].reshape(self._m, -1)
-            found[label] = observed[~np.isnan(observed)], imputed, levels
+            ends = np.cumsum([len(part) for part in parts[:-1]])
+            observed, *drawn = (np.sort(part[~np.isnan(part)]) for part in np.split(values, ends))
+            # A skipped question is imputed in more rows of some data sets. Quantiles put them on one footing.
+            size = max(map(len, drawn))
+            imputed = np.array([part[np.arange(size) * len(part) // size] for part in drawn if len(part)])
+            found[label] = observed if len(observed) or levels else np.full(1, np.nan), imputed, levels
         return found
 
     def distributions(self, columns: Any = None) -> pd.DataFrame:
@@ -207,7 +280,8 @@ class Imputations(Sequence[pd.DataFrame]):
         """Draw each column's observed distribution, with each imputation's. Returns the figure."""
         from smmissing.plots.imputations import plot_distributions
 
-        return plot_distributions(self._values(columns), ax)
+        with np.errstate(invalid="ignore"):
+            return plot_distributions(self._values(columns), ax)
 
     def _trace_array(self) -> np.ndarray:
         if self.provenance.traces is None:
@@ -282,7 +356,10 @@ class Imputations(Sequence[pd.DataFrame]):
 def _statistics(values: np.ndarray, levels: tuple[Any, ...] | None) -> pd.DataFrame:
     """Summarise each row of `values`."""
     if levels is not None:
-        return pd.DataFrame({f"share {level}": (values == k).mean(axis=1) for k, level in enumerate(levels)})
+        size = values.shape[1] or np.nan
+        return pd.DataFrame(
+            {f"share {name}": (values == k).sum(axis=1) / size for k, name in enumerate(levels)}
+        )
     quantiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], axis=1)
     spread = values.std(axis=1, ddof=1) if values.shape[1] > 1 else np.nan
     named = dict(zip(("min", "25%", "median", "75%", "max"), quantiles, strict=True))

@@ -10,10 +10,15 @@ import numpy as np
 import pandas as pd
 
 from smmissing.errors import DataError
-from smmissing.results.foreign import Fit, read_fit
+from smmissing.results.foreign import ReadFit, read_fit
 from smmissing.results.hypotheses import Constraints
 from smmissing.results.pooled import PooledResults, require_several
 from smmissing.results.records import Description
+
+POOLING_ASSUMPTION = (
+    "The imputations reflect the uncertainty about the missing values, and their model has every relation "
+    "that this analysis estimates. Pooling cannot check either."
+)
 
 
 class _PooledSeparately(PooledResults):
@@ -24,12 +29,12 @@ class _PooledSeparately(PooledResults):
         if contrasts.any(axis=0).sum() > 1:
             raise DataError(
                 "A hypothesis about several estimates needs their covariances, and only variances were "
-                "pooled. Give smm.pool each imputation's covariance matrix."
+                "pooled. Give smm.pool each imputation's covariance matrix. (lifelines keeps no robust one.)"
             )
         return contrasts, values
 
 
-def _read_bare(estimates: Any, covariance: Any) -> Fit:
+def _read_bare(estimates: Any, covariance: Any) -> ReadFit:
     labels = list(estimates.index) if isinstance(estimates, pd.Series) else None
     if labels and isinstance(covariance, pd.Series | pd.DataFrame) and set(covariance.index) == set(labels):
         covariance = covariance.loc[labels] if covariance.ndim == 1 else covariance.loc[labels, labels]
@@ -42,7 +47,13 @@ def _read_bare(estimates: Any, covariance: Any) -> Fit:
         )
     default = ["estimate"] if len(params) == 1 else [f"x{at + 1}" for at in range(len(params))]
     names = [str(label) for label in labels or default]
-    return Fit(names, params, cov, Description(title="Estimates", method="mi"))
+    return ReadFit(
+        names,
+        params,
+        cov,
+        Description(title="Estimates", method="mi"),
+        has_covariances=np.ndim(covariance) != 1,
+    )
 
 
 def _per_imputation(values: Any) -> list[Any]:
@@ -55,7 +66,7 @@ def _per_imputation(values: Any) -> list[Any]:
     return list(values)
 
 
-def _in_order_of(first: Fit, fit: Fit, number: int) -> Fit:
+def _in_order_of(first: ReadFit, fit: ReadFit, number: int) -> ReadFit:
     """`fit` with its coefficients in the order of `first`, once it is known to estimate the same things."""
     if sorted(fit.names) != sorted(first.names):
         raise DataError(
@@ -72,8 +83,8 @@ def _in_order_of(first: Fit, fit: Fit, number: int) -> Fit:
         if not np.array_equal(knots, fit.knots.get(spline, knots)):
             raise DataError(
                 f"{spline} has other knots in fit {number} than in fit 1, so their coefficients mean "
-                "different things. Fix knots=, lower_bound= and upper_bound= in the formula, or use "
-                "smm.glm(...).fit(method='mi'), which fixes them for you."
+                "different things. Fix knots=, lower_bound= and upper_bound= in the formula, or give the "
+                "imputations as the data of a model such as smm.glm, which fixes them for you."
             )
     if fit.names == first.names:
         return fit
@@ -81,7 +92,7 @@ def _in_order_of(first: Fit, fit: Fit, number: int) -> Fit:
     return replace(fit, names=first.names, params=fit.params[order], cov=fit.cov[np.ix_(order, order)])
 
 
-def _usable(fits: Sequence[Fit], number_required: int) -> np.ndarray:
+def _usable(fits: Sequence[ReadFit], number_required: int) -> np.ndarray:
     """Which coefficients have an estimate and a variance in every fit. The first `number_required` must."""
     good = np.array([np.isfinite(fit.params + np.diag(fit.cov)) & (np.diag(fit.cov) >= 0) for fit in fits])
     for number, column in np.argwhere(~good[:, :number_required])[:1]:
@@ -93,7 +104,28 @@ def _usable(fits: Sequence[Fit], number_required: int) -> np.ndarray:
     return np.asarray(good.all(axis=0))
 
 
-def _describe(fits: Sequence[Fit], df_complete: float, left_out: Sequence[str]) -> Description:
+def _require_equal_rank(names: Sequence[str], covs: np.ndarray) -> None:
+    """Refuse coefficients that only some fits could estimate. The others have an arbitrary value."""
+    unit = np.sqrt(np.diagonal(covs, axis1=1, axis2=2).max(axis=0)) + np.finfo(float).tiny ** 0.25
+    values, vectors = np.linalg.eigh(np.nan_to_num(covs / np.outer(unit, unit)))
+    is_lost = (np.abs(values) < 1e-12) & (values.max(axis=0) > 1e-7)
+    for number, axis in np.argwhere(is_lost)[:1]:
+        loadings = np.abs(vectors[number, :, axis])
+        lost = [name for name, size in zip(names, loadings, strict=True) if size > 0.1 * loadings.max()]
+        raise DataError(
+            f"{', '.join(lost)} cannot be estimated in {is_lost.any(axis=1).sum()} of the {len(covs)} fits, "
+            f"first in fit {number + 1}: a level is empty there, or terms are collinear. Merge rare levels, "
+            "or leave the term out."
+        )
+
+
+def read_alike(results: Sequence[Any]) -> list[ReadFit]:
+    """Read fits, or pairs of estimates and covariances, that must estimate the same things."""
+    fits = [_read_bare(*entry) if isinstance(entry, tuple) else read_fit(entry) for entry in results]
+    return [_in_order_of(fits[0], fit, number) for number, fit in enumerate(fits, start=1)]
+
+
+def _describe(fits: Sequence[ReadFit], df_complete: float, left_out: Sequence[str]) -> Description:
     first = fits[0].description
     notes = list(dict.fromkeys(note for fit in fits for note in fit.description.notes))
     counts = [fit.description.nobs for fit in fits if fit.description.nobs]
@@ -109,7 +141,7 @@ def _describe(fits: Sequence[Fit], df_complete: float, left_out: Sequence[str]) 
         seed=None,
         notes=notes,
         statistics={"Complete-data df": f"{df_complete:.10g}"},
-        assumption="the imputations are proper draws from a model that is compatible with this analysis.",
+        assumption=POOLING_ASSUMPTION,
     )
 
 
@@ -125,8 +157,9 @@ def pool(
     Parameters
     ----------
     results : iterable
-        One entry per imputation: a result of statsmodels, linearmodels or smmissing, or a pair
-        ``(estimates, covariance)``. With `covariances`, the estimates alone: numbers, arrays or Series.
+        One entry per imputation: a fit of statsmodels (or its marginal effects), linearmodels, lifelines,
+        pyfixest or smmissing, or a pair ``(estimates, covariance)``. With `covariances`, the estimates alone:
+        numbers, arrays or Series.
     covariances : iterable, optional
         Each imputation's covariance matrix, or its variances (squared standard errors).
     names : list of str, optional
@@ -158,8 +191,7 @@ def pool(
         raise DataError("These results are pooled already. Pool the fits to the completed data sets.")
     if any(isinstance(entry, float | np.ndarray | pd.Series) for entry in entries):
         raise TypeError("Bare estimates need their variances: smm.pool(estimates, covariances).")
-    fits = [_read_bare(*entry) if isinstance(entry, tuple) else read_fit(entry) for entry in entries]
-    fits = [_in_order_of(fits[0], fit, number) for number, fit in enumerate(fits, start=1)]
+    fits = read_alike(entries)
 
     labels = fits[0].names if names is None else list(names)
     if len(labels) != len(fits[0].names):
@@ -170,11 +202,15 @@ def pool(
     df = min(fit.df for fit in fits) if df_complete is None else df_complete
     if not df > 0:
         raise DataError(f"The complete-data df must be positive; got {df}. Set df_complete.")
-    variances_only = any(isinstance(entry, tuple) and np.ndim(entry[1]) == 1 for entry in entries)
-    return (_PooledSeparately if variances_only else PooledResults)(
-        [name for name in labels if name not in left_out],
+    labels = [name for name in labels if name not in left_out]
+    covs = np.array([fit.cov[np.ix_(keep, keep)] for fit in fits])
+    if not isinstance(entries[0], tuple):
+        required = slice(getattr(entries[0], "k_fe", None))
+        _require_equal_rank(labels[required], covs[:, required, required])
+    return (PooledResults if all(fit.has_covariances for fit in fits) else _PooledSeparately)(
+        labels,
         np.array([fit.params[keep] for fit in fits]),
-        np.array([fit.cov[np.ix_(keep, keep)] for fit in fits]),
+        covs,
         df,
         _describe(fits, df, left_out),
         terms=fits[0].terms if names is None and not left_out else None,

@@ -56,6 +56,8 @@ class PooledResults(Results):
     description : Description
     df_rule : DfRule, optional
         Each contrast's own complete-data df, in place of `df_complete`.
+    nests : int, optional
+        The number of earlier imputations, if these were made within each of them in turn.
     **parts
         As for `Results`.
     """
@@ -69,10 +71,13 @@ class PooledResults(Results):
         description: Description,
         *,
         df_rule: DfRule | None = None,
+        nests: int | None = None,
         **parts: Unpack[ResultParts],
     ) -> None:
         require_several(len(params))
-        self.rubin = Rubin(np.asarray(params, dtype=float), np.asarray(covs, dtype=float), float(df_complete))
+        self.rubin = Rubin(
+            np.asarray(params, dtype=float), np.asarray(covs, dtype=float), float(df_complete), nests
+        )
         rule = self.rubin if df_rule is None else PooledDf(self.rubin, df_rule)
         super().__init__(
             Estimates(names, self.rubin.mean, self.rubin.total, rule),

@@ -8,8 +8,14 @@ from scipy import stats
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import smmissing as smm
-from smmissing.errors import DataError
-from smmissing.numerics.pooling import BootstrapImputed, Rubin, reiter_df
+from smmissing.errors import DataError, IdentificationError
+from smmissing.numerics.pooling import (
+    BootstrapImputed,
+    Rubin,
+    pool_likelihood_ratios,
+    pool_r_squared,
+    reiter_df,
+)
 from smmissing.results.foreign import as_results
 
 
@@ -173,3 +179,126 @@ def test_bootstrap_covariance_stays_positive_in_any_parametrisation():
     total = BootstrapImputed(params).total
     assert np.linalg.eigvalsh(total).min() > 0
     assert_allclose(BootstrapImputed(params @ change.T).total, change @ total @ change.T, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["PooledOLS", "PanelOLS", "two-way"])
+def test_linearmodels_fits_get_their_clusters_df(frames, kind):
+    import linearmodels
+
+    def analyse(data):
+        if kind == "two-way":
+            clusters = data[["cluster"]].assign(market=np.arange(150) % 7)
+            return linearmodels.IV2SLS.from_formula("y ~ 1 + x", data).fit(
+                cov_type="clustered", clusters=clusters
+            )
+        indexed = data.assign(visit=np.arange(150) % 5).set_index(["cluster", "visit"])
+        model = getattr(linearmodels, kind).from_formula("y ~ 1 + x", indexed)
+        return model.fit(cov_type="clustered", cluster_entity=True)
+
+    assert smm.pool(map(analyse, frames)).rubin.df_complete == (6 if kind == "two-way" else 29)
+
+
+def assert_rubins_rules(pooled, estimates, errors):
+    assert_allclose(pooled.params, np.mean(estimates, axis=0))
+    assert_allclose(
+        pooled.bse**2, np.mean(np.square(errors), axis=0) + 4 / 3 * np.var(estimates, axis=0, ddof=1)
+    )
+
+
+def test_lifelines_fits_keep_their_own_errors(frames):
+    from lifelines import CoxPHFitter, WeibullAFTFitter
+
+    given = {"duration_col": "t", "event_col": "event", "formula": "x + z"}
+    for make, options in (
+        (WeibullAFTFitter, {}),
+        (CoxPHFitter, {}),
+        (CoxPHFitter, {"cluster_col": "cluster"}),
+    ):
+        fits = [make().fit(frame, **given, **options) for frame in frames]
+        pooled = smm.pool(fits)
+        assert_rubins_rules(pooled, [fit.params_ for fit in fits], [fit.standard_errors_ for fit in fits])
+        assert_allclose(as_results(fits[0]).pvalues, fits[0].summary["p"])
+    assert pooled.rubin.df_complete == 29 and pooled.description.exponentiated == "hazard ratio"
+    with pytest.raises(DataError, match="only variances"):
+        pooled.wald_test("x = z")
+    with pytest.raises(DataError, match="other knots"):
+        smm.pool([CoxPHFitter().fit(frame, "t", "event", formula="bs(x, df=4)") for frame in frames])
+
+
+def test_pyfixest_fits_keep_their_own_errors(frames):
+    import pyfixest
+
+    fits = [pyfixest.feols("y ~ x + z", frame, vcov={"CRV1": "cluster"}) for frame in frames]
+    assert_rubins_rules(smm.pool(fits), [fit.coef() for fit in fits], [fit.se() for fit in fits])
+    assert smm.pool(fits).rubin.df_complete == 29
+    assert_allclose(as_results(fits[0]).conf_int(), fits[0].confint())
+    with pytest.raises(DataError, match="other knots"):
+        smm.pool([pyfixest.feols("y ~ bs(x, df=4)", frame) for frame in frames])
+
+
+@pytest.mark.parametrize(
+    ("model", "outcome", "name"), [(smf.logit, "event", "z"), (smf.mnlogit, "level", "level=2: z")]
+)
+def test_marginal_effects_are_pooled(frames, model, outcome, name):
+    effects = [model(f"{outcome} ~ x + z", frame).fit(disp=0).get_margeff() for frame in frames]
+    tables = np.array([each.summary_frame() for each in effects])
+    assert_rubins_rules(smm.pool(effects), tables[..., 0], tables[..., 1])
+    assert name in str(smm.compare([effects[0], smm.pool(effects)]))
+
+
+@pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
+@pytest.mark.parametrize("empty", ["a", "c"])
+def test_a_level_that_is_empty_in_some_fits_is_refused(frames, empty):
+    data = [frame.astype({"g": "category"}) for frame in frames]
+    fits = [smf.ols("y ~ x + g", each).fit() for each in (data[0], data[1][data[1].g != empty], data[2])]
+    with pytest.raises(DataError, match=r"g\[T.c\] cannot be estimated in 1 of the 3 fits"):
+        smm.pool(fits)
+
+
+def test_own_splines_with_other_knots_are_refused(frames):
+    with pytest.raises(DataError, match=r"bs\(x, df=4\) has other knots"):
+        smm.pool([smm.ols("y ~ bs(x, df=4)", frame).fit("cc") for frame in frames])
+
+
+def test_a_single_group_is_no_clustering(frames):
+    crossed = {"groups": np.ones(150), "re_formula": "0", "vc_formula": {"cluster": "0 + C(cluster)"}}
+    pooled = smm.pool([smf.mixedlm("y ~ x", frame, **crossed).fit() for frame in frames])
+    assert pooled.rubin.df_complete == 148 and "compatible" not in str(pooled)
+
+
+def test_joint_tests_cannot_outnumber_the_clusters():
+    rng, terms = np.random.default_rng(0), [f"x{k}" for k in range(9)]
+    data = pd.DataFrame(rng.normal(size=(400, 10)), columns=["y", *terms]).assign(clinic=np.arange(400) // 50)
+    copies = [data.assign(x0=data.x0 + 0.3 * rng.normal(size=400)) for _ in range(5)]
+    pooled = smm.pool(
+        smf.ols("y ~ " + " + ".join(terms), each).fit(cov_type="cluster", cov_kwds={"groups": each.clinic})
+        for each in copies
+    )
+    assert pooled.wald_test(terms[:3]).pvalue > 0.05
+    for count in (8, 9):
+        with pytest.raises(IdentificationError, match="outnumber the clusters"):
+            pooled.wald_test(terms[:count])
+
+
+def test_nested_rules_equal_an_analysis_of_variance():
+    rng = np.random.default_rng(0)
+    params = rng.normal(size=(5, 1, 2)) + 2 * rng.normal(size=(5, 4, 2))
+    rule = Rubin(params.reshape(20, 2), np.tile(np.eye(2), (20, 1, 1)), nests=5)
+    between, within = (
+        6 / 5 * params.mean(axis=1).var(axis=0, ddof=1),
+        3 / 4 * params.var(axis=1, ddof=1).mean(axis=0),
+    )
+    assert_allclose(np.diag(rule.total), total := 1 + between + within)
+    assert_allclose(rule.each(np.eye(2)), total**2 / (between**2 / 4 + within**2 / 15))
+    assert_allclose(rule.mcse, params.mean(axis=1).std(axis=0, ddof=1) / np.sqrt(5))
+    assert 4 < rule.joint(np.eye(2), rule.total)[1] < 200
+
+
+def test_d4_and_r_squared_agree_with_r():
+    # chl ~ age + bmi + hyp against chl ~ age in five imputations of mice's nhanes, with mitml's
+    # testModels(method="D4") and mice's pool.r.squared.
+    statistics = np.array([8.69136691663, 20.7413681243, 13.3129193412, 10.4140900479, 5.06743883287])
+    assert_allclose(pool_likelihood_ratios(statistics, 9.70419713072, 2), (1.97566676325, 22.7636056088))
+    assert pool_likelihood_ratios(np.full(5, 6.0), 6.0, 2) == (3, np.inf)
+    values = np.array([0.395217146435, 0.581687110668, 0.554280407463, 0.443175938646, 0.271406146424])
+    assert pool_r_squared(values) == pytest.approx(0.453215019944)
