@@ -99,7 +99,7 @@ class Analysis(ABC):
         self, rows: Rows, values: Values, cov_type: str, start: np.ndarray | None = None
     ) -> Estimate:
         """Return the numbers of an ordinary fit, which are small enough to keep for each imputation."""
-        rows, values = self._in_subset(rows, values)
+        rows, values = self.in_subset(rows, values)
         sampling = self.sampling.take(rows)
         fit = self.fit(rows, values, sampling.weights, start)
         if not isinstance(sampling, Replicated):
@@ -114,7 +114,7 @@ class Analysis(ABC):
 
     def fit_completed(self, values: Values, start: np.ndarray | None = None) -> Fit:
         """Fit a completed data set, in which `values` has every row."""
-        rows, own = self._in_subset(ALL_ROWS, values)
+        rows, own = self.in_subset(ALL_ROWS, values)
         fit = self.fit(rows, own, self.sampling.take(rows).weights, start)
         has_scores = isinstance(fit, SolvedEquations) and type(fit).cases is not SolvedEquations.cases
         if self.subset is not None and has_scores:
@@ -131,7 +131,8 @@ class Analysis(ABC):
         }
         return self.subset.evaluate(own) == 1
 
-    def _in_subset(self, rows: Rows, values: Values) -> tuple[Rows, Values]:
+    def in_subset(self, rows: Rows, values: Values) -> tuple[Rows, Values]:
+        """Return those rows alone, with their values."""
         if self.subset is None:
             return rows, values
         kept = np.flatnonzero(self.members(rows, values))

@@ -79,6 +79,14 @@ class LikelihoodRegression(Regression):
         fitted = _LikelihoodCases(model, cases, origin)
         return MaximumLikelihood(self, whitening, fitted, solution, transform, weights)
 
+    def fit_statistics(
+        self, rows: Rows, values: Values, weights: np.ndarray, params: np.ndarray
+    ) -> Mapping[str, float]:
+        if self.law.support is None:
+            return {}
+        own, null = (each.fit(rows, values, weights).llf for each in (self, self.with_terms([()])))
+        return {"prsquared": 1 - own / null}
+
     def _in_law_units(self, offset: np.ndarray | None) -> np.ndarray | None:
         return None if offset is None else offset / self.law.unit
 
@@ -171,7 +179,7 @@ class MaximumLikelihood(SolvedEquations):
         transform: np.ndarray,
         weights: np.ndarray,
     ) -> None:
-        self._analysis, self._whitening, self._llf = analysis, whitening, solution.value
+        self._analysis, self._whitening, self.llf = analysis, whitening, solution.value
         self.fitted, self.theta, self.transform, self.weights = (
             fitted,
             solution.x + fitted.origin,
@@ -188,7 +196,7 @@ class MaximumLikelihood(SolvedEquations):
 
     @property
     def extras(self) -> Mapping[str, Extra]:
-        return {"llf": self._llf}
+        return {"llf": self.llf}
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.statistics import FitStatistics
 from smmissing.data.arguments import read_offset
 from smmissing.data.centring import Moments, Recentred, centred_quantities, recentred
 from smmissing.data.design import Design, Rows, TermCode
@@ -20,9 +21,11 @@ from smmissing.data.outcome import Outcome, compile_formula, require_in_range
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.distributions.base import Law
-from smmissing.errors import DataError
+from smmissing.errors import DataError, IdentificationError
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.means import LinkMean, MeanFunction
+from smmissing.numerics.scaling import spans
+from smmissing.results.base import ResultParts
 from smmissing.results.prediction import Predictor
 from smmissing.results.records import Description, TermPositions
 
@@ -47,6 +50,8 @@ class Regression(Analysis):
     """
 
     outcome_kind: ClassVar[type[Outcome]] = Outcome
+    #: Whether the outcome less its prediction means anything.
+    has_residuals: ClassVar[bool] = True
 
     formula: str
     outcome: Outcome
@@ -141,6 +146,42 @@ class Regression(Analysis):
     def nuisance_design(self, terms: str | Iterable[TermCode]) -> Design:
         """Compile another right-hand side on these rows, reusing the formula's own factors."""
         return Design(terms if isinstance(terms, str) else list(terms), self.source, self.expressions)
+
+    def with_terms(self, terms: Iterable[TermCode]) -> Self:
+        return replace(self, design=self.nuisance_design(terms))
+
+    def spans(self, other: Regression) -> bool:
+        """Whether this regression can match another of the same data, judged on the rows that both have."""
+        _, mine, theirs = np.intersect1d(self.source.rows, other.source.rows, return_indices=True)
+        outcomes = self.outcome.observed[mine], other.outcome.observed[theirs]
+        offsets = [
+            0.0 if each.offset is None else each.offset[at] for each, at in ((self, mine), (other, theirs))
+        ]
+        extra = np.broadcast_to(offsets[1] - offsets[0], len(mine))
+        is_same = np.array_equal(*outcomes, equal_nan=True)
+        return is_same and spans(
+            self.design.matrix(mine), np.column_stack([other.design.matrix(theirs), extra])
+        )
+
+    def fit_statistics(
+        self, rows: Rows, values: Values, weights: np.ndarray, params: np.ndarray
+    ) -> Mapping[str, float]:
+        """Return those of "llf", "rsquared" and "prsquared" that the model has, outside its `extras`."""
+        return {}
+
+    def maximum(self, rows: Rows, values: Values) -> float:
+        """Return the greatest log-likelihood of some rows."""
+        fit, weights = self.fit(rows, values, None), np.ones(self.nobs)[rows]
+        llf = fit.extras.get("llf") or self.fit_statistics(rows, values, weights, fit.params).get("llf")
+        if not isinstance(llf, float):
+            raise IdentificationError(f"{self.title} has no likelihood. Use wald_test.")
+        return llf
+
+    @property
+    def result_parts(self) -> ResultParts:
+        parts = super().result_parts
+        parts["details"] = (*self.details, *[FitStatistics] * (self.terms is not None))
+        return parts
 
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         given = self.offset_arguments

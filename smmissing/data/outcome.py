@@ -86,6 +86,10 @@ class Outcome:
         inputs = {name: values[name] if name in values else raw[rows] for name, raw in self._raw.items()}
         return self._as_number(self.expression.evaluate(inputs))
 
+    def on(self, source: Source) -> np.ndarray:
+        """Return the outcome of other data."""
+        return self._as_number(self.expression.evaluate_source(source))
+
     def take(self, rows: np.ndarray) -> Self:
         taken = copy.copy(self)
         taken.expression, taken.observed = self.expression.take(rows), self.observed[rows]

@@ -4,22 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import block_diag
 
 from smmissing.data.counterfactual import Filled
-from smmissing.errors import silenced
+from smmissing.data.design import Design, quote
+from smmissing.errors import DataError, silenced
 from smmissing.margins.joint import joint_covariance
 from smmissing.margins.population import Population
-from smmissing.margins.quantities import effects, is_binary, is_categorical, margins, read_scenarios
+from smmissing.margins.quantities import (
+    both_levels,
+    effects,
+    is_binary,
+    is_categorical,
+    margins,
+    read_scenarios,
+    require_few,
+)
 from smmissing.margins.rows import Request, Spread, WeightedRows, average
 from smmissing.margins.weighted import stack_margins
 from smmissing.numerics.means import LogMean
 from smmissing.numerics.pooling import Rubin
 from smmissing.results.base import MarginsRequest, ResultParts, Results
-from smmissing.results.margins import Margins
+from smmissing.results.functions import LinearisedDf, transformed
+from smmissing.results.margins import Margins, Ratios
 from smmissing.results.pooled import PooledResults
 from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Description, Estimate, Estimates
@@ -47,7 +59,69 @@ class Linearised(NamedTuple):
 
 def get_margeff(result: Results, population: Population, asked: MarginsRequest) -> Results:
     """Do the work of `Results.get_margeff`."""
-    request, label, notes = _read_request(population, asked.at, asked.method, asked.variables, asked.dummy)
+    if asked.contrast not in ("difference", "ratio"):
+        raise ValueError(f"contrast must be 'difference' or 'ratio', not {asked.contrast!r}.")
+    request, label, notes = _read_request(population, asked)
+    names, is_ratio = [quantity.name for quantity in request.quantities], asked.contrast == "ratio"
+    if is_ratio:
+        request, label = replace(request, asked=both_levels(request.asked)), "ratio"
+    if asked.over is None and not is_ratio:
+        return _averages(result, population, request, asked, label, notes)
+
+    if asked.over is not None:
+        over = _read_over(result, asked.over)
+        request = replace(request, over=over)
+        levels = [level for expression in over.expressions.values() for level in expression.levels or ()]
+        require_few(len(levels) * len(names))
+        names = [f"{name} | {asked.over}={level}" for level in levels for name in names]
+    found = _averages(result, population, request, asked, label, notes)
+    function = partial(_finished, request, is_ratio)
+    found = transformed(found, function, names, found.description, details=(Margins,))
+    if not is_ratio:
+        return found
+    if isinstance(found, PosteriorResults):
+        return transformed(found, np.exp, names, found.description, details=(Margins,))
+    logs = found.estimates
+    ratios = np.exp(logs.params)
+    estimates = Estimates(
+        names, ratios, logs.cov * np.outer(ratios, ratios), LinearisedDf(logs.df_rule, np.diag(ratios))
+    )
+    return Results(estimates, found.description, details=(Margins, Ratios))
+
+
+def _read_over(result: Results, name: str) -> Design:
+    """Return an indicator for each level of a column."""
+    analysis = result.analysis
+    if analysis is None:
+        raise TypeError("This model's margins take no over=.")
+    lacking = analysis.source.variable(name).missing
+    if lacking.any() and name not in analysis.covariates:
+        raise DataError(
+            f"over={name!r} is missing in {analysis.source.name_rows(lacking)}. Put it in the formula, so "
+            "that the method allows for its gaps."
+        )
+    return Design([(f"C({quote(name)})",)], analysis.source)
+
+
+def _finished(request: Request, is_ratio: bool, averages: np.ndarray) -> np.ndarray:
+    """Divide each subgroup's totals by its share, and take the log ratio of each pair of means."""
+    lead = averages.shape[:-1]
+    if request.over is not None:
+        averages = averages.reshape(*lead, len(request.over.names), -1)
+        averages = averages[..., :-1] / averages[..., -1:]
+    if is_ratio:
+        averages = np.diff(np.log(averages.reshape(*lead, -1, 2, len(request.means.categories))), axis=-2)
+    return averages.reshape(*lead, -1)
+
+
+def _averages(
+    result: Results,
+    population: Population,
+    request: Request,
+    asked: MarginsRequest,
+    label: str,
+    notes: list[str],
+) -> Results:
     unconditional = (
         asked.unconditional or population.weighted is not None or population.sampling.has_own_variance
     )
@@ -81,24 +155,46 @@ def get_margeff(result: Results, population: Population, asked: MarginsRequest) 
     return Results(Estimates(names, found.value, (cov + cov.T) / 2, df), description, **shared)
 
 
-def _read_request(
-    population: Population, at: Any, method: str | None, variables: Any, dummy: bool
-) -> tuple[Request, str, list[str]]:
+def _read_request(population: Population, asked: MarginsRequest) -> tuple[Request, str, list[str]]:
     """Return what to compute, the heading of the estimates, and notes on their meaning."""
+    at, method, variables, is_ratio = asked.at, asked.method, asked.variables, asked.contrast == "ratio"
+    dummy = asked.dummy or is_ratio
+    if is_ratio and method not in (None, "dydx"):
+        raise ValueError("contrast='ratio' compares means, so it takes no method=.")
     design, notes = population.design, []
     if method is not None and method not in LABELS:
         raise ValueError(f"method must be one of {', '.join(map(repr, LABELS))}, not {method!r}.")
-    if isinstance(at, Mapping):
-        scenarios = read_scenarios(design, at)
-    elif isinstance(at, str) and at in ("overall", "mean"):
-        numeric = [name for name in design.variables if at == "mean" and not is_categorical(design, name)]
-        means = population.averages(numeric) if numeric else {}
-        scenarios = {"": next(iter(read_scenarios(design, means).values()))}
-        notes += ["Numeric variables are at their means; factors are as observed."] * bool(numeric)
+    columns = dict(enumerate(design.names))
+    held = {
+        key if isinstance(key, str) else columns.get(key, str(key)): x
+        for key, x in (asked.atexog or {}).items()
+    }
+    is_listed = isinstance(at, Mapping | pd.DataFrame)
+    if is_listed:
+        scenarios = read_scenarios(
+            design, at.assign(**held) if isinstance(at, pd.DataFrame) else {**at, **held}
+        )
+    elif isinstance(at, str) and at in ("overall", "mean", "median", "zero"):
+        numeric = [name for name in design.variables if at != "overall" and not is_categorical(design, name)]
+        centres = (
+            population.centres(numeric, at == "median")
+            if numeric and at != "zero"
+            else dict.fromkeys(numeric, 0.0)
+        )
+        common, found = (read_scenarios(design, each) for each in (centres, held))
+        scenarios = {
+            label * (len(found) > 1): {**next(iter(common.values())), **own} for label, own in found.items()
+        }
+        where = "zero" if at == "zero" else f"their {at}s"
+        notes += [f"Numeric variables are at {where}; factors are as observed."] * bool(numeric)
+        notes += [f"Held at {next(iter(found))}."] * (len(found) == 1 and bool(held))
     else:
-        raise ValueError(f"at must be 'overall', 'mean' or a dict such as {{'age': [40, 60]}}, not {at!r}.")
+        raise ValueError(
+            f"at must be 'overall', 'mean', 'median', 'zero' or a dict such as {{'age': [40, 60]}}, not "
+            f"{at!r}."
+        )
     notes += ["Each row keeps its own offset or exposure."] * (population.offset is not None)
-    if isinstance(at, Mapping) and method is None and variables is None:
+    if is_listed and method is None and variables is None and not is_ratio:
         return Request(design, population.means, population.offset, margins(scenarios)), "margin", notes
     # In the order of the coefficients.
     ordered = [
@@ -112,7 +208,11 @@ def _read_request(
         else variables
     )
     quantities, method = effects(design, chosen, scenarios, dummy), method or "dydx"
-    if any(quantity.settings for quantity in quantities):
+    if is_ratio:
+        notes.append(
+            "Each ratio is of the mean outcome with everyone at one level to that at the reference level."
+        )
+    elif any(quantity.settings for quantity in quantities):
         scale = "log mean" if method[0] == "e" else "mean"
         notes.append(
             f"For a factor or a step, the effect is the change in the {scale} from its reference level."
@@ -192,7 +292,7 @@ def _posterior(
 
 def _thinned(population: Population) -> WeightedRows:
     """Return a systematic sample of the population, with probabilities proportional to its weights."""
-    (parts,), design = population.samples(), population.design
+    parts, design = next(iter(population.samples())), population.design
     step, passed, chosen = population.sampling.size / _CURVATURE_CASES, 0.0, []
     for part in parts:
         ends = passed + np.r_[0.0, np.cumsum(part.weights)]

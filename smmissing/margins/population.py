@@ -42,17 +42,20 @@ class Population:
     joint: JointFit | None = None
     weighted: WeightedResults | None = None
 
-    def averages(self, names: Iterable[str]) -> dict[str, float]:
-        """Return the mean of each of some numeric variables."""
-        sums, total = dict.fromkeys(names, 0.0), 0.0
-        for cases in (cases for sample in self.samples() for cases in sample):
-            total += cases.weights.sum()
-            for name in sums:
-                own = variable_of(self.design, name).values
-                sums[name] += (
-                    cases.values[name] if name in cases.values else own[cases.rows]
-                ) @ cases.weights
-        return {name: float(value / total) for name, value in sums.items()}
+    def centres(self, names: Iterable[str], median: bool) -> dict[str, float]:
+        """Return the mean or the median of each of some numeric variables."""
+        parts, centres = [cases for sample in self.samples() for cases in sample], {}
+        weights = np.concatenate([cases.weights for cases in parts])
+        for name in names:
+            own = variable_of(self.design, name).values
+            x = np.concatenate(
+                [each.values[name] if name in each.values else own[each.rows] for each in parts]
+            )
+            order = np.flatnonzero(weights)[np.argsort(x[weights != 0])]
+            x, shares = x[order], np.cumsum(weights[order]) / weights.sum()
+            middle = x[np.searchsorted(shares, [0.5 - 1e-12, 0.5 + 1e-12])]
+            centres[name] = float(middle.mean() if median else np.average(x, weights=weights[order]))
+        return centres
 
 
 def find_population(result: Results) -> Population:
@@ -102,10 +105,9 @@ def _integrated(joint: JointFit, weights: np.ndarray) -> Iterator[WeightedRows]:
 
 
 def _imputed(completions: Completions, analysis: Regression) -> Iterator[list[WeightedRows]]:
-    lacking = [name for name in analysis.covariates if name in analysis.incomplete]
     for number in range(len(completions.analyses)):
-        values = completions.values(number) if lacking or analysis.subset else {}
-        filled = {name: values[name] for name in lacking}
+        values = completions.values(number)
+        filled = {name: values[name] for name in analysis.covariates if name in values}
         yield [
             WeightedRows(
                 np.arange(analysis.nobs),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -10,6 +11,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from smmissing.data.counterfactual import is_step, variable_of
 from smmissing.data.design import Design, Term
@@ -29,7 +31,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """A mean at `at`; its slope in `variable`; or its change between two `settings`.
+    """A mean at `at`; its slope in `variable`; or its change between two `settings`, or its value at one.
 
     `terms` are those that move, `smooth` the factors that carry a slope, and `spread` the variable's sd.
     The quantities of one `group` are tested together.
@@ -39,7 +41,7 @@ class Quantity:
     group: str
     at: Mapping[str, float] = field(default_factory=dict)
     terms: Sequence[Term] = ()
-    settings: tuple[Setting, Setting] | None = None
+    settings: tuple[Setting, ...] | None = None
     variable: str = ""
     smooth: Sequence[str] = ()
     spread: float = 1.0
@@ -83,8 +85,11 @@ def _code(design: Design, name: str, value: Any) -> float:
     return float(value)
 
 
-def read_scenarios(design: Design, at: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """Return every combination of the values in `at`, by its label."""
+def read_scenarios(design: Design, at: Mapping[str, Any] | pd.DataFrame) -> dict[str, dict[str, float]]:
+    """Return every combination of the values in a mapping, or every row of a frame, by its label."""
+    if isinstance(at, pd.DataFrame):
+        require_few(len(at))
+        return dict(ChainMap(*(read_scenarios(design, row) for row in reversed(at.to_dict("records")))))
     choices = []
     for name, given in at.items():
         own = [e for e in _readers(design, name) if e.variables == (name,)]
@@ -132,6 +137,17 @@ def effects(
         where = f" at {label}" * bool(label)
         quantities += [replace(q, name=q.name + where, group=q.group + where, at=at) for q in own.values()]
     return quantities
+
+
+def both_levels(quantities: Sequence[Quantity]) -> list[Quantity]:
+    """Replace each change by the two means that it compares."""
+    for quantity in quantities:
+        if quantity.settings is None:
+            raise FormulaError(
+                f"{quantity.variable!r} is continuous, so it has no two levels to take the ratio of. Name "
+                "other variables=; or take margins at two of its values with at=, and then their nlcom."
+            )
+    return [replace(each, settings=(setting,)) for each in quantities for setting in each.settings or ()]
 
 
 def _effects_of(design: Design, name: str, dummy: bool) -> Iterator[Quantity]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -40,7 +40,8 @@ class WeightedRows(NamedTuple):
 class Request:
     """What to compute for each row: each of `asked`, for each category of `means`.
 
-    `log_variable` makes slopes semi-elasticities.
+    `log_variable` makes slopes semi-elasticities. With `over`, each of its levels has those quantities times
+    its indicator, and then the indicator itself.
     """
 
     design: Design
@@ -48,11 +49,13 @@ class Request:
     offset: np.ndarray | None
     asked: Sequence[Quantity]
     log_variable: bool = False
+    over: Design | None = None
 
     @cached_property
     def quantities(self) -> list[Quantity]:
         prefixes = [f"{label}: " * bool(label) for label in self.means.categories]
-        return [replace(each, name=prefix + each.name) for each in self.asked for prefix in prefixes]
+        own = [replace(each, name=prefix + each.name) for each in self.asked for prefix in prefixes]
+        return own if self.over is None else [*own, Quantity("share", "")] * len(self.over.names)
 
     def chunks(self, cases: Iterable[WeightedRows]) -> Iterator[WeightedRows]:
         """Split the cases that have a weight into parts that stay in the processor's cache."""
@@ -68,6 +71,18 @@ class Request:
 
         Without `reduce`, `beta` may hold many draws: the values then have shape (quantities, draws, rows).
         """
+        if self.over is None:
+            return self._evaluate(rows, values, beta, reduce)
+        parts, gradients = [], []
+        for inside in self.over.matrix(rows, values).T:
+            own, slopes = self._evaluate(rows, values, beta, reduce and partial(_within, reduce, inside))
+            parts += [own * inside, np.broadcast_to(inside, own[:1].shape)]
+            gradients += [slopes, 0 * slopes[:1]]
+        return np.concatenate(parts), np.concatenate(gradients)
+
+    def _evaluate(
+        self, rows: np.ndarray, values: Values, beta: np.ndarray, reduce: Reduce | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         filled = Filled(self.design, rows, values)
         offset = 0.0 if self.offset is None else self.offset[rows]
         pairs = []
@@ -85,6 +100,10 @@ class Request:
                     "as a square root has none at zero, or the predicted mean is not positive. Leave the "
                     "variable out with variables=, compare chosen values with at=, or use the log link."
                 )
+
+
+def _within(reduce: Reduce, inside: np.ndarray, columns: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return reduce(columns, factor * inside)
 
 
 class _Scenario:
@@ -111,6 +130,8 @@ class _Scenario:
         columns = np.r_[tuple(term.columns for term in quantity.terms)]
         if quantity.settings is None:
             return self._slope(quantity, columns)
+        if len(quantity.settings) == 1:
+            return self._level(quantity, columns, quantity.settings[0])
         low, high = quantity.settings
         if self._reference is None or self._reference[0] is not low:
             self._reference = low, self._level(quantity, columns, low)

@@ -151,7 +151,7 @@ class JointMaximumDetails(JointDetails):
 
 def joint_parts(model: JointModel, details: type[JointDetails]) -> ResultParts:
     parts = model.analysis.result_parts
-    parts["details"] = (*model.analysis.details, details)
+    parts["details"] = (*parts["details"], details)
     return parts
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -81,6 +82,21 @@ class GLM(Regression):
     def is_linear_in(self, variable: str) -> bool:
         is_column = self.scores_are_linear and variable == self.outcome.variables[0]
         return self.family.linear and (is_column or variable == self.outcome.key)
+
+    def fit_statistics(
+        self, rows: Rows, values: Values, weights: np.ndarray, params: np.ndarray
+    ) -> Mapping[str, float]:
+        X, y, offset = self.arrays(rows, values)
+        if self.family.linear:
+            y = y if offset is None else y - offset
+            squares = weights @ (y - X @ params) ** 2
+            total = weights @ (y - np.average(y, weights=weights) * self.design.has_intercept) ** 2
+            llf = -len(y) / 2 * (np.log(2 * np.pi * squares / len(y)) + 1)
+            return {"rsquared": float(1 - squares / total), "llf": float(llf)}
+        llf = self.fit(rows, values, weights, params).llf
+        if not self.family.discrete:
+            return {"llf": llf}
+        return {"llf": llf, "prsquared": 1 - llf / self.with_terms([()]).fit(rows, values, weights).llf}
 
     @property
     def cov_types(self) -> tuple[str, ...]:
@@ -177,6 +193,15 @@ class GLMSolution(SolvedEquations):
         self.theta, self.transform = fit.gamma, fit.whitening.transform
         self.fitted = GLMCases(fit.family, fit.Z, fit.y, offset, trials)
         self.weights = np.ones(len(fit.y)) if weights is None else weights
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood, at Pearson's dispersion as in statsmodels."""
+        fit, trials = self._fit, self.fitted.trials
+        if trials is None:
+            return float(self.weights @ fit.family.log_density(fit.y, fit.eta, fit.dispersion))
+        law = BinomialTrials(np.rint(fit.y * trials), trials, fit.family)
+        return float(self.weights @ law.log_density(law.pairs.observed, fit.eta[None], np.empty(0)))
 
     def model_covariance(self) -> np.ndarray:
         return self._fit.dispersion * np.linalg.inv(self._fit.expected_information)

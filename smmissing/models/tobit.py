@@ -81,6 +81,7 @@ class Bracketed(Tobit):
     """The outcome is a variable of the source that codes the interval in the user's two `columns`."""
 
     title = "Interval regression"
+    has_residuals = False
 
     law: IntervalCensored
     columns: tuple[str, str]

@@ -140,3 +140,11 @@ def _collinearity(null_space: np.ndarray, n: int, names: Sequence[str] | None) -
     error = CollinearityError(message)
     error.columns = tuple(np.flatnonzero(null_space.any(axis=1)).tolist())
     return error
+
+
+def spans(X: np.ndarray, Y: np.ndarray) -> bool:
+    """Whether every column of `Y` is a combination of those of `X`, on the rows without NaN."""
+    both = np.hstack([X, Y])
+    both = both[~np.isnan(both).any(axis=1)]
+    mine, theirs = np.hsplit(both / (np.linalg.norm(both, axis=0) + np.finfo(float).tiny), [X.shape[1]])
+    return bool(np.linalg.norm(theirs - mine @ np.linalg.lstsq(mine, theirs, rcond=None)[0]) < 1e-6)

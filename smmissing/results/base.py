@@ -40,6 +40,9 @@ class MarginsRequest:
     variables: str | Sequence[str] | None
     dummy: bool
     unconditional: bool
+    atexog: Mapping[int | str, Any] | None = None
+    over: str | None = None
+    contrast: str = "difference"
 
 
 class FittedModel:
@@ -73,6 +76,10 @@ class Details:
 
     def __init__(self, result: Results) -> None:
         self.result = result
+
+    def _statistics(self) -> np.ndarray | None:
+        """Return test statistics to use in place of the estimates over their errors."""
+        return None
 
     def _limits(self, alpha: float) -> pd.DataFrame | None:
         """Return intervals to use in place of the usual ones."""
@@ -197,6 +204,9 @@ class Results(ResultsWrapper):
     @property
     def tvalues(self) -> pd.Series:
         """The estimates divided by their standard errors."""
+        for kind in self.details:
+            if (statistics := kind(self)._statistics()) is not None:
+                return self._series(statistics)
         return self._series(hypotheses.ratio(self.estimates.params, self.bse.to_numpy()))
 
     @property
@@ -349,6 +359,9 @@ class Results(ResultsWrapper):
         variables: str | Sequence[str] | None = None,
         dummy: bool = False,
         unconditional: bool = False,
+        atexog: Mapping[int | str, Any] | None = None,
+        over: str | None = None,
+        contrast: Literal["difference", "ratio"] = "difference",
     ) -> Results:
         """Average marginal effects or predictive margins, over the whole population.
 
@@ -357,8 +370,8 @@ class Results(ResultsWrapper):
 
         Parameters
         ----------
-        at : {"overall", "mean"} or dict
-            Rows as they are, or with their numeric variables at the means. A dict such as
+        at : {"overall", "mean", "median", "zero"} or dict
+            Rows as they are, or with their numeric variables at those values. A dict such as
             ``{"age": [40, 60], "sex": "f"}`` sets every row to each combination, and gives the mean outcome
             there; with `variables` or `method` it gives the effects there.
         method : {"dydx", "eyex", "dyex", "eydx"}, optional
@@ -370,6 +383,13 @@ class Results(ResultsWrapper):
         unconditional : bool
             Let the standard errors include the sampling of the covariates, which are otherwise taken as
             fixed, as in statsmodels.
+        atexog : dict, optional
+            Values at which to hold some variables, by name or, as in statsmodels, by the column's position.
+        over : str, optional
+            A column within each of whose levels to average.
+        contrast : {"difference", "ratio"}
+            For factors and other binary variables, "ratio" gives marginal risk or rate ratios, which are
+            tested against one on the log scale.
 
         Returns
         -------
@@ -377,8 +397,32 @@ class Results(ResultsWrapper):
             A result like any other, which also has ``margeff``, ``margeff_se`` and ``summary_frame()``.
         """
         return (self.origin or self.model).margins(
-            self, MarginsRequest(at, method, variables, dummy, unconditional)
+            self, MarginsRequest(at, method, variables, dummy, unconditional, atexog, over, contrast)
         )
+
+    def nlcom(self, expressions: str | Sequence[str] | Mapping[str, str]) -> Results:
+        """Estimate functions of the coefficients: by the delta method, or from each posterior draw.
+
+        Parameters
+        ----------
+        expressions : str, list or dict
+            Such as ``"-exper / (2 * I(exper ** 2))"``. They may use ``exp``, ``log``, ``sqrt``, ``abs``,
+            ``expit`` and ``np``. A dict's keys name them.
+
+        Returns
+        -------
+        Results
+
+        Examples
+        --------
+        >>> import smmissing as smm
+        >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+        >>> result.nlcom("Wind / Temp").params.round(2).tolist()
+        [-1.66]
+        """
+        from smmissing.results.functions import nlcom
+
+        return nlcom(self, expressions)
 
     def _test_columns(self) -> dict[str, pd.Series]:
         """The tidy frame's columns between the standard error and the interval."""

@@ -43,7 +43,7 @@ def _any_spacing(name: str) -> str:
     return r"\s*".join(tokens)
 
 
-def _number_names(text: str, names: Sequence[str]) -> str:
+def number_names(text: str, names: Sequence[str]) -> str:
     """Replace each of `names` in `text` by a placeholder that holds its position."""
     # Longer names come first so that "x:z" is not read as "x"; exact spellings win ties.
     spellings = sorted(
@@ -61,7 +61,7 @@ def _number_names(text: str, names: Sequence[str]) -> str:
 
 def find_name(text: str, names: Sequence[str]) -> int | None:
     """The position in `names` of `text`, however it is spaced."""
-    match = re.fullmatch(r"_(\d+)_", _number_names(text.strip(), names))
+    match = re.fullmatch(r"_(\d+)_", number_names(text.strip(), names))
     return int(match[1]) if match else None
 
 
@@ -73,14 +73,14 @@ def read_constraints(hypothesis: Any, names: Sequence[str], terms: TermPositions
         term = find_name(text, list(terms))
         if term is not None and find_name(text, names) is None:
             return ", ".join(np.array(placeholders)[list(terms.values())[term]])
-        return _number_names(text, names)
+        return number_names(text, names)
 
     placeholders = [f"_{position}_" for position in range(len(names))]
     given = hypothesis
     if isinstance(given, str):
         given = numbered(given)
     elif isinstance(given, Mapping):
-        given = {_number_names(name, names): value for name, value in given.items()}
+        given = {number_names(name, names): value for name, value in given.items()}
     elif isinstance(given, list | tuple) and all(isinstance(part, str) for part in given):
         given = [numbered(part) for part in given]
     elif hasattr(given, "reindex"):

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import special
 
 from smmissing.errors import IdentificationError
+from smmissing.numerics.scaling import spans
 from smmissing.results.base import ResultParts, Results
 from smmissing.results.records import Description, Estimates
 
@@ -136,8 +137,4 @@ class LikelihoodResults(Results):
         )
         if not index.equals(other_index):
             return True
-        both = np.hstack([exog, other_exog])
-        both = both[~np.isnan(both).any(axis=1)]
-        both = both / (np.linalg.norm(both, axis=0) + np.finfo(float).tiny)
-        mine, theirs = np.hsplit(both, [exog.shape[1]])
-        return bool(np.linalg.norm(theirs - mine @ np.linalg.lstsq(mine, theirs, rcond=None)[0]) < 1e-6)
+        return spans(exog, other_exog)

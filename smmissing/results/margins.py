@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.results.base import Details
+from smmissing.results.hypotheses import critical_value, ratio
 
 
 class Margins(Details):
@@ -46,3 +47,19 @@ class Margins(Details):
             "Cont. Int. Hi.",
         )
         return pd.DataFrame(dict(zip(headings, columns, strict=True)))
+
+
+class Ratios(Details):
+    """Estimates whose tests and intervals are made on the log scale."""
+
+    no_exponent = "These estimates are ratios already."
+
+    def _log_errors(self) -> pd.Series:
+        return self.result.bse / self.result.params
+
+    def _statistics(self) -> np.ndarray:
+        return ratio(np.log(self.result.estimates.params), self._log_errors().to_numpy())
+
+    def _limits(self, alpha: float) -> pd.DataFrame:
+        factor = np.exp(critical_value(alpha, self.result.df.to_numpy()) * self._log_errors())
+        return pd.DataFrame({0: self.result.params / factor, 1: self.result.params * factor})

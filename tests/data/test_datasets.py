@@ -3,7 +3,15 @@ import pytest
 import smmissing as smm
 from smmissing.errors import DataError
 
-ROWS = {"airquality": 153, "btheb": 400, "card": 3010, "mroz": 753, "nhefs": 1629, "pbc": 418}
+ROWS = {
+    "airquality": 153,
+    "btheb": 400,
+    "card": 3010,
+    "mroz": 753,
+    "nhanes2009": 8591,
+    "nhefs": 1629,
+    "pbc": 418,
+}
 
 
 @pytest.mark.parametrize("name", smm.datasets.CREDITS)

@@ -193,14 +193,18 @@ def test_bootstrap_errors_are_near_the_analytic_ones(method):
 @pytest.mark.parametrize("method", ["ipw", "dr"])
 def test_clusters_and_weights_in_the_stacked_errors(method):
     formula, singles = "event ~ x + z + g", np.arange(len(GAPS))
+    # Default models are shrunk by the number of rows, which repeating rows changes.
+    named = {"response": "event + z + g"} | ({"working": {"x": "event + z + g"}} if method == "dr" else {})
     rows, clusters = (
-        smm.glm(formula, GAPS, "binomial", weights="w", groups=groups).fit(method).get_margeff()
+        smm.glm(formula, GAPS, "binomial", weights="w", groups=groups).fit(method, **named).get_margeff()
         for groups in (None, singles)
     )
     np.testing.assert_allclose(clusters.params, rows.params)
     np.testing.assert_allclose(clusters.bse, rows.bse, rtol=0.01)
-    repeated = smm.glm(formula, GAPS.loc[GAPS.index.repeat(GAPS.w)], "binomial").fit(method).get_margeff()
-    np.testing.assert_allclose(repeated.params, rows.params, atol=1e-6 if method == "ipw" else 0.01)
+    repeated = smm.glm(formula, GAPS.loc[GAPS.index.repeat(GAPS.w)], "binomial").fit(method, **named)
+    np.testing.assert_allclose(
+        repeated.get_margeff().params, rows.params, atol=1e-6 if method == "ipw" else 0.01
+    )
 
 
 @pytest.mark.parametrize("method", ["cc", "ipw", "dr", "mi"])
@@ -239,7 +243,7 @@ def test_bad_requests():
         ({"at": {"pos": -1}}, smm.DataError, "undefined at pos=-1"),
         ({"at": {"g": "d"}}, smm.DataError, "no level 'd'"),
         ({"at": {"pos": range(1, 3000)}}, smm.SizeLimitError, "limit"),
-        ({"at": "median"}, ValueError, "dict"),
+        ({"at": "mode"}, ValueError, "dict"),
     ]:
         with pytest.raises(error, match=text):
             result.get_margeff(**options)
