@@ -84,7 +84,7 @@ def read_names(source: Source, names: str | Iterable[str] | None, role: str) -> 
     variables = [source.variable(name) for name in ([names] if isinstance(names, str) else names)]
     for variable in variables:
         variable.require_well_read()
-        if variable.missing.all():
+        if variable.is_empty:
             raise DataError(
                 f"Column {variable.name!r} has no observed value in its {len(source)} rows. Remove it from "
                 f"{role}."

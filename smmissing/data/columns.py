@@ -10,34 +10,52 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api import types
+from pandas.io.stata import StataMissingValue
 
-from smmissing.errors import DataError, DataWarning, warn
+from smmissing.data.limits import Limits
+from smmissing.errors import DataError
 
-_MISSING_WORDS = {".", "-", "?", "na", "n/a", "#n/a", "nan", "<na>", "null"}
+MISSING_WORDS = {".", "-", "?", "na", "n/a", "#n/a", "nan", "<na>", "null"}
 _NUMBER_LIKE = r"\s*[-+<>$€£]?\s*(?:\d[\d.,' ]*|[.,]\d+)(?:[eE][-+]?\d+)?\s*%?\s*"
-_SENTINELS = np.array(
-    [
-        sign * float(digits)
-        for sign in (-1, 1)
-        for n in range(2, 8)
-        for digits in ("9" * n, "9" * (n - 1) + "8", "8" * n)
-    ]
-    + [-9.0, -8.0, -1.0]
-)
+# pandas reads the zero of a SAS transport file as this number.
+_SAS_ZERO = 2.0**-260
 # Up to this many whole numbers kept as text are plausibly the codes of a factor.
 _MOST_TEXT_CODES = 10
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A column's values as floats. For a categorical column they are positions in `levels`."""
+    """A column's values as floats. For a categorical column they are positions in `levels`.
+
+    Attributes
+    ----------
+    misread : str or None
+        Why this column looks damaged; an error unless it is used under ``C()``.
+    labels : tuple or None
+        Each level as the user's column spells it, if that differs.
+    is_text : bool
+        Whether the levels were plain values, and not the categories of a pandas column.
+    skipped : ndarray or None
+        Marks the rows in which the value is known not to exist. They are not missing.
+    stays_blank : bool
+        Whether those rows are blank for the user. They then hold a typical value here.
+    bounds : tuple
+        The least and the greatest possible value, as stated by the user.
+    limits : Limits or None
+        What is known of each missing value.
+    """
 
     name: str
     values: np.ndarray
     levels: tuple[Any, ...] | None = None
     ordered: bool = False
-    #: Why this text column looks like damaged numbers; an error unless it is used under ``C()``.
     misread: str | None = None
+    labels: tuple[Any, ...] | None = None
+    is_text: bool = False
+    skipped: np.ndarray | None = None
+    stays_blank: bool = False
+    bounds: tuple[float | None, float | None] = (None, None)
+    limits: Limits | None = None
 
     @property
     def missing(self) -> np.ndarray:
@@ -47,8 +65,49 @@ class Variable:
     def is_boolean(self) -> bool:
         return self.levels is not None and all(isinstance(level, bool) for level in self.levels)
 
+    @property
+    def answered(self) -> np.ndarray:
+        """Marks the rows in which the value exists and is observed."""
+        return ~self.missing if self.skipped is None else ~(self.missing | self.skipped)
+
+    @property
+    def blank(self) -> np.ndarray:
+        """Marks the rows in which the value does not exist, and nothing stands for it."""
+        return (
+            self.skipped
+            if self.stays_blank and self.skipped is not None
+            else np.zeros(len(self.values), bool)
+        )
+
+    @property
+    def provisional(self) -> np.ndarray:
+        """The values, with an arbitrary one from its bracket in each row that has only that."""
+        if self.limits is None:
+            return self.values
+        return np.where(self.limits.bracketed & self.missing, self.limits.start, self.values)
+
+    @property
+    def censored(self) -> np.ndarray:
+        """Marks the rows whose bracket lies where no exact values were observed."""
+        if self.limits is None:
+            return np.zeros(len(self.values), dtype=bool)
+        return self.limits.beyond(self.values[self.answered]) & self.missing
+
+    @property
+    def examples(self) -> np.ndarray:
+        """The values that exist and are observed, with an arbitrary one from each bracket."""
+        values = self.provisional if self.skipped is None else self.provisional[~self.skipped]
+        return values[~np.isnan(values)]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no row has a value, or even a bracket."""
+        return bool(np.isnan(self.provisional).all())
+
     def take(self, rows: np.ndarray) -> Variable:
-        return replace(self, values=self.values[rows])
+        skipped = None if self.skipped is None else self.skipped[rows]
+        limits = None if self.limits is None else self.limits.take(rows)
+        return replace(self, values=self.values[rows], skipped=skipped, limits=limits)
 
     def decode(self, values: np.ndarray) -> Any:
         """Turn observed `values` back into what the user's column holds."""
@@ -73,21 +132,38 @@ def name_rows(index: pd.Index, mask: np.ndarray) -> str:
 
 def read_column(name: str, column: pd.Series) -> Variable:
     """Normalise any dtype to numbers or levels, refusing what cannot be either."""
+    if isinstance(column.dtype, pd.ArrowDtype) and getattr(column.dtype.pyarrow_dtype, "ordered", False):
+        column = column.array.__arrow_array__().to_pandas().set_axis(column.index)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return _from_levels(
-            name, column.cat.codes.to_numpy(), list(column.cat.categories), column.cat.ordered
-        )
+        return _from_categories(name, column)
     if types.is_bool_dtype(column.dtype):
         return _boolean(name, column)
     if types.is_numeric_dtype(column.dtype) and not types.is_complex_dtype(column.dtype):
         return _numeric(name, column.to_numpy(dtype=float, na_value=np.nan, copy=True), column.index)
     try:
-        codes, uniques = pd.factorize(column)
+        codes, uniques = pd.factorize(without_stata_codes(column))
     except TypeError as error:
         raise DataError(
             f"Column {name!r} holds lists or other containers. Keep one value per cell."
         ) from error
     return _from_objects(name, column, codes, list(uniques))
+
+
+def without_stata_codes(column: pd.Series) -> pd.Series:
+    """Blank the cells that ``read_stata(convert_missing=True)`` gives for ``.`` and ``.a`` to ``.z``."""
+    if types.is_object_dtype(column.dtype) and types.infer_dtype(column).startswith(("mixed", "unknown")):
+        return column.mask(np.array([isinstance(cell, StataMissingValue) for cell in column], dtype=bool))
+    return column
+
+
+def tidy_label(label: Any) -> Any:
+    """Return a label without what no reader sees: its encoding, outer spaces and Unicode form."""
+    label = label.item() if isinstance(label, np.generic) else label
+    if isinstance(label, bytes):
+        label = label.decode("utf-8", "backslashreplace")
+    if not isinstance(label, str):
+        return label
+    return unicodedata.normalize("NFC", label.replace("\xa0", " ")).strip().strip("\ufeff\u200b")
 
 
 def _boolean(name: str, column: pd.Series) -> Variable:
@@ -101,33 +177,12 @@ def _numeric(name: str, values: np.ndarray, index: pd.Index) -> Variable:
             f"Column {name!r} is infinite in {name_rows(index, infinite)}. Infinity is not a missing value: "
             "correct these cells, or set them to NaN."
         )
-    _warn_of_sentinels(name, values)
+    values[values == _SAS_ZERO] = 0.0
     return Variable(name, values)
 
 
-def _warn_of_sentinels(name: str, values: np.ndarray) -> None:
-    """Warn when an extreme such as -999 repeats, far from every other value."""
-    for extreme in (np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)):
-        if extreme not in _SENTINELS:
-            continue
-        count = int((values == extreme).sum())
-        codes = _SENTINELS[(np.abs(_SENTINELS) > 10) | (extreme == _SENTINELS)]
-        others = values[~np.isnan(values) & ~np.isin(values, codes)]
-        if count < 2 or len(others) < 2 or others.min() == others.max():
-            continue
-        gap = np.abs(others - extreme).min()
-        impossible_sign = extreme < -10 and others.min() >= 0
-        if gap > (1 if abs(extreme) > 10 else 3) * np.ptp(others) or impossible_sign:
-            warn(
-                f"Column {name!r} holds {extreme:.0f} in {count} rows, far outside its other values "
-                f"({others.min():g} to {others.max():g}). It is used as a number. If it is a code for "
-                f"missing, recode it first: data[{name!r}].replace({extreme:.0f}, np.nan).",
-                DataWarning,
-            )
-
-
 def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
+    return isinstance(value, str) and not value
 
 
 def _spread(codes: np.ndarray, per_level: Any) -> np.ndarray:
@@ -135,7 +190,8 @@ def _spread(codes: np.ndarray, per_level: Any) -> np.ndarray:
     return np.append(np.asarray(per_level, dtype=float), np.nan)[codes]
 
 
-def _from_objects(name: str, column: pd.Series, codes: np.ndarray, uniques: list[Any]) -> Variable:
+def _from_objects(name: str, column: pd.Series, codes: np.ndarray, cells: list[Any]) -> Variable:
+    uniques = [tidy_label(cell) for cell in cells]
     present = [value for value in uniques if not _is_blank(value)]
     kind = types.infer_dtype(present)
     if kind in ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period", "complex"):
@@ -158,15 +214,36 @@ def _from_objects(name: str, column: pd.Series, codes: np.ndarray, uniques: list
         return _numeric(name, _spread(codes, numbers), column.index)
 
     order = sorted(range(len(uniques)), key=text.tolist().__getitem__)
-    variable = _from_levels(name, np.append(np.argsort(order), -1)[codes], [uniques[i] for i in order], False)
-    return replace(variable, misread=_misread(name, text, filled, parsed, codes, column.index))
+    variable = _from_levels(name, np.append(np.argsort(order), -1)[codes], [cells[i] for i in order], False)
+    spelt = text.mask([isinstance(cell, str) for cell in cells], pd.Series(cells, dtype=object))
+    misread = _misread(name, spelt, filled, parsed, codes, column.index)
+    return replace(variable, misread=misread or variable.misread, is_text=True)
+
+
+def _from_categories(name: str, column: pd.Series) -> Variable:
+    variable = _from_levels(
+        name, column.cat.codes.to_numpy(), list(column.cat.categories), column.cat.ordered
+    )
+    levels = variable.levels or ()
+    words = [code for code, level in enumerate(levels) if isinstance(level, str)]
+    # The readers of Stata and SPSS files make a category of any number that has a labelled value.
+    if 0 < len(words) < len(levels) - max(_MOST_TEXT_CODES, len(words)):
+        shown = ", ".join(repr(levels[code]) for code in words[:5])
+        misread = (
+            f"Column {name!r} holds numbers, but was read as {len(levels)} categories because of the label "
+            f"{shown} in {name_rows(column.index, np.isin(variable.values, words))}. If that means missing, "
+            f"pass rules={{{name!r}: smm.missing_codes({shown})}}. Otherwise read the file again with "
+            f"convert_categoricals=False. If these are categories, write C({name}) in the formula."
+        )
+        return replace(variable, misread=misread)
+    return variable
 
 
 def _misread(
     name: str, text: pd.Series, filled: np.ndarray, parsed: np.ndarray, codes: np.ndarray, index: pd.Index
 ) -> str | None:
     number_like = parsed | text.str.fullmatch(_NUMBER_LIKE).to_numpy(dtype=bool)
-    words = filled & ~number_like & ~text.str.strip().str.lower().isin(_MISSING_WORDS).to_numpy()
+    words = filled & ~number_like & ~text.str.strip().str.lower().isin(MISSING_WORDS).to_numpy()
     if number_like.sum() <= words.sum():
         return None
     culprits = filled & ~parsed
@@ -181,38 +258,52 @@ def _misread(
     tokens = ", ".join(repr(token) for token in text[culprits][:3])
     rows = name_rows(index, np.append(culprits, False)[codes])
     return (
-        f"Column {name!r} looks numeric but was read as text, because of {tokens} in {rows}. Read the file "
-        f"again with na_values=, decimal=',' or thousands=, or correct these cells. {remedy}"
+        f"Column {name!r} looks numeric but was read as text, because of {tokens} in {rows}. If that means "
+        f"missing, pass rules={{{name!r}: smm.missing_codes({tokens})}}. Otherwise read the file again with "
+        f"decimal=',' or thousands=, or correct these cells. {remedy}"
     )
 
 
-def _from_levels(name: str, codes: np.ndarray, levels: list[Any], ordered: bool) -> Variable:
-    """Drop blank and unused levels, which would otherwise become empty columns or the reference."""
-    used = np.bincount(codes[codes >= 0], minlength=len(levels)) > 0
-    keep = used & np.array([not _is_blank(level) for level in levels], dtype=bool)
-    kept = [level for level, wanted in zip(levels, keep, strict=True) if wanted]
-    kept = [level.item() if isinstance(level, np.generic) else level for level in kept]
-    _warn_of_suspect_levels(name, [level for level in kept if isinstance(level, str)])
-    return Variable(name, _spread(codes, np.where(keep, np.cumsum(keep) - 1, np.nan)), tuple(kept), ordered)
+def _from_levels(name: str, codes: np.ndarray, cells: list[Any], ordered: bool) -> Variable:
+    """Merge levels that look the same, and drop blank and unused ones, which would become empty columns."""
+    counts, tidy = np.bincount(codes[codes >= 0], minlength=len(cells)), [tidy_label(cell) for cell in cells]
+    spellings: dict[Any, list[int]] = {}
+    for code, level in enumerate(tidy):
+        if counts[code] and not _is_blank(level):
+            spellings.setdefault(level, []).append(code)
+    positions = np.full(len(cells), np.nan)
+    for position, same in enumerate(spellings.values()):
+        positions[same] = position
+    labels = tuple(cells[max(same, key=counts.__getitem__)] for same in spellings.values())
+    levels, sizes = tuple(spellings), [int(counts[same].sum()) for same in spellings.values()]
+    misread = _stray_level(name, dict(zip(levels, sizes, strict=True)))
+    return Variable(
+        name, _spread(codes, positions), levels, ordered, misread, None if labels == levels else labels
+    )
 
 
-def _warn_of_suspect_levels(name: str, levels: list[str]) -> None:
-    spellings: dict[str, list[str]] = {}
-    for level in levels:
-        printable = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", level)))
-        spellings.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", printable.strip()).casefold(), []).append(level)
-    if twins := [group for group in spellings.values() if len(group) > 1]:
-        warn(
-            f"Column {name!r} has levels that differ only by case, outer spaces, a final stop or encoding: "
-            f"{'; '.join(map(ascii, twins[:5]))}. They are kept apart. To merge them, use "
-            f"data[{name!r}].str.normalize('NFKC').str.strip(' .').str.lower().",
-            DataWarning,
-        )
-    codes = [group[0] for key, group in spellings.items() if key in _MISSING_WORDS - {"-"}]
-    # Among numbers the same token gives an error instead, which says more.
-    if codes and not any(re.fullmatch(_NUMBER_LIKE, level) for level in levels):
-        warn(
-            f"Column {name!r} has the level {codes[0]!r}, which is used as a category. If it means missing, "
-            f"recode it first: data[{name!r}].replace({codes[0]!r}, None).",
-            DataWarning,
-        )
+def _stray_level(name: str, sizes: dict[Any, int]) -> str | None:
+    """Describe two levels that differ only by case or a final stop.
+
+    Case is meant in short codes such as the genotypes AA, Aa and aa, unless one level alone breaks the style.
+    """
+    groups: dict[str, list[str]] = {}
+    for level in sizes:
+        if isinstance(level, str):
+            groups.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", level).casefold(), []).append(level)
+    twins = {key: group for key, group in groups.items() if len(group) > 1}
+    for key, group in twins.items():
+        is_word = re.search(r"[^\W\d]{3}|^no$", key) and not re.search("[a-z][A-Z]", " ".join(group))
+        if (
+            is_word
+            or len(set(map(str.casefold, group))) > 1
+            or (len(twins) == 1 < len(groups) and len(group) == 2)
+        ):
+            common, stray = sorted(group, key=sizes.__getitem__, reverse=True)[:2]
+            return (
+                f"Column {name!r} has the levels {common!r} ({sizes[common]} rows) and {stray!r} "
+                f"({sizes[stray]}), which differ only by case or a final stop. To merge such levels, use "
+                f"data[{name!r}].str.strip(' .').str.lower(). If these are different categories, write "
+                f"C({name}) in the formula."
+            )
+    return None

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from smmissing.data.cleaning import as_polars as as_polars
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
+from smmissing.data.recipes import Skip, fill_gaps
 from smmissing.data.source import Source
 
 #: For each column's label, its imputed values, indexed by their positions in the frame.
@@ -19,9 +22,12 @@ _GRID = 48
 
 
 def decode_cells(source: Source, values: Values) -> Cells:
-    """Turn each variable's `values`, one for each row of `source` that lacks it, into the column's dtype."""
+    """Turn each variable's `values`, one for each row of `source` that lacks it, into the column's dtype.
+
+    The cells that rules derive from these are added.
+    """
     cells = {}
-    for name, imputed in values.items():
+    for name, imputed in _under_rules(source, values).items():
         variable, known = source.variable(name), ~np.isnan(imputed)
         positions, imputed, dtype = (
             source.rows[variable.missing][known],
@@ -31,17 +37,39 @@ def decode_cells(source: Source, values: Values) -> Cells:
         dtype = dtype.subtype if isinstance(dtype, pd.SparseDtype) else dtype
         if variable.levels is not None:
             labels = np.empty(len(variable.levels), dtype=object)
-            labels[:] = variable.levels
+            labels[:] = variable.labels or variable.levels
             decoded: Any = pd.array(labels, dtype=dtype).take(imputed.astype(np.intp))
         elif types.is_string_dtype(dtype) and not types.is_object_dtype(dtype):
             decoded = imputed.astype(str)
+        elif types.is_object_dtype(dtype) and types.infer_dtype(source.column(name)) == "decimal":
+            decoded = [Decimal(f"{value:.15g}") for value in imputed]
         else:
             decoded = imputed
-            if types.is_integer_dtype(dtype) and not _fits(imputed, dtype.numpy_dtype):
+            if str(dtype).startswith("decimal"):
+                dtype = "double[pyarrow]"
+            elif types.is_integer_dtype(dtype) and not _fits(imputed, dtype.numpy_dtype):
                 dtype = "double[pyarrow]" if isinstance(dtype, pd.ArrowDtype) else "Float64"
         if len(positions):
             cells[source.label(name)] = pd.Series(decoded, index=positions, dtype=dtype)
     return cells
+
+
+def _under_rules(source: Source, cells: Values) -> Values:
+    ruled = {
+        name: recipe for name, recipe in source.recipes.items() if not cells.keys().isdisjoint(recipe.inputs)
+    }
+    completed = {name: source.variable(name).values.copy() for name in source.inputs(ruled)}
+    for name in completed.keys() & cells.keys():
+        completed[name][source.variable(name).missing] = cells[name]
+    settled = dict(cells)
+    for name, recipe in ruled.items():
+        variable = source.variable(name)
+        values = fill_gaps(recipe, variable.values, completed)
+        if isinstance(recipe, Skip) and variable.stays_blank:
+            rows = np.flatnonzero(variable.missing & ~np.isnan(values))
+            values[rows[~recipe.applies({key: completed[key][rows] for key in recipe.inputs})]] = np.nan
+        settled[name] = values[variable.missing]
+    return settled
 
 
 def _fits(values: np.ndarray, integers: np.dtype) -> bool:
@@ -57,22 +85,6 @@ def complete_frame(frame: pd.DataFrame, cells: Cells) -> pd.DataFrame:
         column[imputed.index.to_numpy()] = imputed.array
         frame.isetitem(frame.columns.get_loc(label), pd.Series(column, frame.index, imputed.dtype))
     return frame
-
-
-def as_polars(original: Any, frame: pd.DataFrame, cells: Cells) -> Any:
-    """Return the polars frame `original` with the columns of `cells` taken from the completed `frame`."""
-    import polars
-
-    columns = []
-    for label in cells:
-        column: Any = polars.from_pandas(frame[label])
-        dtype = original.schema[label]
-        if not column.dtype.is_numeric() and column.dtype != polars.Boolean:
-            column = column.cast(polars.String)
-        cast = column.cast(dtype, strict=False)
-        is_lossy = dtype.is_integer() and not cast.eq_missing(column).all()
-        columns.append(column if is_lossy else cast)
-    return original.with_columns(columns)
 
 
 def outcome_function(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from smmissing.data.columns import Variable
-from smmissing.data.design import Design, Term, _multiply_out
+from smmissing.data.design import Design, Term, multiply_out
 from smmissing.data.expression import Expression, Values
 from smmissing.data.recode import recoded_where_known
 from smmissing.data.source import Source
@@ -19,7 +19,7 @@ _PROBES = 2000
 def variable_of(design: Design, name: str) -> Variable:
     """Return a raw column as `design` codes it."""
     expression = next(e for e in design.expressions.values() if name in e.variables)
-    return Variable(name, design._raw[name], expression._kinds[name].levels)
+    return Variable(name, design.raw[name], expression.kinds[name].levels)
 
 
 def values_on(design: Design, source: Source) -> dict[str, np.ndarray]:
@@ -31,10 +31,10 @@ def is_step(design: Design, expression: Expression, name: str) -> bool:
     """Whether a factor is flat in the numeric column `name`, apart from jumps."""
     if expression.levels is not None or expression.is_raw or not expression.is_rowwise:
         return expression.levels is not None
-    rows = np.flatnonzero(~expression.is_undefined(expression.observed))
+    rows = np.flatnonzero(~np.any([np.isnan(design.raw[each]) for each in expression.variables], axis=0))
     rows = rows[:: len(rows) // _PROBES + 1]
-    inputs = {variable: design._raw[variable][rows] for variable in expression.variables}
-    nudge = 1e-6 * np.nanstd(design._raw[name])
+    inputs = {variable: design.raw[variable][rows] for variable in expression.variables}
+    nudge = 1e-6 * np.nanstd(design.raw[name])
     first, second = (expression.evaluate({**inputs, name: inputs[name] + k * nudge}) for k in (1, 2))
     return bool((first == second).all(axis=0).mean() > 0.998)
 
@@ -44,10 +44,10 @@ class Filled:
 
     def __init__(self, design: Design, rows: np.ndarray, values: Values) -> None:
         self.design, self.size = design, len(rows)
-        self.inputs = {
-            name: values[name] if name in values else design._raw[name][rows] for name in design.variables
-        }
-        self.factors = {code: design._factor(e, rows, values) for code, e in design.expressions.items()}
+        self.inputs = design.inputs(rows, values)
+        changed = {name: self.inputs[name] for name in design.changed_by(values)}
+        self.factors = {code: design.factor(e, rows, changed) for code, e in design.expressions.items()}
+        self._unset = self.factors
 
     def setting(self, values: Mapping[str, float], factors: Mapping[str, float] | None = None) -> Filled:
         """Return the rows with some variables, and then some single-column factors, held at one value."""
@@ -66,7 +66,7 @@ class Filled:
 
     def columns(self, terms: Sequence[Term]) -> np.ndarray:
         """Return the columns of `terms`, with shape (columns, rows)."""
-        return _multiply_out(terms, self.factors, self.size)
+        return multiply_out(terms, self.factors, self.size)
 
     def slopes(self, terms: Sequence[Term], name: str, smooth: Sequence[str], spread: float) -> np.ndarray:
         """Return the derivative of `columns` in a variable of sd `spread`, through its `smooth` factors."""
@@ -74,7 +74,7 @@ class Filled:
         return np.vstack(
             [
                 sum(
-                    _multiply_out([term], {**self.factors, code: slopes[code]}, self.size)
+                    multiply_out([term], {**self.factors, code: slopes[code]}, self.size)
                     for code in term.factors
                     if code in slopes
                 )
@@ -100,6 +100,6 @@ class Filled:
         down = (centre - expression.evaluate({**self.inputs, name: below})) / (x - below)
         # A row that lies on a jump, as in (x > 2) * x, takes the slope of the side that it belongs to.
         gentler = np.where(np.abs(up) < np.abs(down), up, down)
-        typical = np.nanstd(expression.observed[:, :_PROBES], axis=1, keepdims=True) / spread
+        typical = np.std(self._unset[expression.name][:, :_PROBES], axis=1, keepdims=True) / spread
         jumps = np.abs(up - down) > 1e3 * np.fmax(np.abs(gentler), typical)
         return np.where(jumps, gentler, (up + down) / 2)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from keyword import iskeyword
 from math import prod
@@ -15,6 +15,8 @@ import patsy
 import patsy.builtins
 
 from smmissing.data.expression import Expression, Values
+from smmissing.data.recipes import Recipe
+from smmissing.data.ruled import FittedRules
 from smmissing.data.source import Source
 from smmissing.errors import FormulaError, SizeLimitError
 
@@ -101,6 +103,8 @@ class Design:
     expressions : dict of Expression
     variables : tuple of str
         The raw columns that the design reads.
+    raw : dict
+        Their values, and those of the columns that are derived from them.
     """
 
     def __init__(
@@ -119,7 +123,10 @@ class Design:
         self.variables = tuple(dict.fromkeys(v for e in self.expressions.values() for v in e.variables))
         self.nobs = len(source)
         self._require_within_limits(terms)
-        self._raw = {name: source.variable(name).values for name in self.variables}
+        read = (name for e in self.expressions.values() for name in (*e.variables, *e.columns))
+        self.raw = {name: source.variable(name).provisional for name in read}
+        self._recipes: Mapping[str, Recipe] = {}
+        self._rules = FittedRules.of(source)
         self._code_terms(terms)
 
     def _require_within_limits(self, terms: Sequence[TermCode]) -> None:
@@ -188,30 +195,58 @@ class Design:
         for term in terms:
             for code in term.factors:
                 if code not in factors:
-                    factors[code] = self._factor(self.expressions[code], rows, values)
+                    factors[code] = self.factor(self.expressions[code], rows, values)
         size = len(range(self.nobs)[rows]) if isinstance(rows, slice) else len(rows)
         if not isinstance(rows, slice) and rows.dtype == bool:
             size = int(rows.sum())
-        return _multiply_out(terms, factors, size)
+        return multiply_out(terms, factors, size)
 
-    def _factor(self, expression: Expression, rows: Rows, values: Values) -> np.ndarray:
+    def factor(self, expression: Expression, rows: Rows, values: Values) -> np.ndarray:
+        """Return one factor on `rows`, with `values` as for `matrix`."""
         if not any(name in values for name in expression.variables):
             return expression.observed[..., rows]
         inputs = {
-            name: values[name] if name in values else self._raw[name][rows] for name in expression.variables
+            name: values[name] if name in values else self.raw[name][rows] for name in expression.variables
         }
         return expression.evaluate(inputs)
 
     def on(self, source: Source) -> np.ndarray:
         """Return the design for new data, with the state and levels of the fitted data."""
+        source = self._rules.apply(source)
         factors = {code: expression.evaluate_source(source) for code, expression in self.expressions.items()}
-        return _multiply_out(self.terms, factors, len(source)).T
+        return multiply_out(self.terms, factors, len(source)).T
+
+    def as_written(self) -> Design:
+        """Return the design as a function of the columns that its formula names, derived ones included.
+
+        Margins change those columns. `inputs` gives them from the raw columns that are imputed.
+        """
+        written = copy.copy(self)
+        written.expressions = {code: e.as_written() for code, e in self.expressions.items()}
+        written._recipes = {name: r for e in self.expressions.values() for name, r in e.recipes.items()}
+        reads = {code: e.columns for code, e in self.expressions.items()}
+        written.variables = tuple(dict.fromkeys(name for names in reads.values() for name in names))
+        written.terms = [
+            replace(term, variables=frozenset(name for code in term.factors for name in reads[code]))
+            for term in self.terms
+        ]
+        return written
+
+    def inputs(self, rows: np.ndarray, values: Values) -> dict[str, np.ndarray]:
+        """Return every column that the design reads on `rows`, with `values` in place of raw ones."""
+        inputs = {name: values[name] if name in values else raw[rows] for name, raw in self.raw.items()}
+        return inputs | {k: self._recipes[k](inputs) for k in self.changed_by(values) if k in self._recipes}
+
+    def changed_by(self, values: Values) -> list[str]:
+        """Return the columns of `inputs` that `values` replace, or that follow from those."""
+        reads = {name: self._recipes[name].inputs if name in self._recipes else [name] for name in self.raw}
+        return [name for name, inputs in reads.items() if not values.keys().isdisjoint(inputs)]
 
     def take(self, rows: np.ndarray) -> Design:
         """Return the same columns on the given positions, which may repeat."""
         taken = copy.copy(self)
         taken.expressions = {code: expression.take(rows) for code, expression in self.expressions.items()}
-        taken._raw = {name: values[rows] for name, values in self._raw.items()}
+        taken.raw = {name: values[rows] for name, values in self.raw.items()}
         taken.nobs = len(rows)
         return taken
 
@@ -238,7 +273,8 @@ def _products(terms: Sequence[Term], factors: Values, size: int) -> Iterator[np.
             yield np.ones((1, size)) if block is None else block
 
 
-def _multiply_out(terms: Sequence[Term], factors: Values, size: int) -> np.ndarray:
+def multiply_out(terms: Sequence[Term], factors: Values, size: int) -> np.ndarray:
+    """Return the columns of `terms` from their evaluated `factors`, with shape (columns, size)."""
     columns = np.empty((sum(term.columns.stop - term.columns.start for term in terms), size))
     start = 0
     with np.errstate(invalid="ignore"):

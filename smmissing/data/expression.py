@@ -14,6 +14,7 @@ import pandas as pd
 
 from smmissing.data.names import ColumnFinder
 from smmissing.data.namespace import Portable
+from smmissing.data.recipes import fill_gaps
 from smmissing.data.recode import recoded, require_known_levels
 from smmissing.data.source import Source
 from smmissing.data.splines import SHARED, knots_of
@@ -21,7 +22,8 @@ from smmissing.errors import DataError, FormulaError, SizeLimitError, SmmissingE
 
 MOST_LEVELS = 1500
 Values = Mapping[str, np.ndarray]
-_NO_ROWS = np.empty(0)
+_PANEL_FUNCTIONS = ("lag", "lead", "diff", "treated", "event_time")
+_NO_ROWS = np.empty(0, dtype=np.intp)
 
 
 @lru_cache(maxsize=1024)
@@ -37,14 +39,18 @@ class Expression:
     name : str
         The code as patsy spells it.
     variables : tuple of str
-        The raw columns that it reads.
+        The raw columns that it depends on.
+    columns : tuple of str
+        The columns that it names. They differ from `variables` where one has a recipe.
+    kinds : dict of Variable
+        The coding of each of those columns, without rows.
     levels : tuple or None
         Its categories, if it is categorical.
     observed : ndarray
         Its value on the source's rows: level codes with -1 where missing, or else an array of shape
         (columns, rows) with NaN where missing.
-    is_raw : bool
-        Whether it is just a column, perhaps under ``C()``.
+    is_column, is_raw : bool
+        Whether it is just a column, perhaps under ``C()``; and whether that column has no recipe either.
     is_rowwise : bool
         Whether a row's value depends on that row alone.
     """
@@ -60,7 +66,7 @@ class Expression:
             name = finder.unknown[0] if finder.unknown else str(error)
             raise FormulaError(
                 f"The formula names {name!r}, which is neither a column nor a name of yours. "
-                f"{source.suggest(name)}"
+                + ("It needs panel=(unit, time)." if name in _PANEL_FUNCTIONS else source.suggest(name))
             ) from error
         except Exception as error:  # The user's own code runs here, and may raise anything.
             for name in finder.aliases:
@@ -76,13 +82,21 @@ class Expression:
 
     def _compile(self, finder: ColumnFinder, source: Source) -> None:
         tree = finder.visit(source.parse(self.name))
-        self.variables = tuple(finder.aliases)
+        self.columns = tuple(finder.aliases)
+        self.variables = source.inputs(self.columns)
+        self.recipes = {name: source.recipes[name] for name in self.columns if name in source.recipes}
         self._aliases = finder.aliases
         self._names = Portable(finder.names)
-        self._kinds = {name: source.variable(name).take(_NO_ROWS.astype(int)) for name in self.variables}
+        self.kinds = {name: source.variable(name).take(_NO_ROWS) for name in (*self.columns, *self.variables)}
         self._is_bare = isinstance(tree, ast.Name)
         is_boxed = isinstance(tree, ast.Call) and ast.unparse(tree.func) == "C" and bool(tree.args)
-        self.is_raw = self._is_bare or (is_boxed and isinstance(tree.args[0], ast.Name))
+        self.is_column = self._is_bare or (is_boxed and isinstance(tree.args[0], ast.Name))
+        self.is_raw = self.is_column and not self.recipes
+        self._has_methods = {
+            node.value.id
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+        }
         if not self.variables:
             eval(ast.unparse(tree), dict(self._names))
             raise FormulaError(
@@ -90,24 +104,28 @@ class Expression:
             )
 
         present = self._present_rows(source, check_text=self._is_bare)
-        values = {name: source.variable(name).values for name in self.variables}
+        values = {name: source.variable(name).provisional for name in self.columns}
         if not present.all():
             values = {name: column[present] for name, column in values.items()}
+        exists = ~np.any([source.variable(name).blank[present] for name in self.columns], axis=0)
+        real = values if exists.all() else {name: column[exists] for name, column in values.items()}
         # Arrays are many times quicker than Series, which only a method call such as x.clip() needs.
         self._wants_series = False
         try:
-            self._code = ast.unparse(self._learn(copy.deepcopy(tree), values))
+            self._code = ast.unparse(self._learn(copy.deepcopy(tree), real))
             result = self._run(self._code, values)
         except (AttributeError, TypeError, ValueError):
             self._wants_series = True
-            self._code = ast.unparse(self._learn(tree, values))
+            self._code = ast.unparse(self._learn(tree, real))
             result = self._run(self._code, values)
 
         self._find_levels(result)
         encoded = self._encode(result)
         self._require_defined(encoded, present, source)
         self.observed = self._spread(encoded, present)
-        self.is_rowwise = self.is_raw or self._agrees_on_subset(values, encoded)
+        if (bracketed := present & source.any_missing(self.columns)).any():
+            self.observed = self._spread(encoded[..., ~bracketed[present]], present & ~bracketed)
+        self.is_rowwise = self.is_column or self._agrees_on_subset(values, encoded)
         if not self.is_rowwise and not present.all():
             raise FormulaError(
                 f"The term {self.name!r} depends on which rows are present, and {source.name_rows(~present)} "
@@ -116,19 +134,20 @@ class Expression:
             )
 
     def _present_rows(self, source: Source, check_text: bool) -> np.ndarray:
-        for name in self.variables:
+        """Mark the rows that have a value, or a bracket, in each column."""
+        for name in self.columns:
             variable = source.variable(name)
-            if variable.missing.all():
+            if variable.is_empty:
                 raise DataError(
                     f"Column {name!r} has no observed value in its {len(source)} rows. Remove it from the "
                     "model."
                 )
             if check_text:
                 variable.require_well_read()
-        present = ~source.any_missing(self.variables)
+        present = ~np.any([np.isnan(source.variable(name).provisional) for name in self.columns], axis=0)
         if not present.any():
             raise DataError(
-                f"The columns {list(self.variables)} of {self.name!r} are never observed together in "
+                f"The columns {list(self.columns)} of {self.name!r} are never observed together in "
                 f"{len(source)} rows. Remove the term."
             )
         return present
@@ -157,7 +176,9 @@ class Expression:
     def _run(self, code: str, values: Values) -> Any:
         scope = dict(self._names)
         for name, alias in self._aliases.items():
-            column = self._kinds[name].decode(values[name])
+            column = self.kinds[name].decode(values[name])
+            if self.kinds[name].is_text and alias in self._has_methods:
+                column = np.asarray(column)  # A category's map() would give categories again.
             scope[alias] = pd.Series(column) if self._wants_series else column
         with np.errstate(all="ignore"):
             return eval(_compiled(code), scope)
@@ -185,9 +206,9 @@ class Expression:
             seen = [int(level) for level in seen]
         self.levels = tuple(seen)
         self._level_index = pd.Index(seen, tupleize_cols=False)
-        kind = self._kinds[self.variables[0]]
+        kind = self.kinds[self.columns[0]]
         self._code_of_level = None
-        if self.is_raw and kind.levels is not None:
+        if self.is_column and kind.levels is not None:
             self._code_of_level = self._level_index.get_indexer(pd.Index(kind.levels, tupleize_cols=False))
 
     def _encode(self, result: Any) -> np.ndarray:
@@ -214,7 +235,7 @@ class Expression:
             mask[present] = undefined
             raise DataError(
                 f"The term {self.name!r} is undefined in {source.name_rows(mask)}, where "
-                f"{' and '.join(self.variables)} is observed but outside the term's domain. Correct these "
+                f"{' and '.join(self.columns)} is observed but outside the term's domain. Correct these "
                 "values, set them to NaN, or change the term."
             )
 
@@ -227,11 +248,11 @@ class Expression:
 
     def _agrees_on_subset(self, values: Values, encoded: np.ndarray) -> bool:
         """Catch ``x - x.mean()``, ranks and lags, by recomputing on the lowest and the highest few rows."""
-        order = np.argsort(values[self.variables[0]][:2000], kind="stable")
+        order = np.argsort(values[self.columns[0]][:2000], kind="stable")
         size = min(len(order) // 3 + 1, 50)
         for rows in (order[:size], order[-size:]):
             try:
-                again = self.evaluate({name: column[rows] for name, column in values.items()})
+                again = self.of_columns({name: column[rows] for name, column in values.items()})
             except ValueError:  # pd.qcut, when a subset has too few distinct values
                 return False
             expected = encoded[..., rows]
@@ -240,9 +261,20 @@ class Expression:
         return True
 
     def evaluate(self, values: Values) -> np.ndarray:
-        """Return the factor at `values`, which hold no NaN, in the form of `observed`."""
-        if self.is_raw:
-            column = values[self.variables[0]]
+        """Return the factor at `values` of its variables, which hold no NaN, in the form of `observed`."""
+        if not self.recipes:
+            return self.of_columns(values)
+        computed = {name: recipe(values) for name, recipe in self.recipes.items()}
+        valid = np.all([np.isfinite(column) for column in computed.values()], axis=0)
+        if valid.all():
+            return self.of_columns({**values, **computed})
+        inputs = {name: computed.get(name, values.get(name, _NO_ROWS))[valid] for name in self.columns}
+        return self._spread(self.of_columns(inputs) if valid.any() else self.observed[..., :0], valid)
+
+    def of_columns(self, values: Values) -> np.ndarray:
+        """Return the factor at `values` of the columns that it names."""
+        if self.is_column:
+            column = values[self.columns[0]]
             if self.levels is None:
                 return column[None]
             if self._code_of_level is not None:
@@ -257,21 +289,30 @@ class Expression:
                 f"The term {self.name!r} depends on which rows are present, so it would change its meaning "
                 "on new data. Use center() or standardize(), or compute the column beforehand."
             )
-        values = {name: recoded(source, self._kinds[name]) for name in self.variables}
-        present = ~source.any_missing(self.variables)
+        values = {name: recoded(source, self.kinds[name]) for name in self.columns}
+        present = ~source.any_missing(self.columns)
         if not present.any():
             return self._spread(self.observed[..., :0], present)
-        encoded = self.evaluate({name: column[present] for name, column in values.items()})
-        if self.is_raw and self.levels is not None:
-            require_known_levels(source, self.variables[0], self._spread(encoded, present) < 0, self.levels)
+        encoded = self.of_columns({name: column[present] for name, column in values.items()})
+        if self.is_column and self.levels is not None:
+            require_known_levels(source, self.columns[0], self._spread(encoded, present) < 0, self.levels)
         self._require_defined(encoded, present, source)
         return self._spread(encoded, present)
 
     def rebased(self, source: Source) -> Expression:
         """Return the same factor, state included, on a source in which more values are known."""
         rebased = copy.copy(self)
+        known = {name: source.variable(name).values for name in self.variables}
+        for name, recipe in self.recipes.items():
+            source = source.with_values(name, fill_gaps(recipe, source.variable(name).values, known))
         rebased.observed = self.evaluate_source(source)
         return rebased
+
+    def as_written(self) -> Expression:
+        """Return the factor as a function of the columns that it names."""
+        written = copy.copy(self)
+        written.variables, written.recipes, written.is_raw = self.columns, {}, self.is_column
+        return written
 
     def take(self, rows: np.ndarray) -> Expression:
         taken = copy.copy(self)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +13,18 @@ import pandas as pd
 
 from smmissing.data.source import Source
 from smmissing.errors import FormulaError
+
+
+def _is_bitwise(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, (ast.BitAnd, ast.BitOr, ast.BitXor))
+
+
+def _is_among(column: Any, choices: Any) -> np.ndarray:
+    return pd.Index(column).isin(choices)
+
+
+def _whole(column: Any) -> Any:
+    return column.astype(np.int64)
 
 
 class ColumnFinder(ast.NodeTransformer):
@@ -44,6 +58,57 @@ class ColumnFinder(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.Name:
         return self._column(node.id) if node.id in self.source else self._outside(node)
 
+    def _elementwise(self, function: np.ufunc | Callable[..., Any], *arguments: ast.expr) -> ast.expr:
+        self.names[f"_{function.__name__}"] = function
+        return ast.Call(ast.Name(f"_{function.__name__}", ast.Load()), list(arguments), [])
+
+    def _reads_column(self, node: ast.AST) -> bool:
+        return any(isinstance(part, ast.Name) and part.id in self.aliases.values() for part in ast.walk(node))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        """Make ``and`` and ``or`` work row by row, as in a pandas query; the next two do the same."""
+        self.generic_visit(node)
+        join = partial(self._elementwise, np.logical_and if isinstance(node.op, ast.And) else np.logical_or)
+        return reduce(join, node.values) if self._reads_column(node) else node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        is_negated = isinstance(node.op, ast.Not) and self._reads_column(node)
+        return self._elementwise(np.logical_not, node.operand) if is_negated else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        sides = [node.left, *node.comparators]
+        if len(sides) > 2 and any(map(_is_bitwise, sides)):
+            raise FormulaError(
+                f"In {self.code!r}, put each comparison in brackets, as in (a == 1) & (b == 2)."
+            )
+        parts: list[ast.expr] = []
+        for left, operator, right in zip(sides, node.ops, sides[1:], strict=False):
+            if isinstance(operator, (ast.In, ast.NotIn)) and self._reads_column(left):
+                found = self._elementwise(_is_among, left, right)
+                parts.append(
+                    found if isinstance(operator, ast.In) else self._elementwise(np.logical_not, found)
+                )
+            else:
+                parts.append(ast.Compare(left, [operator], [right]))
+        return reduce(partial(self._elementwise, np.logical_and), parts)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        """Give ``&`` and ``|`` the integers that a column held before it was read as floats."""
+        self.generic_visit(node)
+        if _is_bitwise(node):
+            node.left, node.right = self._as_whole(node.left), self._as_whole(node.right)
+        return node
+
+    def _as_whole(self, node: ast.expr) -> ast.expr:
+        for name, alias in self.aliases.items():
+            if isinstance(node, ast.Name) and node.id == alias:
+                variable = self.source.variable(name)
+                if variable.levels is None and not (variable.values % 1 > 0).any():
+                    return self._elementwise(_whole, node)
+        return node
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         base = node.value
         if isinstance(base, ast.Name) and isinstance(
@@ -67,7 +132,12 @@ class ColumnFinder(ast.NodeTransformer):
 
 
 def columns_read(code: str, source: Source) -> tuple[str, ...]:
-    """Return the raw columns that a factor's code names, without evaluating it."""
+    """Return the raw columns on which a factor's code depends, without evaluating it."""
+    return source.inputs(columns_named(code, source))
+
+
+def columns_named(code: str, source: Source) -> tuple[str, ...]:
+    """Return the columns that a factor's code names, derived ones included."""
     finder = ColumnFinder(source, code)
     try:
         finder.visit(source.parse(code))

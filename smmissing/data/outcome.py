@@ -136,8 +136,8 @@ class CategoricalOutcome(Outcome):
 
     def require_order(self, source: Source) -> None:
         """Refuse text whose order is only the alphabet's."""
-        levels, variable = self.expression.levels or (), source.variable(self.variables[0])
-        is_stated = variable.ordered or "levels" in self.name or not self.expression.is_raw
+        levels, variable = self.expression.levels or (), source.variable(self.expression.columns[0])
+        is_stated = variable.ordered or "levels" in self.name or not self.expression.is_column
         if (
             len(levels) > 2
             and isinstance(levels[0], str)
@@ -194,6 +194,11 @@ def require_in_range(outcome: Outcome, family: Family, source: Source) -> None:
             f"{outcome.observed[outside][0]:g} or the like in {source.name_rows(outside)}. {remedy}"
         )
     present = ~np.isnan(outcome.observed)
+    if not present.any():
+        raise DataError(
+            f"The outcome {outcome.name!r} has only brackets in its {len(source)} rows. Fit them with "
+            "smm.tobit('Interval(lo, hi) ~ ...', data)."
+        )
     if np.ptp(outcome.observed[present]) == 0:
         raise IdentificationError(
             f"The outcome {outcome.name!r} has one value in all {present.sum()} rows where it is observed, "

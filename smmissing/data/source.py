@@ -6,7 +6,7 @@ import ast
 import copy
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,22 @@ import pandas as pd
 
 from smmissing.data.columns import Variable, name_rows, read_column
 from smmissing.data.namespace import Namespace
+from smmissing.data.recipes import Condition, Recipe
+from smmissing.data.rules import Between, Rule
 from smmissing.errors import DataError
 
 
 def as_frame(data: Any) -> pd.DataFrame:
     """Return a pandas frame that later changes to the user's columns do not reach."""
+    if type(data).__module__.startswith("polars.dataframe"):
+        # Unlike an Enum, a polars Categorical has its levels in the order in which the rows brought them.
+        frame, unordered = (
+            data.to_pandas(),
+            [k for k, v in data.schema.items() if str(v).startswith("Categorical")],
+        )
+        return frame.assign(
+            **{k: frame[k].cat.reorder_categories(sorted(frame[k].cat.categories)) for k in unordered}
+        )
     if hasattr(data, "to_pandas"):
         return pd.DataFrame(data.to_pandas())
     if isinstance(data, pd.DataFrame):
@@ -40,6 +51,12 @@ class Source:
         Positions in `frame` of the rows that this source holds.
     polars : polars.DataFrame or None
         The input, if completed data are to be polars frames like it.
+    rules, rule_inputs : mapping
+        By column, the rules that `frame` has been brought into line with, and the columns that they read.
+    recipes : mapping
+        How each derived or skipped column that still has gaps follows from raw columns.
+    evidence : mapping
+        For each variable that records whether a follow-up question was answered, its filter's condition.
     """
 
     def __init__(self, data: Any) -> None:
@@ -49,6 +66,10 @@ class Source:
             raise DataError("data has no rows or no columns.")
         self.rows = np.arange(len(self.frame))
         self.namespace = Namespace()
+        self.rules: Mapping[str, tuple[Rule, ...]] = {}
+        self.rule_inputs: Mapping[str, Sequence[str]] = {}
+        self.recipes: Mapping[str, Recipe] = {}
+        self.evidence: Mapping[str, Condition] = {}
         self._is_whole = True
         self._read: dict[str, Variable] = {}
         self._taken: dict[str, Variable] = {}
@@ -93,6 +114,8 @@ class Source:
         columns = [str(label) for label in self.frame.columns]
         if any(name in column and set(column) & set(";\t|") for column in columns):
             return "The columns were not split: read the file again with the right sep=."
+        if dotted := [column for column in columns if column.startswith((f"{name}.", f"{name}-"))]:
+            return f"In a formula, write the column {dotted[0]} as Q({dotted[0]!r})."
         by_case = {column.casefold(): column for column in columns}
         if close := difflib.get_close_matches(str(name).casefold(), by_case, n=1, cutoff=0.5):
             return f"Did you mean {by_case[close[0]]!r}?"
@@ -132,6 +155,17 @@ class Source:
         values[is_infinite] = column[is_infinite].to_numpy(dtype=float)
         return values[self.rows]
 
+    def inputs(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the raw columns from which `names` follow: themselves, unless they have a recipe."""
+        own = (self.recipes[name].inputs if name in self.recipes else [name] for name in names)
+        return tuple(dict.fromkeys(name for inputs in own for name in inputs))
+
+    @property
+    def limit_columns(self) -> tuple[str, ...]:
+        """The columns that rules name as another's limits."""
+        brackets = [rule for own in self.rules.values() for rule in own if isinstance(rule, Between)]
+        return tuple(end for rule in brackets for end in (rule.lower, rule.upper) if isinstance(end, str))
+
     def any_missing(self, names: Iterable[str]) -> np.ndarray:
         """Mark the rows that lack at least one of `names`."""
         mask = np.zeros(len(self), dtype=bool)
@@ -154,9 +188,22 @@ class Source:
 
     def narrowed(self) -> Source:
         """Return the source with only the columns that have been read."""
-        narrowed, labels = copy.copy(self), {self._labels[name] for name in self._read}
+        narrowed, labels = (
+            copy.copy(self),
+            {self._labels[name] for name in (*self._read, *self.limit_columns)},
+        )
         narrowed.frame, narrowed.polars = self.frame.loc[:, [c in labels for c in self.frame.columns]], None
         return narrowed
+
+    def with_column(self, name: str, column: pd.Series) -> Source:
+        """Return the source of a frame that has `column` under `name`, in place of any other."""
+        changed, label = copy.copy(self), self._labels.get(name, name)
+        changed.frame = self.frame.copy(deep=False)
+        changed.frame[label] = column.array
+        changed._labels = {**self._labels, name: label}
+        changed._read = {key: variable for key, variable in self._read.items() if key != name}
+        changed._taken = {}
+        return changed
 
     def with_variable(
         self, name: str, values: np.ndarray, levels: tuple[Any, ...] | None = None
@@ -164,19 +211,20 @@ class Source:
         """Return a source that also holds `values`, and the name, free of clashes, that formulas can use."""
         while name in self:
             name += "_"
-        return self._holding(Variable(name, values, levels)), name
+        return self.holding(Variable(name, values, levels)), name
 
     def with_values(self, name: str, values: np.ndarray) -> Source:
         """Return a source in which the variable `name` has other values, in the same coding."""
-        return self._holding(replace(self.variable(name), values=values))
+        return self.holding(replace(self.variable(name), values=values))
 
-    def _holding(self, variable: Variable) -> Source:
+    def holding(self, variable: Variable) -> Source:
+        """Return a source with `variable`, which is on these rows, in place of any other of its name."""
         changed, name = copy.copy(self), variable.name
         changed._labels = {name: name, **self._labels}
-        changed._read = {
-            **self._read,
-            name: replace(variable, values=self.to_series(variable.values).to_numpy()),
-        }
+        # Rows outside this source take any row's rules, and no value.
+        inside = np.nan_to_num(self.to_series(np.arange(len(self))).to_numpy()).astype(np.intp)
+        whole = replace(variable.take(inside), values=self.to_series(variable.values).to_numpy())
+        changed._read = {**self._read, name: whole}
         changed._taken = {**self._taken, name: variable}
         return changed
 

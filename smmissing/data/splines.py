@@ -49,7 +49,7 @@ class ExtendedSpline(BS):
         from scipy.interpolate import BSpline
 
         x = np.asarray(x, dtype=float).ravel()
-        edges = self._all_knots
+        edges = knots_of(self)
         spline = BSpline.construct_fast(edges, np.eye(len(edges) - degree - 1), degree)
         inside = np.clip(x, edges[0], edges[-1])
         basis = spline(inside)

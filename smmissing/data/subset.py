@@ -18,7 +18,7 @@ def columns_of(terms: Iterable[TermCode], source: Source) -> tuple[str, ...]:
         dict.fromkeys(name for term in terms for code in term for name in columns_read(code, source))
     )
     for name in names:
-        if source.variable(name).missing.all():
+        if source.variable(name).is_empty:
             raise DataError(f"Column {name!r} has no observed value in its {len(source)} rows. Remove it.")
     return names
 

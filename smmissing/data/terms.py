@@ -11,17 +11,22 @@ from smmissing.data.expression import Expression
 from smmissing.data.source import Source
 
 
+def is_nominal(name: str, expressions: Iterable[Expression]) -> bool:
+    """Whether a factor uses the column `name` as categories, as ``C(name)`` does."""
+    return any(e.is_column and e.levels is not None and e.columns == (name,) for e in expressions)
+
+
 def default_term(name: str, source: Source, expressions: Iterable[Expression]) -> str:
-    """Return the code by which a variable enters a default helper model.
+    """Return the code by which a variable enters a default response or imputation model.
 
     A formula that has ``C(stage)`` or only ``np.log(chol)`` shows the scale on which the user thinks.
     """
-    own = [expression for expression in expressions if expression.variables == (name,)]
-    if source.variable(name).levels is not None:
+    own = [expression for expression in expressions if expression.columns == (name,)]
+    if source.variable(name).levels is not None and not source.variable(name).misread:
         return quote(name)
-    if any(e.is_raw and e.levels is not None for e in own):
+    if source.variable(name).misread or is_nominal(name, own):
         return f"C({quote(name)})"
-    if not any(expression.is_raw for expression in own):
+    if not any(expression.is_column for expression in own):
         values = source.variable(name).values
         for expression in own:
             if (
@@ -35,6 +40,8 @@ def default_term(name: str, source: Source, expressions: Iterable[Expression]) -
 
 def _is_monotone(expression: Expression, values: np.ndarray) -> bool:
     rows = np.flatnonzero(~np.isnan(values))[:2000]
+    if not len(rows):
+        return False
     steps = np.diff(expression.observed[0, rows[np.unique(values[rows], return_index=True)[1]]])
     return bool((steps > 0).all() or (steps < 0).all())
 
@@ -48,7 +55,7 @@ def domain(name: str, source: Source, expressions: Iterable[Expression]) -> tupl
     ]
     if not own or source.variable(name).levels is not None:
         return -np.inf, np.inf
-    values = source.variable(name).values
+    values = source.variable(name).provisional
     low, high = np.nanmin(values), np.nanmax(values)
     reach = 20 * (high - low)
     return _edge(name, own, low, low - reach), _edge(name, own, high, high + reach)

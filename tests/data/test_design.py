@@ -97,7 +97,7 @@ def test_unseen_level_is_named(full, column, value):
 
 
 def test_identifier_as_a_factor_is_refused():
-    with pytest.raises(SizeLimitError, match="groups"):
+    with pytest.raises(SizeLimitError, match="absorb it"):
         Design("C(id)", Source(pd.DataFrame({"id": np.arange(5000)})))
 
 

@@ -1,0 +1,204 @@
+"""Skip patterns: a column that is never observed at some values of another."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import fdtrc, gammaln
+
+from smmissing.data.columns import Variable
+from smmissing.data.design import quote
+from smmissing.data.findings import Finding
+from smmissing.data.rules import OnlyIf
+from smmissing.data.source import Source
+
+# The chance of any false alarm, when values are missing completely at random.
+_LEVEL = 1e-4
+_MOST_CODES = 12
+# A rarer level may borrow from the other levels, if these are alike.
+_RARE = 0.15
+_FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class _Filter:
+    """A column's distinct values in order. `codes` has each row's position among them, counted from one."""
+
+    variable: Variable
+    distinct: np.ndarray
+    codes: np.ndarray
+    sizes: np.ndarray
+    is_nominal: bool
+
+    @classmethod
+    def of(cls, variable: Variable, is_nominal: bool) -> _Filter:
+        known = ~(variable.missing | variable.blank)
+        distinct, positions, sizes = np.unique(
+            variable.values[known], return_inverse=True, return_counts=True
+        )
+        codes = np.zeros(len(known), dtype=np.intp)
+        codes[known] = positions + 1
+        return cls(variable, distinct, codes, sizes, is_nominal or variable.levels is not None)
+
+    def label(self, position: int) -> object:
+        value, levels = float(self.distinct[position]), self.variable.levels
+        return levels[int(value)] if levels is not None else int(value) if value % 1 == 0 else value
+
+
+class _Gap(NamedTuple):
+    """The positions among a filter's values at which the target is never observed."""
+
+    log_chance: float
+    by: _Filter
+    empty: np.ndarray
+    is_range: bool
+
+
+def find_skips(
+    source: Source, targets: Sequence[str], names: Sequence[str], nominal: Collection[str] = ()
+) -> list[Finding]:
+    """Return, for each incomplete target, the one of `names` that best shows it to be skipped."""
+    variables = [
+        v for v in map(source.variable, targets) if v.missing.sum() >= _FEWEST_ROWS and v.answered.any()
+    ]
+    if not variables:
+        return []
+    filters = [_Filter.of(source.variable(name), name in nominal) for name in names]
+    limit, found = np.log(_LEVEL / len(variables) / len(filters)), []
+    for target in variables:
+        answered, lacking = (
+            np.flatnonzero(~np.isnan(target.provisional) & ~_skipped(target)),
+            np.isnan(target.provisional),
+        )
+        gaps = [
+            gap
+            for by in filters
+            if by.variable.name != target.name
+            for gap in _gaps(by, by.codes[answered], by.codes[lacking])
+            if gap.log_chance < limit and not _may_borrow(target, gap, answered)
+        ]
+        if gaps:
+            # Of several equally good filters, the one with the fewest values is the question that was asked.
+            best = min(
+                gaps,
+                key=lambda gap: (
+                    round(gap.log_chance / min(g.log_chance for g in gaps), 1) * -1,
+                    gap.is_range,
+                    len(gap.by.distinct),
+                ),
+            )
+            finding = _describe(source, target, best, lacking)
+            found.append(replace(finding, is_certain=any(not gap.is_range for gap in gaps)))
+    return found
+
+
+def _skipped(variable: Variable) -> np.ndarray:
+    return np.zeros(len(variable.values), dtype=bool) if variable.skipped is None else variable.skipped
+
+
+def _log_choose(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
+    return np.asarray(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1))
+
+
+def _gaps(by: _Filter, answered: np.ndarray, lacking: np.ndarray) -> Iterator[_Gap]:
+    """Yield the sets of values without an answer, with their hypergeometric chance of having none."""
+    seen, unseen = (np.bincount(codes, minlength=len(by.distinct) + 1)[1:] for codes in (answered, lacking))
+    empty, total = (seen == 0) & (unseen > 0), int(seen.sum() + unseen.sum())
+    if not empty.any() or not seen.any():
+        return
+
+    def chance(count: np.ndarray | int) -> np.ndarray:
+        return _log_choose(int(unseen.sum()), count) - _log_choose(total, count)
+
+    if by.is_nominal or len(by.distinct) <= _MOST_CODES:
+        # Each level must tell by itself, since among many small ones some are empty by chance.
+        telling = empty & (unseen >= _FEWEST_ROWS)
+        if telling.any():
+            search = np.log(len(by.distinct))
+            together = chance(int(unseen[empty].sum())) + _log_choose(len(empty), int(empty.sum()))
+            if chance(unseen[telling].max()) + search < np.log(0.01):
+                yield _Gap(float(together), by, np.flatnonzero(empty), False)
+        return
+    first, last = np.flatnonzero(seen)[[0, -1]]
+    for side, edge, inner in (
+        (np.arange(first), first - 1, slice(first, None)),
+        (np.arange(last + 1, len(seen)), last + 1, slice(last, None, -1)),
+    ):
+        if (count := int(unseen[side].sum())) < _FEWEST_ROWS:
+            continue
+        # A filter makes a sharp edge, where a chance of response that fades away makes none.
+        near = np.searchsorted(np.cumsum((seen + unseen)[inner]), min(count, 40)) + 1
+        is_sharp = (
+            seen[inner][:near].sum()
+            >= 0.75 * seen.sum() / (total - count) * (seen + unseen)[inner][:near].sum()
+        )
+        if is_sharp and seen[inner][:near].sum() >= _FEWEST_ROWS:
+            is_point = len(side) == 1 and by.distinct[edge] == 0
+            yield _Gap(float(chance(count)), by, side, not is_point)
+
+
+def _may_borrow(target: Variable, gap: _Gap, answered: np.ndarray) -> bool:
+    """Whether the other values of the filter show what the target would be at the empty ones."""
+    by, codes = gap.by, gap.by.codes[answered]
+    values, codes = target.provisional[answered][codes > 0], codes[codes > 0]
+    sizes = np.bincount(codes)
+    count = np.count_nonzero(sizes)
+    if gap.is_range or count < 2 or by.sizes[gap.empty].sum() > _RARE * by.sizes.sum():
+        return False
+    if not by.is_nominal:
+        # A number has a trend to follow, unless its empty value is the zero that says "none".
+        return not (len(gap.empty) == 1 and by.distinct[gap.empty[0]] == 0)
+    scores = (
+        [values] if target.levels is None else [(values == k) * 1.0 for k in np.unique(values)[:_MOST_CODES]]
+    )
+    for score in scores:
+        score = score - score.mean()
+        between = (np.bincount(codes, score) ** 2 / np.maximum(sizes, 1)).sum()
+        within, spare = score @ score - between, len(score) - count
+        is_large = between - (count - 1) * within / max(spare, 1) > 0.02 * (score @ score)
+        if spare < 1 or (
+            is_large
+            and fdtrc(count - 1, spare, between / (count - 1) * spare / max(within, 1e-12 * between))
+            < 1e-3 / len(scores)
+        ):
+            return False
+    return True
+
+
+def _describe(source: Source, target: Variable, gap: _Gap, lacking: np.ndarray) -> Finding:
+    by, name = gap.by, quote(gap.by.variable.name)
+    others = np.setdiff1d(np.arange(len(by.distinct)), gap.empty)
+    if (
+        not by.is_nominal
+        and len(others) > 1
+        and (gap.empty.max() < others[0] or gap.empty.min() > others[-1])
+    ):
+        is_low = gap.empty[0] < others[0]
+        edge = by.label(others[0] if is_low else others[-1])
+        where, condition = (
+            (f"{name} < {edge}", f"{name} >= {edge}") if is_low else (f"{name} > {edge}", f"{name} <= {edge}")
+        )
+        if is_low and len(gap.empty) == 1:
+            where, condition = f"{name} == {by.label(0)}", f"{name} > {by.label(0)}"
+    else:
+        without, having = ([by.label(k) for k in positions] for positions in (gap.empty, others))
+        where = f"{name} == {without[0]!r}" if len(without) == 1 else f"{name} is one of {without[:8]}"
+        if len(having) <= len(without):
+            condition = f"{name} == {having[0]!r}" if len(having) == 1 else f"{name} in {having}"
+        else:
+            condition = f"{name} != {without[0]!r}" if len(without) == 1 else f"{name} not in {without}"
+    rows = lacking & np.isin(by.codes, gap.empty + 1)
+    stated = next((rule for rule in source.rules.get(target.name, ()) if isinstance(rule, OnlyIf)), None)
+    rule = (
+        OnlyIf(condition)
+        if stated is None
+        else replace(stated, condition=f"({stated.condition}) and {condition}")
+    )
+    return Finding(
+        target.name,
+        f"Column {target.name!r} is never observed where {where}: {source.name_rows(rows)}.",
+        rule,
+    )
