@@ -24,6 +24,7 @@ from smmissing.data.sampling import Sampling
 from smmissing.errors import SmmissingError
 from smmissing.imputation.setup import CompletedFit, Setup, Translation
 from smmissing.joint.response_odds import ResponseOdds
+from smmissing.joint.ruled_variables import filters_of, is_ruled, open_rows
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
 from smmissing.joint.sampling.redraw import redraws
 from smmissing.joint.sequential import SequentialModel
@@ -181,11 +182,15 @@ def _movable(setup: Setup) -> tuple[str, ...]:
     named = [node.law != "auto" for node in plan.nodes if isinstance(node.law, str)]
     if named and all(named):
         return ()
+    # A filter cannot be hidden apart from the answers that give it away.
+    filters = {name for node in plan.nodes for name in filters_of(plan.source, node.name)}
+    filters.update(name for condition in plan.source.evidence.values() for name in condition.inputs)
     return tuple(
         node.name
         for node in plan.nodes
         if plan.is_incomplete(node.name)
         and not node.per_cluster
+        and node.name not in filters
         and not any(node.name in tie.names for tie in plan.ties)
         and (node.law == "auto" if isinstance(node.law, str) else node.may_add_terms)
     )
@@ -200,19 +205,24 @@ def _odds(
     for name in targets:
         own = source.variable(name).missing
         joined = next((k for k, v in groups.items() if (own & v).sum() > _TOGETHER * (own | v).sum()), ())
+        if any(is_ruled(source.variable(each)) for each in (name, *joined)):
+            joined = ()
         groups[(*joined, name)] = own | groups.pop(joined, False)
     read = [name for factor in model.factors for name in (factor.target, *factor.parents)]
     outcomes = {name for name in analysis.variables if name not in analysis.covariates}
     outcomes |= {node.name for node in setup.plan.nodes if not isinstance(node.law, str)}
     variables = [source.variable(name) for name in dict.fromkeys([*analysis.variables, *read])]
     variables = [v for v in variables if v.name in completed or not v.missing.any()]
-    weights = analysis.sampling.row_weights
+    variables = [replace(v, values=v.provisional) for v in variables if v.name not in source.evidence]
+    weights = {
+        names: analysis.sampling.row_weights * open_rows(source, names[0], completed) for names in groups
+    }
     return {
         names: ResponseOdds.fit(
-            missing, weights, [v for v in variables if v.name not in names], outcomes, completed
+            missing, weights[names], [v for v in variables if v.name not in names], outcomes, completed
         )
         for names, missing in groups.items()
-        if not missing.all()
+        if weights[names] @ missing and weights[names] @ ~missing
     }
 
 

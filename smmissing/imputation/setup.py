@@ -16,6 +16,7 @@ from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.data.panel import PanelSource
 from smmissing.data.sampling import Sampling
+from smmissing.data.screening import require_imputable
 from smmissing.data.visits.wide import Lengthener
 from smmissing.imputation.layout import Hidden, Layout
 from smmissing.imputation.panel import PanelLayout
@@ -94,6 +95,7 @@ def set_up(analysis: Analysis, models: Models, **options: object) -> Setup:
     plan, wishes = Plan(source, (), (), sampling.weights, sampling.groups), read_models(source, models)
     names = dict.fromkeys([*analysis.variables, *analysis.auxiliary, *wishes] if analysis.incomplete else ())
     targets = [name for name in names if plan.is_incomplete(name)]
+    require_imputable(source, list(names), [name for name in analysis.incomplete if name not in wishes])
     plan = add_variables(plan, targets, [name for name in names if name not in targets], wishes)
     assumption = "Values are missing at random, and the imputation models have every relation used here."
     return Setup(analysis, plan, Layout(source), assumption=assumption)
@@ -101,9 +103,8 @@ def set_up(analysis: Analysis, models: Models, **options: object) -> Setup:
 
 @set_up.register
 def _set_up_regression(analysis: Regression, models: Models) -> Setup:
-    planned = plan_imputation(analysis, models)
     require_identified(analysis)
-    return regression_setup(analysis, planned)
+    return regression_setup(analysis, plan_imputation(analysis, models))
 
 
 def regression_setup(analysis: Regression, planned: AnalysisPlan) -> Setup:

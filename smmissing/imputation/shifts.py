@@ -167,7 +167,11 @@ class Departure:
                 with np.errstate(all="ignore"):
                     change = function(shift_cells(chain, draw, shift, raw, rng)) - function(raw)
                 shift = replace(shift, scale="value", amount=change)
-            cells[shift.target] = shift_cells(chain, draw, shift, cells[shift.target], rng)
+            factor, before = chain.factors[chain.position(shift.target)], cells[shift.target]
+            shifted = shift_cells(chain, draw, shift, before, rng)
+            # A value that has limits of its own was partly observed, and is not shifted.
+            is_held = factor.limits is not None and factor.limits.restricted[factor.missing_rows]
+            cells[shift.target] = np.where(is_held, before, shifted)
             if shift.scale == "value":
                 self._require_usable(quantity, shift.target, cells[shift.target])
         return chain.fill(cells)

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from smmissing.data.columns import Variable
 from smmissing.data.design import ALL_ROWS, Design, TermCode
 from smmissing.data.expression import Expression, Values
-from smmissing.data.terms import domain
+from smmissing.data.terms import domain, is_nominal
 from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import FOR_CATEGORIES, LAWS, ObservedVariable, outside_family
 from smmissing.distributions.family import law_of_family
@@ -18,6 +19,7 @@ from smmissing.distributions.regression import ConditionalModel, Observations, P
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.joint.columns import Columns
 from smmissing.joint.plan import Node, Plan
+from smmissing.joint.ruled_variables import modelled_values
 from smmissing.joint.sequential import Factor, SequentialModel
 from smmissing.numerics.families import Family
 
@@ -68,19 +70,22 @@ class Builder:
 
     def _target(self, node: Node) -> ObservedVariable:
         variable = self.plan.source.variable(node.name)
-        observed = variable.values[~variable.missing]
+        observed = variable.examples
         if len(observed) == 0 or np.ptp(observed) == 0:
             raise IdentificationError(
                 f"{node.name!r} has at most one distinct value in the {len(observed)} rows where it is "
                 "observed, so nothing can be learned about its missing values. Remove it from the model, or "
                 "fill it in."
             )
-        boxed = any(e.is_raw and e.levels is not None and e.variables == (node.name,) for e in self._users)
-        if variable.levels is None and not boxed:
+        if variable.levels is None and not is_nominal(node.name, self._users):
             target = ObservedVariable(
                 node.name, observed, domain=domain(node.name, self.plan.source, self._users)
             )
-            return replace(target, reach=_within_bounds(node, target)) if node.law == "auto" else target
+            return (
+                replace(target, reach=_within_bounds(node, target, variable))
+                if node.law == "auto"
+                else target
+            )
         distinct = np.unique(observed)
         if len(distinct) > MOST_INCOMPLETE_LEVELS:
             raise SizeLimitError(
@@ -93,18 +98,25 @@ class Builder:
         return ObservedVariable(node.name, observed, labels, variable.ordered)
 
     def _placeholders(self, name: str) -> np.ndarray:
-        missing, observed = self.plan.source.variable(name).missing, self.targets[name].observed
+        variable, observed = self.plan.source.variable(name), self.targets[name].observed
+        missing = variable.missing
         node = next(node for node in self.plan.nodes if node.name == name)
         slots = (
             self.plan.groups[missing]
             if node.per_cluster and self.plan.groups is not None
             else np.arange(missing.sum())
         )
-        return observed[slots % len(observed)]
+        cells = observed[slots % len(observed)]
+        if variable.limits is None:
+            return cells
+        _, first, unit = np.unique(slots, return_index=True, return_inverse=True)
+        return np.where(variable.limits.restricted[missing], variable.limits.start[missing], cells)[first][
+            unit
+        ]
 
     def _fill(self, name: str) -> np.ndarray:
         variable = self.plan.source.variable(name)
-        values = variable.values.copy()
+        values = modelled_values(variable).copy()
         values[variable.missing] = self.placeholders[name]
         return values
 
@@ -180,7 +192,8 @@ class Builder:
                 f"The model for {node.name!r} would have {size:,} parameters; the limit is "
                 f"{MOST_PARAMETERS:,}. Merge levels, or give it fewer terms through models=."
             )
-        observed = self.plan.source.variable(node.name).values
+        variable = self.plan.source.variable(node.name)
+        observed = modelled_values(variable)
         offset = None if node.offset is None else node.offset / law.unit
         rows = (
             ALL_ROWS
@@ -191,7 +204,7 @@ class Builder:
         y = self._filled.get(node.name, observed)[rows]
         cases = Observations(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
         regression = ConditionalModel.start(law, cases, columns.has_intercept)
-        unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, ~np.isnan(observed))
+        unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, variable.answered)
         regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix, unseen))
         family = node.law if isinstance(node.law, Family) else None
         possible = self._possible(node, law)
@@ -205,6 +218,8 @@ class Builder:
             node.per_cluster,
             family,
             tuple(unseen),
+            variable.skipped,
+            variable.limits,
             node.random_intercepts,
         )
 
@@ -213,8 +228,8 @@ class Builder:
             -np.inf if node.bounds[0] is None else node.bounds[0],
             np.inf if node.bounds[1] is None else node.bounds[1],
         ]
-        values = self.plan.source.variable(node.name).values
-        outside = (values < given[0]) | (values > given[1])
+        variable = self.plan.source.variable(node.name)
+        outside = ((variable.values < given[0]) | (variable.values > given[1])) & variable.answered
         if outside.any():
             raise DataError(
                 f"{node.name!r} lies outside its bounds {node.bounds} in "
@@ -225,10 +240,10 @@ class Builder:
         if isinstance(node.law, Law):
             return PossibleValues(*given)
         target = self.targets[node.name]
-        return target.reach or _within_bounds(node, target)
+        return target.reach or _within_bounds(node, target, variable)
 
 
-def _within_bounds(node: Node, target: ObservedVariable) -> PossibleValues:
+def _within_bounds(node: Node, target: ObservedVariable, variable: Variable) -> PossibleValues:
     """Return the values that the data, the user's bounds and the formula's terms allow."""
     learned = PossibleValues.learn(target.observed)
     if len(np.unique(target.observed)) == 2:
@@ -238,8 +253,10 @@ def _within_bounds(node: Node, target: ObservedVariable) -> PossibleValues:
         learned = PossibleValues(
             origin=learned.origin, step=learned.step * (learned.step < target.observed.std() / 4)
         )
-    lower = learned.lower if node.bounds[0] is None else node.bounds[0]
-    upper = learned.upper if node.bounds[1] is None else node.bounds[1]
+    lower, upper = (
+        next(end for end in ends if end is not None)
+        for ends in zip(node.bounds, variable.bounds, (learned.lower, learned.upper), strict=True)
+    )
     return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
 
 

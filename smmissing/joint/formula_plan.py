@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from smmissing.analysis.regression import Regression
-from smmissing.data.checks import find_derived_column, require_pairs_observed
+from smmissing.data.checks import require_pairs_observed
 from smmissing.data.fixed_effects import FixedEffect
 from smmissing.data.outcome import CategoricalOutcome
+from smmissing.data.screening import require_imputable
 from smmissing.distributions.base import Law
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.clusters import with_clusters
-from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
+from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models, with_evidence
+from smmissing.joint.ruled_variables import distribution_for, is_ruled, modelling_order
 from smmissing.joint.sampling_weights import weights_predict_missingness
 from smmissing.joint.ties import find_ties, older_shifts
 
@@ -41,7 +43,10 @@ class AnalysisPlan:
 
 def _pivot(analysis: Regression) -> str | None:
     """Return the column whose absence is exactly the outcome's, so that the outcome can stand in for it."""
-    lacking = np.isnan(analysis.outcome.observed)
+    lacking, source = np.isnan(analysis.outcome.observed), analysis.source
+    # Skips and brackets are facts about a column, which the outcome that is made from it would lose.
+    if any(is_ruled(source.variable(name)) for name in analysis.outcome.variables):
+        return None
     tied = {name for tie in find_ties(analysis.source, analysis.variables) for name in tie.names}
     if not analysis.outcome.expression.is_raw and not tied.isdisjoint(analysis.outcome.variables):
         return None
@@ -64,8 +69,9 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
             f"models names {unknown[0]!r}, which is neither in the formula nor an auxiliary. Remove it."
         )
     require_pairs_observed(source, analysis.variables)
-    if derived := find_derived_column(source, analysis.design.variables + analysis.auxiliary):
-        raise DataError(derived)
+    covariates = analysis.design.variables + analysis.auxiliary
+    unmodelled = [name for name in analysis.design.variables if not wishes.get(name, Covariate()).terms]
+    require_imputable(source, covariates, unmodelled, analysis.design.nominal)
     target, hidden, is_missing = pivot, None, np.isnan(outcome.observed).any()
     is_column = pivot is not None and np.array_equal(
         source.variable(pivot).values, outcome.observed, equal_nan=True
@@ -77,9 +83,7 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
     others = [
         v for v in outcome.variables if is_missing and v != pivot and v not in analysis.design.variables
     ]
-    varying = [
-        v for v in analysis.auxiliary if np.ptp(source.variable(v).values[~source.variable(v).missing]) > 0
-    ]
+    varying = [v for v in analysis.auxiliary if np.ptp(source.variable(v).examples) > 0]
     notes = tuple(
         f"The auxiliary {v!r} is constant and was left out." for v in analysis.auxiliary if v not in varying
     )
@@ -123,11 +127,12 @@ def plan_imputation(
     terms = tuple(dict.fromkeys(terms + plan.main_effects([*auxiliary, *further])[1:]))
     if start.outcome is None:
         raw = [name for name in analysis.outcome.variables if name not in covariates]
-        raw.sort(key=lambda name: plan.source.variable(name).missing.sum())
+        raw.sort(key=lambda name: modelling_order(plan.source, name))
         for k, name in enumerate(raw):
             wish, given = wishes.get(name, Covariate()), terms + plan.main_effects(raw[:k])[1:]
-            plan = plan.then(Node(name, given, wish.law, False, True, wish.law == "auto", wish.bounds))
-        return replace(start, plan=plan, notes=notes)
+            law = distribution_for(plan.source.variable(name), wish.law)
+            plan = plan.then(Node(name, given, law, False, True, law == "auto", wish.bounds))
+        return replace(start, plan=with_evidence(plan), notes=notes)
     own = [wishes[name] for name in analysis.outcome.variables if name in wishes and name not in covariates]
     if own and (own[0].terms or own[0].law != "auto"):
         raise FormulaError(
@@ -167,6 +172,14 @@ def plan_likelihood(analysis: Regression, models: Models) -> AnalysisPlan:
             )
         source, name = start.plan.source.with_variable("outcome", analysis.coded_outcome)
         start = replace(start, plan=replace(start.plan, source=source), outcome=name)
+    ruled = [v for v in map(analysis.source.variable, analysis.outcome.variables) if is_ruled(v)]
+    if start.outcome is None and ruled:
+        if not (analysis.outcome.expression.is_raw and analysis.family.linear and ruled[0].skipped is None):
+            raise DataError(
+                f"This method cannot give the outcome {analysis.outcome.name!r} a likelihood under the rule "
+                f"for {ruled[0].name!r}. Use method='mi', or smmissing.tobit for brackets."
+            )
+        start = replace(start, outcome=ruled[0].name)
     if start.outcome is None:
         raise DataError(
             f"The columns of the outcome {analysis.outcome.name!r} are missing in different rows, which this "

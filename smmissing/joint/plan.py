@@ -15,6 +15,7 @@ from smmissing.data.terms import default_term
 from smmissing.distributions.base import Law
 from smmissing.distributions.catalogue import LAWS
 from smmissing.errors import FormulaError
+from smmissing.joint.ruled_variables import distribution_for, filters_of, informative, modelling_order
 from smmissing.joint.ties import Tie
 from smmissing.numerics.families import Family
 
@@ -158,7 +159,7 @@ def add_variables(
     }
     done, order = {node.name for node in plan.nodes}, []
     for name, terms in written.items():
-        for needed in plan.reads(terms):
+        for needed in (*filters_of(plan.source, name), *plan.reads(terms)):
             if needed == name or needed in forbidden or (needed in written and needed not in order):
                 raise FormulaError(
                     f"The model for {name!r} reads {needed!r}. Each model may read only complete covariates "
@@ -173,7 +174,7 @@ def add_variables(
                 order.append(needed)
         order.append(name)
     order += sorted(
-        (name for name in targets if name not in order), key=lambda v: plan.source.variable(v).missing.sum()
+        (name for name in targets if name not in order), key=lambda v: modelling_order(plan.source, v)
     )
     if not written:
         order.sort(key=lambda name: name not in cluster_level)
@@ -181,17 +182,28 @@ def add_variables(
     for position, name in enumerate(order):
         wish, per_cluster = wishes.get(name, Covariate()), name in cluster_level
         parents = [v for v in (*given, *order[:position]) if not per_cluster or v in cluster_level]
+        law = distribution_for(plan.source.variable(name), wish.law)
         node = Node(
             name,
-            written.get(name) or plan.main_effects(parents),
-            wish.law,
+            written.get(name) or plan.main_effects(informative(plan.source, name, parents)),
+            law,
             has_default_terms=name not in written,
             may_add_terms=name not in written,
-            may_change_law=wish.law in ("auto", "flexible"),
+            may_change_law=law in ("auto", "flexible"),
             bounds=wish.bounds,
             per_cluster=per_cluster,
         )
         plan = plan.then(node)
+    return with_evidence(plan)
+
+
+def with_evidence(plan: Plan) -> Plan:
+    """Add a model of whether a follow-up question was answered, for each filter that `plan` now imputes."""
+    done = {node.name for node in plan.nodes}
+    for name, condition in plan.source.evidence.items():
+        is_imputed = done.issuperset(filter(plan.is_incomplete, condition.inputs))
+        if is_imputed and name not in done and len(np.unique(plan.source.variable(name).examples)) > 1:
+            plan = plan.then(Node(name, ((), (condition.code,)), "auto"))
     return plan
 
 

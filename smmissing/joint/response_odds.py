@@ -91,6 +91,7 @@ class ResponseOdds:
     def __call__(self, completed: Values) -> np.ndarray:
         """Return each row's odds of being missing, or zero if it is. They add up to the missing rows."""
         odds = np.exp(sum(each.table[each.positions(completed)] for each in self.effects)) * ~self.is_missing
+        odds *= self.weights > 0
         # Truncation as in Ionides (2008) keeps any one row from ruling.
         odds = np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)))
         return odds * (self.weights @ self.is_missing) / (self.weights @ odds)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from smmissing.data.design import ALL_ROWS, Rows, Term
 from smmissing.data.expression import Values
+from smmissing.data.limits import Limits
 from smmissing.distributions.base import Law
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.regression import ConditionalModel, Observations
@@ -35,6 +36,10 @@ class Factor:
         The analysis family, if the target is an outcome.
     unseen : tuple of str
         Levels of its predictors that never occur with the target, and so rest on the prior.
+    skipped : ndarray or None
+        Marks the rows in which the target does not exist, and which the model ignores.
+    limits : Limits or None
+        What is known of each missing value.
     """
 
     target: str
@@ -46,6 +51,20 @@ class Factor:
     per_cluster: bool = False
     family: Family | None = None
     unseen: tuple[str, ...] = ()
+    skipped: np.ndarray | None = None
+    limits: Limits | None = None
+
+    @cached_property
+    def examples(self) -> np.ndarray:
+        """The observed values, with an arbitrary one from each row's limits."""
+        values = self.observed if self.limits is None else np.fmax(self.observed, self.limits.start)
+        return values[~np.isnan(values)]
+
+    def allows(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Mark the `values` that are possible for the missing cells at `rows`."""
+        is_possible = self.possible.contains(values)
+        return is_possible if self.limits is None else is_possible & self.limits.contains(values, rows)
+
     random_intercepts: bool = True
 
     @property
@@ -142,8 +161,12 @@ class SequentialModel:
     @cached_property
     def leaves(self) -> list[int]:
         """The positions of the incomplete targets that no factor reads."""
-        unread = (k for k, children in enumerate(self.children) if not children and k not in self.tied)
+        unread = (k for k in range(len(self.factors)) if not self.is_sampled(k) and k not in self.tied)
         return [k for k in unread if len(self.factors[k].missing_rows)]
+
+    def is_sampled(self, position: int) -> bool:
+        """Whether anything tells of a factor's missing values: a factor that reads them, or their limits."""
+        return bool(self.children[position]) or self.factors[position].limits is not None
 
     @cached_property
     def first_of_cluster(self) -> np.ndarray:
@@ -170,7 +193,9 @@ class SequentialModel:
         if position in self.tied:
             return self.tied[position]
         factor = self.factors[position]
-        counted = np.ones(self.nobs, dtype=bool) if self.children[position] else ~np.isnan(factor.observed)
+        counted = np.ones(self.nobs, dtype=bool) if self.is_sampled(position) else ~np.isnan(factor.observed)
+        if factor.skipped is not None:
+            counted &= ~factor.skipped
         if factor.per_cluster:
             counted &= np.isin(np.arange(self.nobs), self.first_of_cluster)
         return counted
@@ -208,6 +233,8 @@ class SequentialModel:
                 observed=factor.observed[rows],
                 columns=taken[id(factor.columns)],
                 offset=None if factor.offset is None else factor.offset[rows],
+                skipped=None if factor.skipped is None else factor.skipped[rows],
+                limits=None if factor.limits is None else factor.limits.take(rows),
             )
             for factor in self.factors
         )

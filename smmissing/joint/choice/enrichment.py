@@ -181,9 +181,9 @@ class Chooser:
     def _pieces(self, factor: Factor) -> list[score_tests.Piece]:
         plan, pieces = self._builder.plan, []
         for name, (code,) in zip(factor.parents, plan.main_effects(factor.parents)[1:], strict=True):
-            variable, expression = plan.source.variable(name), self._builder.expression(code)
-            values = self._values[name] if name in self._values else variable.values[self._rows]
-            encoded = expression.evaluate({name: values})
+            expression = self._builder.expression(code)
+            known = {v: plan.source.variable(v).values[self._rows] for v in expression.variables}
+            encoded = expression.evaluate({**known, **self._values})
             if expression.levels is None:
                 pieces.append(score_tests.Piece(code, name, encoded[0], False))
             elif len(expression.levels) <= _MOST_LEVELS_IN_PRODUCTS:

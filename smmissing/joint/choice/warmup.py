@@ -48,7 +48,10 @@ def _imputed_share(sampler: Sampler) -> float:
     """
     chain, shares = sampler.chain, [0.0]
     for position, factor in enumerate(chain.factors):
-        if chain.children[position] and len(rows := factor.missing_rows):
+        if factor.limits is not None:
+            # A bracket holds much of the information of an exact value.
+            shares.append((len(factor.missing_rows) - factor.limits.restricted.sum() / 2) / chain.nobs)
+        elif chain.children[position] and len(rows := factor.missing_rows):
             counted = np.ones(chain.nobs, dtype=bool) if factor.per_cluster else chain.counted(position)
             shares.append(counted[rows].sum() / chain.nobs)
             last = sampler.blocks[chain.children[position][-1]]
@@ -87,7 +90,7 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
 
 
 def _sample_rows(chain: SequentialModel, rng: np.random.Generator) -> np.ndarray:
-    least_observed = 1 - max(len(factor.missing_rows) for factor in chain.factors) / chain.nobs
+    least_observed = min(len(factor.examples) for factor in chain.factors) / chain.nobs
     widest = max(len(factor.regression.initial) for factor in chain.factors)
     size = int(max(_ROWS_FOR_CHOICE, max(_OBSERVED_FOR_CHOICE, 20 * widest) / least_observed))
     if size >= chain.nobs:
@@ -140,10 +143,10 @@ def _revised(
             state.cells[factor.target] = np.where(
                 (cells > law.scale.lower) & (cells < law.scale.upper),
                 cells,
-                np.clip(cells, np.nanmin(factor.observed), np.nanmax(factor.observed)),
+                np.clip(cells, factor.examples.min(), factor.examples.max()),
             )
         if factor.target in state.cells and law.is_count:
-            state.cells[factor.target] = np.maximum(state.cells[factor.target], np.nanmin(factor.observed))
+            state.cells[factor.target] = np.maximum(state.cells[factor.target], factor.examples.min())
         if position in state.effects and not isinstance(law, Location):
             del state.effects[position]
     return chain, state

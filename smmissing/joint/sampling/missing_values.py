@@ -108,7 +108,7 @@ class CellUpdater:
         own, unit, possible = self._own, self._unit, self._own.factor.possible
         proposal = possible.snap(proposal)
         own_density = own.law.log_density(proposal, self._own_eta, own.shape)
-        is_possible = np.isfinite(own_density) & possible.contains(proposal)
+        is_possible = np.isfinite(own_density) & own.factor.allows(proposal, self._leaders)
         proposal = np.where(is_possible, proposal, self._value)
         gain = np.zeros(len(proposal)) if hastings is None else own_density - self._own_density + hastings
 

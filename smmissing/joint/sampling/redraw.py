@@ -38,7 +38,7 @@ def redraws(
         if name in filled:
             is_hidden = hidden.get(name, np.zeros(len(rows), dtype=bool))
             cells[name], observed = filled[name][is_hidden], np.where(is_hidden, np.nan, filled[name])
-            if not model.children[position]:
+            if not model.is_sampled(position):
                 # An imputed outcome need not be possible under its factor.
                 cells[name][:] = np.nanmax(model.factors[position].observed)
         offset = draw.state.offsets(model, position, rows)

@@ -75,7 +75,7 @@ class Sampler:
         self.updaters: dict[int, CellUpdater | TiedUpdater] = {
             position: CellUpdater(self, position)
             for position, factor in enumerate(chain.factors)
-            if chain.children[position] and len(factor.missing_rows) and position not in chain.tied
+            if chain.is_sampled(position) and len(factor.missing_rows) and position not in chain.tied
         }
         for tie in chain.ties:
             self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)

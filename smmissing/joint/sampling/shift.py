@@ -106,7 +106,7 @@ def _rescale_counts(
 def full_conditional(chain: SequentialModel, position: int, state: State) -> tuple[np.ndarray, np.ndarray]:
     """Return a discrete target's values, and their probabilities (values, missing rows) given the rest."""
     factor = chain.factors[position]
-    rows, support = factor.missing_rows, np.unique(factor.observed[~np.isnan(factor.observed)])
+    rows, support = factor.missing_rows, np.unique(factor.examples)
     values = chain.fill(state.cells, rows)
 
     def log_density(k: int) -> np.ndarray:

@@ -32,9 +32,10 @@ def stretches(sampler: Sampler) -> list[Stretch]:
     chain, moves = sampler.chain, []
     # With sampling weights the cells and the parameters have no joint density to be judged by.
     for position in sorted(sampler.updaters.keys() - chain.tied.keys()) if chain.weights is None else ():
-        factor, last = chain.factors[position], sampler.blocks[chain.children[position][-1]]
-        if factor.law.support is not None or factor.per_cluster:
+        factor = chain.factors[position]
+        if factor.law.support is not None or factor.per_cluster or factor.limits is not None:
             continue
+        last = sampler.blocks[chain.children[position][-1]]
         rows = factor.missing_rows[last.cases.weights[factor.missing_rows] > 0]
         centre = float(np.nanmean(factor.observed))
         distance = np.abs(sampler.values[factor.target][rows] - centre) / np.nanstd(factor.observed)
