@@ -1,27 +1,26 @@
-"""The average effect of a binary treatment."""
+"""The average effects of a treatment with two or more levels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from smmissing.data.design import ALL_ROWS, Design, TermCode, parse_formula
-from smmissing.data.expression import Expression
+from smmissing.analysis.identification import require_complete_rows
+from smmissing.data.departure import departs
+from smmissing.data.design import ALL_ROWS, Design
 from smmissing.data.intake import DataOptions, Intake
-from smmissing.data.outcome import Outcome, compile_formula, require_in_range
-from smmissing.data.source import Source
 from smmissing.data.subset import columns_of
 from smmissing.data.terms import default_term
 from smmissing.data.visits.previous import read_terms
-from smmissing.errors import DataError, FormulaError
+from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.imputation.pooling import check_m
-from smmissing.imputation.setup import Setup, regression_setup, set_up
-from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_imputation
-from smmissing.joint.plan import Node
+from smmissing.imputation.setup import set_up
+from smmissing.imputation.treatment import set_up_treatment
+from smmissing.joint.formula_plan import Models
 from smmissing.methods.cc import ordinary_fit
 from smmissing.methods.mi import fit_mi
 from smmissing.methods.options import FrequentistOptions, ImputationOptions, Method
@@ -29,15 +28,17 @@ from smmissing.models.base import AnalysisModel, Subject, constructor
 from smmissing.models.details.effects import EffectDetails
 from smmissing.numerics.families import resolve_family
 from smmissing.numerics.scaling import whiten
+from smmissing.numerics.treatment import ESTIMANDS, TREATMENT
 from smmissing.parallel import Seed
 from smmissing.results.base import MarginsRequest, Results, refuse_margins
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.records import Description
+from smmissing.weighting.learners import CrossFitting, LearnerOptions
 from smmissing.weighting.stages import right_hand_side
 from smmissing.weighting.treatment import EffectEstimator
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 _ROWS_PER_COEFFICIENT = 10
 
@@ -54,7 +55,17 @@ class TreatmentEffect(EffectEstimator):
 
     @property
     def names(self) -> Sequence[str]:
-        return ["ATT" if self.on_treated else "ATE", "mean[0]", "mean[1]"]
+        if self.treatment.is_binary:
+            return [self.estimand, "mean[0]", "mean[1]"]
+        labels = self.treatment.labels
+        return [
+            *(f"{self.estimand}[{label}]" for label in labels[1:]),
+            *(f"mean[{label}]" for label in labels),
+        ]
+
+    def available(self) -> Self:
+        known = self.complete if self.subset is None else self.complete & (self.subset.observed == 1)
+        return replace(self.take(np.flatnonzero(known)), subset=None)
 
     @property
     def terms(self) -> None:
@@ -69,35 +80,69 @@ class TreatmentEffect(EffectEstimator):
         return "HC3", "HC0"
 
     def covariance_name(self, cov_type: str) -> str:
-        return cov_type if self.sampling.groups is None else f"cluster {cov_type}"
+        is_clustered = self.sampling.groups is not None and self.sampling.has_leverage
+        return f"cluster {cov_type}" if is_clustered else super().covariance_name(cov_type)
 
     def describe(self, method: str) -> Description:
-        untreated, treated = self.treatment.expression.levels or (0, 1)
-        helpers = {
-            "Treatment": f"{self.treatment.name} = {treated} (mean[1]) against {untreated} (mean[0])",
-            "Treatment model": f"logit, {right_hand_side(self.treatment_model)}",
-        }
-        if self.is_augmented:
-            helpers["Outcome model"] = f"{right_hand_side(self.outcome_model)}, in each arm"
-        elif not self.normalize:
-            helpers["Weights"] = "not normalised (Horvitz-Thompson)"
-        weighting = "the treatment model is right"
-        if self.response_model is not None:
-            helpers["Response model"] = f"logit, {right_hand_side(self.response_model)}"
-            weighting = "the treatment and response models are right"
-        assumption = "There is no unmeasured confounding, "
-        if self.is_imputed:
-            assumption += "values are missing at random and the imputation models hold, "
-        elif self.response_model is not None:
-            assumption += "outcomes are missing at random, "
+        treatment, fitting = self.treatment, self.cross_fitting
+        counts = {"Treated": int((treatment.observed == 1).sum())} if treatment.is_binary else {}
         return replace(
             self.describe_family(super().describe(self.method)),
-            title=self.title + " on the treated" * self.on_treated,
-            helpers=helpers,
-            assumption=f"{assumption}and {weighting}{' or the outcome model is' * self.is_augmented}.",
-            statistics={"Treated": int((self.treatment.observed == 1).sum())},
+            title=self.title + ESTIMANDS[self.estimand].title,
+            helpers=self._models_in_words(),
+            assumption=self._assumption(),
+            statistics={**counts, **({} if fitting is None else fitting.statistics)},
+            seed=None if fitting is None else fitting.seed,
             exponentiated=None,
         )
+
+    def _models_in_words(self) -> dict[str, str]:
+        treatment, fitting = self.treatment, self.cross_fitting
+
+        def model(role: str, kind: str, design: Design) -> str:
+            terms = right_hand_side(design)
+            return fitting.text(role, terms) if fitting and role in self.learned else kind + terms
+
+        first, *others = treatment.levels
+        compared = (
+            f"{others[0]} (mean[1]) against {first} (mean[0])"
+            if treatment.is_binary
+            else f"{', '.join(map(str, others))}, each against {first}"
+        )
+        kind = "logit, " if treatment.is_binary else "multinomial logit, "
+        texts = {
+            "Treatment": f"{treatment.name} = {compared}",
+            TREATMENT: model("treatment", kind, self.treatment_model),
+        }
+        if self.is_augmented:
+            design = self.confounders if "outcome" in self.learned else self.outcome_model
+            texts["Outcome model"] = f"{model('outcome', '', design)}, in each arm"
+        elif not self.normalize:
+            texts["Weights"] = "not normalised (Horvitz-Thompson)"
+        if self.response_model is not None:
+            texts["Response model"] = model("response", "logit, ", self.response_model)
+        for name, amount in self.delta.items():
+            texts["Added to the log-odds of being observed"] = f"{amount} times {name}"
+        return texts
+
+    def _assumption(self) -> str:
+        missing, models = "", "the treatment model is right"
+        if self.response_model is not None:
+            missing, models = (
+                "outcomes are missing at random, ",
+                "the treatment and response models are right",
+            )
+        if self.is_imputed:
+            missing = "values are missing at random and the imputation models hold, "
+        elif self.delta:
+            missing = "observing an outcome depends on its value by exactly the stated amount, "
+        elif self.method == "cc":
+            missing = "values are missing completely at random, "
+        if self.learned:
+            models = "every nuisance model is close to the truth"
+        elif self.is_augmented and not self.delta and self.estimand != "ATO":
+            models += " or the outcome model is"
+        return f"There is no unmeasured confounding, {missing}and {models}."
 
     def require_full_rank(self) -> None:
         for checked in (self.treatment_model, *[self.outcome_model] * (not self.settings[0])):
@@ -120,37 +165,60 @@ def _fit(
     truncate: float | None = None,
     cov_type: str | None = None,
     m: int | None = None,
+    models: Models = None,
+    delta: Mapping[str, object] | None = None,
     rng: Seed = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **learning: Unpack[LearnerOptions],
 ) -> Results:
     """Weight for a missing outcome where that is enough, and otherwise impute."""
     cov_type, estimand = analysis.read_cov_type(cov_type), str(estimand).upper()
     check_m(m)
     if estimator not in ("dr", "ipw"):
         raise ValueError(f"estimator must be 'dr' or 'ipw', not {estimator!r}.")
-    if estimand not in ("ATE", "ATT"):
-        raise ValueError(f"estimand must be 'ATE' or 'ATT', not {estimand!r}.")
+    if estimand not in ESTIMANDS or (estimand == "ATT" and not analysis.treatment.is_binary):
+        raise ValueError(f"estimand must be 'ATE', 'ATO' or, for two treatments, 'ATT'; not {estimand!r}.")
+    if method == "cc":
+        require_complete_rows(analysis)
+        analysis = analysis.available()
     analysis, written = _with_response(analysis, response)
     needed = analysis.covariates + (() if written is None else written.variables)
     imputes = method == "mi" or bool(analysis.source.any_missing(needed).any())
-    if not np.isnan(analysis.outcome.observed).any():
-        written = None
-    elif written is None and not imputes:
-        written = _default_response(analysis)
     analysis = replace(
         analysis,
         method=method,
         is_imputed=imputes,
-        is_augmented=(estimator if method == "mi" else method) == "dr",
-        response_model=written,
-        on_treated=estimand == "ATT",
+        is_augmented="ipw" not in (method, estimator),
+        estimand=estimand,
         normalize=normalize,
         truncate=truncate,
     )
+    if any(value is not None for value in learning.values()):
+        if not analysis.is_augmented:
+            raise TypeError("Weighting alone gives no valid errors with learners. Use estimator='dr'.")
+        fitting = CrossFitting.read(analysis, ("treatment", "outcome", "response"), rng, **learning)
+        fitting = replace(fitting, repeats=learning.get("repeats") or 1) if imputes else fitting
+        analysis, rng = (
+            replace(analysis, cross_fitting=fitting, learned=tuple(fitting.learners)),
+            fitting.seed,
+        )
+    weights_outcome = not imputes or (method != "mi" and "response" in analysis.learned)
+    if np.isnan(analysis.outcome.observed).any() and (written or weights_outcome):
+        analysis = replace(analysis, response_model=written or _default_response(analysis))
+    if method != "mi":
+        analysis, delta = replace(analysis, delta=_selection(analysis, delta, imputes)), None
     if imputes:
-        return fit_mi(analysis, cov_type=cov_type, m=m, rng=rng, n_jobs=n_jobs, progress=progress, **options)
+        return fit_mi(
+            analysis,
+            cov_type=cov_type,
+            m=m,
+            models=models,
+            delta=delta,
+            rng=rng,
+            n_jobs=n_jobs,
+            progress=progress,
+        )
     return ordinary_fit(analysis, ALL_ROWS, {}, cov_type, analysis.describe(method))
 
 
@@ -172,92 +240,74 @@ def _with_response(analysis: TreatmentEffect, response: str | None) -> tuple[Tre
     return replace(analysis, auxiliary=auxiliary), analysis.nuisance_design(terms)
 
 
-def _crossed(analysis: TreatmentEffect, terms: list[TermCode]) -> list[TermCode]:
-    """Return the product of the treatment with each of `terms` that does not read it."""
-    expressions, own = analysis.design.expressions, set(analysis.treatment.variables)
-    reads = {code: set(expression.variables) for code, expression in expressions.items()}
-    return [(analysis.treatment.name, *t) for t in terms if t and not any(own & reads[c] for c in t)]
-
-
 def _default_response(analysis: TreatmentEffect) -> Design:
     """The treatment, both formulas' terms and the complete auxiliaries; by arm if each has enough events."""
     source, terms = analysis.source, [term.factors for term in analysis.design.terms]
     complete = [name for name in analysis.auxiliary if not source.variable(name).missing.any()]
     extra = [(default_term(name, source, ()),) for name in complete]
-    design = analysis.nuisance_design(terms + extra)
-    counts = np.bincount(
-        (2 * analysis.treatment.observed + np.isnan(analysis.outcome.observed)).astype(int), minlength=4
+    design, is_in, lacks = (
+        analysis.nuisance_design(terms + extra),
+        analysis.arms({}),
+        np.isnan(analysis.outcome.observed),
     )
-    if counts.min() < _ROWS_PER_COEFFICIENT * len(design.names):
+    fewest = min(is_in[rows].sum(axis=0).min() for rows in (lacks, ~lacks))
+    if "response" in analysis.learned or fewest < _ROWS_PER_COEFFICIENT * len(design.names):
         return design
     return analysis.nuisance_design(
-        [*terms, *extra, *_crossed(analysis, terms), *((analysis.treatment.name, *t) for t in extra)]
+        [*terms, *extra, *analysis.crossed(terms), *((analysis.treatment.name, *t) for t in extra)]
     )
 
 
-def _plan(analysis: TreatmentEffect, models: Models) -> AnalysisPlan:
-    """Model the confounders, then the treatment, then the outcome given both and their product."""
-    source, treatment = analysis.source, analysis.treatment
-    terms = [term.factors for term in analysis.design.terms]
-    crossed = _crossed(analysis, terms)
-    arms = treatment.observed[~np.isnan(analysis.outcome.observed)]
-    if min((arms == 0).sum(), (arms == 1).sum()) < 3 * len(analysis.design.names):
-        incomplete = [term.factors for term in analysis.design.terms_of(analysis.incomplete)]
-        crossed = _crossed(analysis, incomplete)
-    planned = plan_imputation(replace(analysis, design=analysis.nuisance_design(terms + crossed)), models)
-    plan, name = planned.plan, treatment.variables[0]
-    covariates = [node for node in plan.nodes[:-1] if node.name != name]
-    is_column = treatment.expression.is_raw and planned.outcome is not None
-    if (
-        not is_column
-        or plan.groups is not None
-        or any(
-            not node.has_default_terms and (node.name == name or name in plan.reads(node.terms))
-            for node in plan.nodes[:-1]
+def _selection(
+    analysis: TreatmentEffect, delta: Mapping[str, object] | None, imputes: bool
+) -> Mapping[str, object]:
+    """Check the option ``delta`` of the methods that weight."""
+    name = analysis.outcome.name
+    if not delta:
+        return {}
+    if imputes or "response" in analysis.learned or analysis.outcome.observed.size == analysis.complete.sum():
+        raise IdentificationError(
+            f"This delta moves a logistic model for observing {name!r}, so only that may be incomplete, and "
+            "no learner may model it. Use method='mi', which shifts the imputed values."
         )
-    ):
-        return planned
-    # With the treatment after the confounders, the sequence contains the treatment model too.
-    nodes = [replace(n, terms=tuple(t for t in n.terms if name not in plan.reads([t]))) for n in covariates]
-    own = [term.factors for term in analysis.treatment_model.terms]
-    covered = (name, *analysis.treatment_model.variables)
-    others = [v for v in analysis.design.variables + analysis.auxiliary if v not in covered]
-    others = [
-        v for v in others if np.nanmin(source.variable(v).values) < np.nanmax(source.variable(v).values)
-    ]
-    nodes.append(Node(name, tuple(dict.fromkeys([*own, *plan.main_effects(others)])), "plain"))
-    return replace(planned, plan=replace(plan, nodes=(*nodes, plan.nodes[-1])))
+    if not isinstance(delta, Mapping) or list(delta) != [name]:
+        raise DataError(f"Only the outcome is weighted for, so write delta={{{name!r}: ...}}, not {delta!r}.")
+    return delta if departs(delta) else {}
 
 
-@set_up.register
-def _set_up(analysis: TreatmentEffect, models: Models) -> Setup:
-    setup = regression_setup(analysis, _plan(analysis, models))
-    reason = "With response=, outcomes are weighted for and cannot be shifted. Use method='mi'."
-    return setup if analysis.response_model is None else replace(setup, no_shift=reason)
+set_up.register(TreatmentEffect, set_up_treatment)
 
 
-class EffectOptions(FrequentistOptions, total=False):
+class EstimandOptions(FrequentistOptions, total=False):
     estimand: str
     truncate: float | None
-    response: str | None
-    m: int | None
-    models: Models
 
 
-class WeightedEffectOptions(EffectOptions, total=False):
-    normalize: bool
-
-
-class ImputedEffectOptions(ImputationOptions, total=False):
+class CompleteEffectOptions(EstimandOptions, LearnerOptions, total=False):
     estimator: str
-    estimand: str
-    truncate: float | None
+
+
+class ImputedEffectOptions(CompleteEffectOptions, ImputationOptions):
+    pass
+
+
+class ResponseOptions(EstimandOptions, ImputationOptions, total=False):
+    response: str | None
+
+
+class EffectOptions(ResponseOptions, LearnerOptions):
+    pass
+
+
+class WeightedEffectOptions(ResponseOptions, total=False):
+    normalize: bool
 
 
 METHODS = {
     "dr": Method(partial(_fit, "dr"), EffectOptions),
     "ipw": Method(partial(_fit, "ipw"), WeightedEffectOptions),
     "mi": Method(partial(_fit, "mi"), ImputedEffectOptions),
+    "cc": Method(partial(_fit, "cc"), CompleteEffectOptions),
 }
 
 
@@ -270,21 +320,23 @@ class EffectModel(AnalysisModel[TreatmentEffect]):
     def fit(self, method: Literal["ipw"], **options: Unpack[WeightedEffectOptions]) -> Results: ...
     @overload
     def fit(self, method: Literal["mi"], **options: Unpack[ImputedEffectOptions]) -> ImputedResults: ...
-    def fit(self, method: str = "dr", **options: Any) -> Results:
+    @overload
+    def fit(self, method: Literal["cc"], **options: Unpack[CompleteEffectOptions]) -> Results: ...
+    def fit(self, method: str = "dr", **options: object) -> Results:
         """Estimate the effect. An incomplete treatment or confounder is multiply imputed.
 
         Parameters
         ----------
-        method : {"dr", "ipw", "mi"}
+        method : {"dr", "ipw", "mi", "cc"}
             Augmented inverse-probability weighting, weighting alone, or either of them after imputing the
-            outcome too.
+            outcome too, or on the complete rows alone.
         **options
             Those below, each for the methods in its brackets. Any other is a ``TypeError``.
 
         Other Parameters
         ----------------
-        estimand : {"ATE", "ATT"}
-            The effect in everyone, or in the treated.
+        estimand : {"ATE", "ATT", "ATO"}
+            The effect in everyone, in the treated, or with overlap weights.
         cov_type : {"HC3", "HC0", "bootstrap"}
             The stacked sandwich, with or without a correction for leverage.
         response : str
@@ -293,9 +345,15 @@ class EffectModel(AnalysisModel[TreatmentEffect]):
         normalize : bool
             [ipw] False gives Horvitz and Thompson's estimator.
         estimator : {"dr", "ipw"}
-            [mi] What is fitted to each completed data set.
+            [mi, cc] What is fitted to the data once they have no gaps.
         delta : dict
-            [mi] Shifts of the imputed values.
+            [mi] Shifts of the imputed values. [dr, ipw] A multiple of the outcome, added to the log-odds of
+            observing it.
+        learners : dict
+            [dr, mi, cc] scikit-learn estimators in place of the ``"treatment"``, ``"outcome"`` or
+            ``"response"`` model. They are cross-fitted.
+        folds, repeats : int
+            [with `learners`] By default 5 folds, drawn 3 times. `folds` may be each row's fold instead.
         truncate, m, models, rng, n_jobs, progress, resamples
             As for `smmissing.glm`.
 
@@ -310,70 +368,11 @@ class EffectModel(AnalysisModel[TreatmentEffect]):
         refuse_margins(result)
 
     def subject(self, result: Results) -> Subject:
-        analysis = self.analysis()
-        complete = analysis.take(np.flatnonzero(analysis.complete))
-        naive = partial(_fit, result.method, complete, estimand=result.estimates.names[0])
+        analysis = result.analysis
+        assert isinstance(analysis, TreatmentEffect)
+        same = {"estimand": analysis.estimand, "estimator": "dr" if analysis.is_augmented else "ipw"}
+        naive = None if result.method == "cc" else partial(self.run, "cc", same)
         return replace(super().subject(result), naive=naive)
-
-
-def _settings(
-    treatment: Outcome, outcome_model: Design, source: Source
-) -> tuple[dict[str, float], dict[str, float]]:
-    read = [name for name in treatment.variables if name in outcome_model.variables]
-    settings: tuple[dict[str, float], dict[str, float]] = {}, {}
-    for name in read:
-        for arm, setting in enumerate(settings):
-            values = source.variable(name).values[treatment.observed == arm]
-            if np.ptp(values) > 0:
-                raise FormulaError(
-                    f"The outcome formula reads {name!r}, which defines the treatment "
-                    f"{treatment.name!r} and varies within an arm. Remove it: the outcome model is "
-                    "fitted in each arm."
-                )
-            setting[name] = values[0]
-    return settings
-
-
-def _compile_treatment(
-    formula: str, source: Source, outcome: Outcome, written: Design
-) -> tuple[Outcome, Design]:
-    left = parse_formula(formula)[0]
-    if len(left) != 1 or len(left[0]) != 1:
-        raise FormulaError(f"The treatment formula {formula!r} must have the form 'treatment ~ x + z'.")
-    expression = Expression(left[0][0], source)
-    seen = expression.observed[..., ~expression.is_undefined(expression.observed)]
-    values = np.unique(seen).astype(float).tolist()
-    if values != [0, 1]:
-        shown = list(expression.levels or values) if len(values) > 1 else "one"
-        raise DataError(
-            f"The treatment {expression.name!r} must have two levels, or be 0 and 1, but its values in "
-            f"{seen.shape[-1]} rows are {shown[:6]}. Name the treated, as in I({expression.name} == ...)."
-        )
-    treatment, assignment = compile_formula(formula, source)
-    results = [
-        name for name in outcome.variables if name not in written.variables and len(outcome.variables) == 1
-    ]
-    for name in (*results, *treatment.variables):
-        if name in assignment.variables or (name in results and name in treatment.variables):
-            raise FormulaError(
-                f"The treatment formula reads {name!r} as a confounder or as both sides. Remove it."
-            )
-    return treatment, assignment
-
-
-def _without_treatment(written: Design, treatment: Outcome) -> list[TermCode]:
-    """Return the outcome model's terms within one arm, where a factor that is the treatment is constant."""
-    is_column = treatment.expression.is_raw
-    constant = {
-        code
-        for code, expression in written.expressions.items()
-        if code == treatment.name or (is_column and expression.variables == treatment.variables)
-    }
-    return _distinct([(), *(tuple(c for c in term.factors if c not in constant) for term in written.terms)])
-
-
-def _distinct(terms: Sequence[TermCode]) -> list[TermCode]:
-    return list({frozenset(term): term for term in terms}.values())
 
 
 @constructor
@@ -391,8 +390,8 @@ def ate(
     outcome_formula : str
         The outcome given the confounders. It is fitted in each arm, so it need not name the treatment.
     treatment_formula : str
-        The treatment given the confounders, for a logistic model. The treatment is 0 and 1, boolean, or has
-        two levels of which the second is the treated.
+        The treatment given the confounders, for a logistic or multinomial model. The treatment is 0 and 1,
+        boolean, or has levels of which the first is the control.
     data : DataFrame
     family : str or statsmodels family
         Of the outcome model, as for `smmissing.glm`.
@@ -415,28 +414,8 @@ def ate(
     >>> list(model.fit().params.index)
     ['ATE', 'mean[0]', 'mean[1]']
     """
-    intake, family = Intake(data, **arguments), resolve_family(family)
-    source = intake.source
-    outcome, written = compile_formula(outcome_formula, source)
-    require_in_range(outcome, family, source)
-    treatment, assignment = _compile_treatment(treatment_formula, source, outcome, written)
-    in_arm = _without_treatment(written, treatment)
-    known = [treatment.expression, *written.expressions.values(), *assignment.expressions.values()]
-    terms = _distinct([(), (treatment.name,), *in_arm, *(term.factors for term in assignment.terms)])
-    design, outcome_model = Design(terms, source, known), Design(in_arm, source, known)
-    treated = design.terms_of(treatment.variables)
-    analysis = TreatmentEffect(
-        source=source,
-        formula=outcome_formula,
-        outcome=outcome,
-        design=design,
-        family=family,
-        treatment=treatment,
-        treatment_model=assignment,
-        outcome_model=outcome_model,
-        confounders=Design([term.factors for term in design.terms if term not in treated], source, known),
-        settings=_settings(treatment, outcome_model, source),
-    )
+    intake = Intake(data, **arguments)
+    analysis = TreatmentEffect.of(outcome_formula, treatment_formula, intake.source, resolve_family(family))
     model = EffectModel(analysis, intake, METHODS)
     model.analysis().require_full_rank()
     return model

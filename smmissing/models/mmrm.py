@@ -24,6 +24,7 @@ from smmissing.methods.mi import fit_mi
 from smmissing.methods.options import FrequentistOptions, Method
 from smmissing.methods.weighted import fit_ipw
 from smmissing.models.base import Subject, constructor
+from smmissing.models.details.labels import flattened
 from smmissing.models.details.visit_means import VisitMeans
 from smmissing.models.gee import GEE
 from smmissing.models.longitudinal import (
@@ -69,9 +70,7 @@ class VisitCovariance(Details):
         return blocks[0] if analysis.cov_by is None else pd.concat(blocks, keys=arms, names=[analysis.cov_by])
 
     def _tables(self, alpha: float) -> Sequence[Table]:
-        frame = self.cov_visits
-        rows = [", ".join(map(str, row)) for row in frame.index.to_frame().itertuples(index=False)]
-        return [Table(frame.set_axis(rows).rename(columns=str), COVARIANCE_LABEL)]
+        return [Table(flattened(self.cov_visits).rename(columns=str), COVARIANCE_LABEL)]
 
     def _notes(self) -> Sequence[str]:
         analysis = self.result.analysis

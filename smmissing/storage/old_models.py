@@ -114,7 +114,8 @@ def analysis_of(result: Any) -> StoredAnalysis | None:
         )
     if model.kind == "ATE":
         fit = result._estimator
-        settings = {name: getattr(fit, name) for name in ("on_treated", "normalize", "truncate")}
+        settings = {name: getattr(fit, name) for name in ("normalize", "truncate")}
+        settings["estimand"] = "ATT" if fit.on_treated else "ATE"
         settings["is_augmented"] = fit.outcome_model is not None
         designs = (
             {"response_model": [t.factors for t in fit.response_model.terms]} if fit.response_model else {}

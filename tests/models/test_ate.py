@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy.optimize import approx_fprime
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
 import smmissing as smm
 from smmissing.errors import DataError, FormulaError, IdentificationError
@@ -38,38 +38,82 @@ def assert_same(first, second, scale=1.0):
     np.testing.assert_allclose(first.bse * scale, second.bse, rtol=1e-6)
 
 
-@pytest.mark.parametrize("estimand", ["ATE", "ATT"])
+@pytest.mark.parametrize(("estimand", "arms"), [("ATE", 2), ("ATT", 2), ("ATO", 2), ("ATE", 3), ("ATO", 3)])
 @pytest.mark.parametrize("kind", ["dr", "normalised", "horvitz-thompson"])
-def test_sandwich_matches_numerical_stack(kind, estimand):
-    data = DATA.assign(cluster=np.arange(500) // 5)
+def test_sandwich_matches_numerical_stack(kind, estimand, arms):
+    data = DATA.assign(cluster=np.arange(500) // 5, a=DATA.a + (arms - 2) * (DATA.u < 0.4))
     options = {} if kind == "dr" else {"method": "ipw", "normalize": kind == "normalised"}
-    model = {"weights": "w", "groups": "cluster"}
-    result = fit(data, model=model, estimand=estimand, response="a + x", cov_type="HC0", **options)
+    options |= {"model": {"weights": "w", "groups": "cluster"}, "treatment": "C(a) ~ x + z"}
+    result = fit(data, estimand=estimand, response="a + x", cov_type="HC0", **options)
     X, Z = (np.column_stack([np.ones(500), data[names]]) for names in (["x", "z"], ["a", "x"]))
-    a, seen, y = data.a.to_numpy(), data.y.notna().to_numpy(), data.y.fillna(0).to_numpy()
+    is_in, seen, y = np.eye(arms)[data.a], data.y.notna().to_numpy(), data.y.fillna(0).to_numpy()
 
     def scores(theta):
-        e, p, means = expit(X @ theta[:3]), expit(Z @ theta[3:6]), []
-        parts, target = [X * (a - e)[:, None], Z * (seen - p)[:, None]], a if estimand == "ATT" else 1
-        for arm in (0, 1):
-            own, mean, fitted = seen * (a == arm), theta[12 + arm], X @ theta[6 + 3 * arm : 9 + 3 * arm]
-            w = own / p / (e if arm else 1 - e) * (e if estimand == "ATT" else 1)
+        treatment, (response,), outcome = np.split(theta[:-arms].reshape(-1, 3), [arms - 1, arms])
+        e, p = softmax(np.c_[np.zeros(500), X @ treatment.T], axis=1), expit(Z @ response)
+        h = {"ATE": 1, "ATT": e[:, 1], "ATO": 1 / (1 / e).sum(axis=1)}[estimand]
+        target = {"ATE": 1, "ATT": is_in[:, 1], "ATO": (h / (e * is_in).sum(axis=1)) ** 2}[estimand]
+        parts, means = [*(X * (is_in - e)[:, [k]] for k in range(1, arms)), Z * (seen - p)[:, None]], []
+        for arm, mean in enumerate(theta[-arms:]):
+            own, fitted = seen * is_in[:, arm], X @ outcome[arm]
             m = {"dr": fitted, "normalised": mean, "horvitz-thompson": 0}[kind]
             parts.append(X * (own * (y - fitted))[:, None])
-            means.append(w * (y - m) + target * (m - mean))
+            means.append(own / p / e[:, arm] * h * (y - m) + target * (m - mean))
         return np.column_stack(parts + means) * data.w.to_numpy()[:, None]
 
-    theta = np.zeros(14)
-    for _ in range(12):
+    theta = np.zeros(7 * arms)
+    for _ in range(8):
         jacobian = approx_fprime(theta, lambda t: scores(t).sum(axis=0))
         theta -= np.linalg.solve(jacobian, scores(theta).sum(axis=0))
-    contrast = np.array([[-1, 1], [1, 0], [0, 1]])
-    influence = contrast @ np.linalg.solve(jacobian, scores(theta).reshape(100, 5, -1).sum(axis=1).T)[-2:]
-    np.testing.assert_allclose(result.params, contrast @ theta[-2:], atol=1e-7)
+    contrast = np.vstack([np.eye(arms)[1:] - np.eye(arms)[0], np.eye(arms)])
+    influence = contrast @ np.linalg.solve(jacobian, scores(theta).reshape(100, 5, -1).sum(axis=1).T)[-arms:]
+    np.testing.assert_allclose(result.params, contrast @ theta[-arms:], atol=1e-7)
     np.testing.assert_allclose(result.bse, np.sqrt((influence**2).sum(axis=1) * 100 / 99), rtol=1e-5)
-    np.testing.assert_allclose(result.treatment_results.params, theta[:3], atol=1e-6)
-    np.testing.assert_allclose(result.response_results.params, theta[3:6], atol=1e-6)
-    assert result.params.index[0] == estimand
+    np.testing.assert_allclose(result.treatment_results.params, theta[: 3 * arms - 3], atol=1e-6)
+    np.testing.assert_allclose(result.response_results.params, theta[3 * arms - 3 : 3 * arms], atol=1e-6)
+    assert result.params.index[0] == estimand + "[1]" * (arms > 2)
+
+
+def test_overlap_weights_balance_exactly_where_positivity_fails():
+    data = DATA.assign(a=DATA.u < expit(8 * DATA.x))
+    result = fit(data, "ipw", "full ~ x + z", estimand="ATO")
+    assert result.balance().smd_after.abs().max() < 1e-6 and result.weights.max() < 1
+
+
+def test_several_treatments_with_an_incomplete_confounder_and_treatment():
+    data = study(1500, 3).assign(
+        g=lambda d: np.where(d.a == 1, np.where(d.w > 1.5, "high", "low"), "control")
+    )
+    data["event"] = data.full + (data.g == "high") > 2
+    options = {"outcome": "event ~ x + z", "treatment": "g ~ x + z", "model": {"family": "binomial"}}
+    full = fit(data, **options)
+    result = fit(
+        data.assign(z=data.z.mask(data.u < 0.2), g=data.g.mask(data.u > 0.95)), m=3, rng=0, **options
+    )
+    assert list(result.params.index[:3]) == ["ATE[high]", "ATE[low]", "mean[control]"]
+    assert ((result.params - full.params).abs() < full.bse).all()
+    ratio = result.effects().estimate["low", "risk ratio"]
+    assert ratio == pytest.approx(result.params["mean[low]"] / result.params["mean[control]"])
+    np.testing.assert_allclose(result.propensity.sum(axis=1), 1)
+    each = [fit(frame, **options).balance() for frame in result.imputations]
+    pd.testing.assert_frame_equal(result.balance(), sum(each) / 3)
+    assert "high, risk ratio" in str(result) and result.treatment_results.m == 3
+
+
+def test_complete_cases_are_the_fit_of_the_complete_rows():
+    data = DATA.assign(z=DATA.z.mask(DATA.u < 0.2))
+    result = fit(data, "cc", estimator="ipw")
+    assert_same(result, fit(data.dropna(), "ipw"))
+    assert (result.weights > 0).equals(data.notna().all(axis=1))
+
+
+@pytest.mark.parametrize("method", ["ipw", "dr"])
+def test_the_true_selection_coefficient_removes_the_bias(method):
+    data = study(20_000, 4)
+    data["y"] = data.full.where(data.u < expit(1.8 - 0.5 * data.full + 0.3 * data.x))
+    truth, shifted = fit(data, method, "full ~ x + z"), fit(data, method, delta={"y": -0.5})
+    assert ((shifted.params - truth.params).abs() < 2 * shifted.bse).all()
+    assert abs(fit(data, method).params["mean[1]"] - truth.params["mean[1]"]) > 0.1
 
 
 def test_hc3_of_a_randomised_trial_is_the_regressions():
@@ -183,6 +227,16 @@ def test_a_stratum_of_controls_bars_only_the_overall_effect():
             FormulaError,
             "varies within an arm",
         ),
+        (lambda d: d.assign(a=d.x > 0), {"estimand": "ATO"}, IdentificationError, "Positivity"),
+        (
+            lambda d: d,
+            {"treatment": "C(np.digitize(x, [-1, 1])) ~ z", "estimand": "ATT", "outcome": "y ~ z"},
+            ValueError,
+            "two treatments",
+        ),
+        (lambda d: d.assign(a=pd.qcut(d.x, 3)), {}, IdentificationError, "Positivity"),
+        (lambda d: d.assign(a=pd.qcut(d.x, 3)), {"estimand": "ATO"}, IdentificationError, "Positivity"),
+        (lambda d: d, {"delta": {"x": 1}}, DataError, "Only the outcome"),
         (lambda d: d, {"normalize": False}, TypeError, "no option 'normalize'"),
     ],
 )

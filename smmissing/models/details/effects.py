@@ -1,33 +1,55 @@
-"""Results for a treatment effect: its scales, and the overlap and balance behind it."""
+"""Results for treatment effects: their scales, and the overlap and balance behind them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from smmissing.data.design import Design
+from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
-from smmissing.numerics.response import Step
+from smmissing.errors import DataError
+from smmissing.models.details.labels import flattened
+from smmissing.numerics.treatment import TREATMENT
+from smmissing.plots.canvas import plain
 from smmissing.results import layout
 from smmissing.results.balance import balance_table
 from smmissing.results.base import Details, Results
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
-from smmissing.results.records import Table
+from smmissing.results.pooled import PooledResults
+from smmissing.results.records import Description, Estimates, Table
 from smmissing.results.weighted import ResponseFit
-from smmissing.weighting.treatment import EffectEstimator, Weighed
+from smmissing.weighting.treatment import EffectEstimator
 
-_ARMS = ("untreated", "treated")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+class _Weighed(NamedTuple):
+    """One data set, with its propensities and weights."""
+
+    estimator: EffectEstimator
+    values: Values
+    is_in: np.ndarray
+    propensities: np.ndarray
+    weights: np.ndarray
+
+
+def _average(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    first, *others = frames
+    if not others:
+        return first
+    return pd.concat([first, *others]).groupby(level=list(range(first.index.nlevels)), sort=False).mean()
 
 
 class EffectDetails(Details):
-    """The effect, and the mean outcome without (``mean[0]``) and with (``mean[1]``) treatment.
+    """The effects, and the mean outcome under each treatment.
 
-    Diagnostics are computed when asked for. With imputation they describe the first completed data set.
+    Diagnostics are computed when asked for, and are averaged over any imputations.
     """
 
     no_exponent = "A difference of means cannot be exponentiated. effects() gives the ratios."
@@ -37,8 +59,21 @@ class EffectDetails(Details):
         assert isinstance(self.result.analysis, EffectEstimator)
         return self.result.analysis
 
-    def _values(self) -> Values:
-        return {} if self.result.completions is None else self.result.completions.values(0)
+    def _data_sets(self) -> Iterator[tuple[EffectEstimator, Values]]:
+        estimator, completions = self._estimator, self.result.completions
+        for number in range(len(self.result.extras)):
+            values = {} if completions is None else completions.values(number)
+            rows = np.flatnonzero(estimator.members(ALL_ROWS, values))
+            yield estimator.take(rows), {name: column[rows] for name, column in values.items()}
+
+    def _weighed(self) -> Iterator[_Weighed]:
+        for (estimator, values), extras in zip(self._data_sets(), self.result.extras, strict=True):
+            if estimator.learned:
+                fitted = np.asarray(extras["propensities"]), np.asarray(extras["weights"])
+            else:
+                weights = estimator.weigh(values, [])
+                fitted = weights.propensities.values, weights.values
+            yield _Weighed(estimator, values, estimator.arms(values), *fitted)
 
     def _notes(self) -> Sequence[str]:
         extras = self.result.extras
@@ -47,14 +82,14 @@ class EffectDetails(Details):
             return []
         return [f"Note, in {len(repaired)} of the {len(extras)} imputations: {repaired[0]}"]
 
-    def _weigh(self) -> tuple[Weighed, np.ndarray, np.ndarray]:
-        """The fitted models, the inverse-probability weights, and the sampling weights."""
-        weighed, sampling = self._estimator.weigh(self._values()), self._estimator.sampling.row_weights
-        weights = np.minimum(weighed.weights.values, weighed.weights.cap)
-        return weighed, weights, sampling
+    def _by_treatment(self, table: Callable[[int], pd.DataFrame]) -> pd.DataFrame:
+        """Stack a table for each treatment against the first, if there are several."""
+        labels = self._estimator.treatment.labels
+        tables = {labels[arm]: table(arm) for arm in range(1, len(labels))}
+        return tables[labels[1]] if len(tables) == 1 else pd.concat(tables, names=["treatment"])
 
     def effects(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The effect on each scale that suits the outcome.
+        """The effect on each scale that suits the outcome, for each treatment against the first.
 
         Returns
         -------
@@ -63,8 +98,12 @@ class EffectDetails(Details):
             ratio; a count or a positive one, the difference and the ratio. Ratios are tested, and their
             intervals made, on the log scale. One whose means are out of range is NaN.
         """
-        family, means = self._estimator.family.name, self.result.estimates.params[1:]
-        prefix = "risk " * (family == "binomial")
+        return self._by_treatment(lambda arm: self._effects(arm, alpha))
+
+    def _effects(self, arm: int, alpha: float) -> pd.DataFrame:
+        estimates, family = self.result.estimates, self._estimator.family.name
+        pair = len(estimates.names) // 2 + np.array([0, arm])
+        means, prefix = estimates.params[pair], "risk " * (family == "binomial")
         with np.errstate(all="ignore"):
             scales = {f"{prefix}difference": (means, np.ones(2))}
             if family != "gaussian":
@@ -73,10 +112,11 @@ class EffectDetails(Details):
                 scales["odds ratio"] = logit(means), 1 / (means * (1 - means))
             centre = np.array([value[1] - value[0] for value, _ in scales.values()])
             centre[~np.isfinite(centre)] = np.nan
-            rows = np.nan_to_num(
-                [[0, -slope[0], slope[1]] for _, slope in scales.values()], posinf=0, neginf=0
+            rows = np.zeros((len(scales), len(estimates.names)))
+            rows[:, pair] = np.nan_to_num(
+                [slope * [-1, 1] for _, slope in scales.values()], posinf=0, neginf=0
             )
-        error, df = np.sqrt(self.result.estimates.variances(rows)), self.result.estimates.df_rule.each(rows)
+        error, df = np.sqrt(estimates.variances(rows)), estimates.df_rule.each(rows)
         half, statistic = critical_value(alpha, df) * error, ratio(centre, error)
         table = np.array([centre, centre - half, centre + half])
         with np.errstate(over="ignore"):
@@ -93,54 +133,110 @@ class EffectDetails(Details):
         return pd.DataFrame(columns, index=pd.Index(scales, name="effect"))
 
     def _tables(self, alpha: float) -> Sequence[Table]:
-        ratios = self.effects(alpha).iloc[1:]
-        return [layout.coefficients(ratios, alpha, "estimate", title="Ratios")] if len(ratios) else []
+        ratios = self._by_treatment(lambda arm: self._effects(arm, alpha).iloc[1:])
+        return (
+            [layout.coefficients(flattened(ratios), alpha, "estimate", title="Ratios")] if len(ratios) else []
+        )
+
+    def _per_row(self, read: Callable[[_Weighed], np.ndarray]) -> pd.DataFrame:
+        index = self._estimator.source.frame.index
+        frame = _average(pd.DataFrame(read(each), each.estimator.source.rows) for each in self._weighed())
+        return frame.reindex(range(len(index))).set_axis(index)
 
     @property
     def weights(self) -> pd.Series:
-        """Each row's inverse-probability weight, less any sampling weight; zero if it lacks the outcome."""
-        return self._estimator.source.to_series(self._weigh()[1], "weight", fill=0.0)
+        """Each row's balancing weight, less any sampling weight; zero if it lacks the outcome."""
+        return self._per_row(lambda each: each.weights)[0].fillna(0.0).rename("weight")
 
     @property
-    def propensity(self) -> pd.Series:
-        """Each row's fitted probability of treatment."""
-        return self._estimator.source.to_series(self._weigh()[0].propensity, "propensity")
-
-    def _nuisance(self, label: str, outcome: str, design: Design, step: Step) -> Results:
-        everyone, estimator = np.ones(len(self._estimator.source), dtype=bool), self._estimator
-        fit = ResponseFit(
-            outcome, self.result.description.helpers[label], design.names, step, everyone, design
+    def propensity(self) -> pd.Series | pd.DataFrame:
+        """Each row's fitted probability of treatment; with several treatments, of each."""
+        treatment, frame = self._estimator.treatment, self._per_row(lambda each: each.propensities)
+        return (
+            frame[1].rename("propensity") if treatment.is_binary else frame.set_axis(treatment.labels, axis=1)
         )
-        return fit.results(estimator.sampling)
+
+    def _pooled(self, fit: Callable[[EffectEstimator, Values], Results]) -> Results:
+        first, *others = fits = [fit(*each) for each in self._data_sets()]
+        if not others or any(each.estimates.names != first.estimates.names for each in others):
+            return first
+        params, covs = (
+            np.array([getattr(each.estimates, name) for each in fits]) for name in ("params", "cov")
+        )
+        return PooledResults(first.estimates.names, params, covs, np.inf, first.description)
 
     @property
-    def treatment_results(self) -> Results:
-        """The logistic model for treatment."""
-        control, name = self._weigh()[0].control, self._estimator.treatment.name
-        flipped = replace(control, gamma=-control.gamma)
-        fit = self._nuisance("Treatment model", name, self._estimator.treatment_model, flipped)
-        return Results(fit.estimates, replace(fit.description, title="Treatment model", outcome=name))
+    def treatment_results(self) -> Results | None:
+        """The logistic or multinomial model for treatment; None if a learner took its place."""
+        return None if "treatment" in self._estimator.learned else self._pooled(self._treatment_results)
+
+    def _treatment_results(self, estimator: EffectEstimator, values: Values) -> Results:
+        fitted, treatment, sampling = (
+            estimator.propensities(values, []),
+            estimator.treatment,
+            estimator.sampling,
+        )
+        (block,), own = fitted.blocks, estimator.treatment_model.names
+        cov = (
+            np.linalg.inv(-block.jacobian[TREATMENT]) if sampling.is_simple else sampling.covariance([block])
+        )
+        names = (
+            own
+            if treatment.is_binary
+            else [f"{level}: {name}" for level in treatment.labels[1:] for name in own]
+        )
+        kept = np.flatnonzero(fitted.transform.any(axis=1))
+        transform = fitted.transform[kept]
+        description = Description(
+            title=TREATMENT,
+            method="ml",
+            formula=self.result.description.helpers[TREATMENT],
+            outcome=treatment.name,
+            nobs=len(block.scores),
+            exponentiated="odds ratio",
+        )
+        estimates = Estimates(
+            [names[k] for k in kept], transform @ fitted.gamma, transform @ cov @ transform.T
+        )
+        return Results(estimates, description)
 
     @property
     def response_results(self) -> Results | None:
         """The logistic model for the outcome being observed; None if there is none."""
-        step, estimator = self._weigh()[0].response, self._estimator
-        if step is None or estimator.response_model is None:
-            return None
-        return self._nuisance("Response model", estimator.outcome.name, estimator.response_model, step)
+        is_absent = self._estimator.response_model is None or "response" in self._estimator.learned
+        return None if is_absent else self._pooled(self._response_results)
+
+    def _response_results(self, estimator: EffectEstimator, values: Values) -> Results:
+        step, design = estimator.response(values, [])[1], estimator.response_model
+        assert step is not None and design is not None
+        text, everyone = (
+            self.result.description.helpers["Response model"],
+            np.ones(estimator.nobs, dtype=bool),
+        )
+        return ResponseFit(estimator.outcome.name, text, design.names, step, everyone, design).results(
+            estimator.sampling
+        )
 
     def balance(self) -> pd.DataFrame:
-        """Compare the treated with the untreated, before and after weighting.
+        """Compare each treatment's rows with the control's, before and after weighting.
 
         Returns
         -------
         DataFrame
             For each column of either formula, four means and two standardised differences.
         """
-        (weighed, weights, sampling), design = self._weigh(), self._estimator.confounders
-        before = sampling * weighed.treated, sampling * ~weighed.treated
-        X = design.matrix(values=self._values())
-        return balance_table(X, design.names, before, (before[0] * weights, before[1] * weights), _ARMS[::-1])
+        labels = ("treated", "untreated") if self._estimator.treatment.is_binary else ("own", "first")
+
+        def table(each: _Weighed) -> pd.DataFrame:
+            design, before = each.estimator.confounders, each.is_in.T * each.estimator.sampling.row_weights
+            X, after = design.matrix(values=each.values), before * each.weights
+            return self._by_treatment(
+                lambda arm: balance_table(
+                    X, design.names, (before[arm], before[0]), (after[arm], after[0]), labels
+                )
+            )
+
+        return _average(map(table, self._weighed()))
 
     def overlap(self) -> pd.DataFrame:
         """Describe the propensities and the weights of each arm.
@@ -148,37 +244,51 @@ class EffectDetails(Details):
         Returns
         -------
         DataFrame
-            The rows, the propensity's quantiles, the rows outside the other arm's range of it, the largest
-            weight, and Kish's effective sample size.
+            The rows, the propensity's quantiles, the rows outside the other arms' range of it, the largest
+            weight, and Kish's effective sample size. With several treatments, the propensity is for the arm's
+            own.
         """
-        weighed, weights, sampling = self._weigh()
-        table = {}
-        for label, rows in zip(_ARMS, (~weighed.treated, weighed.treated), strict=True):
-            own, other, total = (
-                weighed.propensity[rows],
-                weighed.propensity[~rows],
-                (weights * sampling)[rows],
-            )
-            quantiles = np.quantile(own, [0, 0.05, 0.5, 0.95, 1])
-            table[label] = {
-                "rows": len(own),
-                **dict(zip(("min", "5%", "median", "95%", "max"), quantiles, strict=True)),
-                "outside": int(((own < other.min()) | (own > other.max())).sum()),
-                "largest_weight": weights[rows].max(),
-                "effective_n": total.sum() ** 2 / (total @ total),
-            }
-        return pd.DataFrame.from_dict(table, orient="index")
+        return _average(map(_overlap, self._weighed()))
 
-    def plot_overlap(self, ax: Any = None) -> Any:
-        """Draw the propensities of the treated and of the untreated, and return the figure."""
+    def plot_overlap(self, ax: Axes | None = None, *, level: Hashable = None) -> Figure:
+        """Draw the probability of treatment, or of `level`, in those who had it and in the others."""
         from smmissing.plots.weights import plot_probabilities
 
-        weighed, labels = self._weigh()[0], ("Treated", "Untreated")
-        xlabel = "Fitted probability of treatment"
-        return plot_probabilities(weighed.propensity, weighed.treated, labels=labels, xlabel=xlabel, ax=ax)
+        treatment = self._estimator.treatment
+        if level is not None and level not in treatment.levels:
+            raise DataError(f"level={level!r} is not among the treatments, {list(treatment.levels)}.")
+        arm = len(treatment.levels) - 1 if level is None else treatment.levels.index(level)
+        frame = self._per_row(
+            lambda each: np.column_stack([each.propensities[:, arm], each.is_in[:, arm]])
+        ).dropna()
+        is_usual, name = treatment.is_binary and arm == 1, str(treatment.levels[arm])
+        labels = ("Treated", "Untreated") if is_usual else (name, "Others")
+        xlabel = f"Fitted probability of {'treatment' if is_usual else plain(name)}"
+        figure: Figure = plot_probabilities(
+            frame[0].to_numpy(), frame[1].to_numpy() > 0.5, labels=labels, xlabel=xlabel, ax=ax
+        )
+        return figure
 
-    def plot_balance(self, ax: Any = None) -> Any:
+    def plot_balance(self, ax: Axes | None = None) -> Figure:
         """Draw `balance`, and return the figure."""
         from smmissing.plots.weights import plot_balance
 
-        return plot_balance(self.balance(), ax=ax)
+        figure: Figure = plot_balance(self.balance(), ax=ax)
+        return figure
+
+
+def _overlap(each: _Weighed) -> pd.DataFrame:
+    table, treatment = {}, each.estimator.treatment
+    for arm, (label, rows) in enumerate(zip(treatment.labels, each.is_in.T, strict=True)):
+        propensity = each.propensities[:, 1 if treatment.is_binary else arm]
+        own, other = propensity[rows], propensity[~rows]
+        total = (each.weights * each.estimator.sampling.row_weights)[rows]
+        quantiles = np.quantile(own, [0, 0.05, 0.5, 0.95, 1])
+        table[label] = {
+            "rows": len(own),
+            **dict(zip(("min", "5%", "median", "95%", "max"), quantiles, strict=True)),
+            "outside": int(((own < other.min()) | (own > other.max())).sum()),
+            "largest_weight": each.weights[rows].max(),
+            "effective_n": total.sum() ** 2 / (total @ total),
+        }
+    return pd.DataFrame.from_dict(table, orient="index")
