@@ -21,12 +21,18 @@ def require_treatment_times(
     source: Source, expressions: Collection[Expression], effects: Sequence[FixedEffect]
 ) -> None:
     """Refuse an event time, or a time of first treatment, that is blank because a unit is never treated."""
+    expressions = [each for each in expressions if _lacks_whole_numbers(source, each)]
     if isinstance(source, PanelSource):
         _require_times(source, expressions, source.units, source.times, source.panel[1])
         return
     for unit, time in permutations(effects, 2):
-        if time.levels.dtype.kind in "iuf":
+        if expressions and time.levels.dtype.kind in "iuf":
             _require_times(source, expressions, unit.codes, time.levels.to_numpy()[time.codes], time.name)
+
+
+def _lacks_whole_numbers(source: Source, expression: Expression) -> bool:
+    variables = map(source.variable, expression.variables)
+    return any(each.missing.any() and not (each.values[:1000] % 1 > 0).any() for each in variables)
 
 
 def _require_times(
@@ -35,7 +41,10 @@ def _require_times(
     for expression in expressions:
         for variable in map(source.variable, expression.variables):
             lacks, values = variable.missing & (units >= 0), variable.values
-            if not lacks.any() or np.isin(units[~lacks], units[lacks]).any():
+            if (
+                not lacks.any()
+                or np.bincount(units[~variable.missing] + 1, minlength=len(units) + 1)[units[lacks] + 1].any()
+            ):
                 continue
             if variable.levels is not None:
                 values = np.r_[pd.to_numeric(list(variable.levels), errors="coerce"), np.nan][

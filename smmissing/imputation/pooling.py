@@ -223,6 +223,7 @@ class AnalysedImputations:
         helpers, chain = dict(given.helpers), self.run.model
         for factor in chain.factors:
             clusters = "; random intercepts" * (factor.random_intercepts and chain.groups is not None)
+            clusters += f" and slopes of {', '.join(factor.varying_columns)}" * bool(factor.varying_columns)
             helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
                 "; one value per cluster" if factor.per_cluster else clusters
             )

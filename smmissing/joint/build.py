@@ -221,6 +221,7 @@ class Builder:
             variable.skipped,
             variable.limits,
             node.random_intercepts,
+            node.random_slopes,
         )
 
     def _possible(self, node: Node, law: Law) -> PossibleValues:

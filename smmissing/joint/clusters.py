@@ -17,15 +17,19 @@ from smmissing.data.fixed_effects import FixedEffect, resampled_levels
 from smmissing.data.panel import PanelSource
 from smmissing.data.panel_checks import find_copied_column
 from smmissing.data.source import Source
-from smmissing.errors import DataError
+from smmissing.errors import DataError, DataWarning, warn
 from smmissing.joint.plan import Plan
 from smmissing.joint.ties import find_ties, older_shifts
-from smmissing.numerics.absorption import is_nested
+from smmissing.numerics.absorption import Projection, is_nested
+from smmissing.numerics.sandwich import cluster_sums
 
 # Fewer agreements than this, expected to have failed by chance, do not show a variable to be constant.
 _CONVINCING = 5
+# This share of the clusters may each have one mistyped cell.
+_STRAY_SHARE = 0.03
 # Few levels with many rows each are dummies, which cost nothing in bias. Others are random intercepts.
 _FEW_LEVELS, _MANY_ROWS, _MOST_DUMMY_CELLS = 20, 30, 20_000_000
+_ROWS_TO_TEST, _FEWEST_ROWS_FOR_SLOPES, _MOST_SLOPES = 50_000, 5, 3
 
 
 class Clustered(NamedTuple):
@@ -106,6 +110,39 @@ def with_clusters(
     return Clustered(plan, terms, covariates + dummies + means, further, cluster_level)
 
 
+def varying_slopes(plan: Plan, analysis: Regression, terms: Sequence[TermCode]) -> tuple[str, ...]:
+    """Return the columns whose slopes clearly differ between clusters, by a score test (Lin 1997).
+
+    One slope for all would make the completed clusters too alike, and clustered errors too small. Imputed
+    covariates do less of that harm than imputed outcomes, so they need a larger difference.
+    """
+    if plan.groups is None:
+        return ()
+    rows = np.flatnonzero(
+        analysis.complete & (plan.groups <= plan.groups.max() * _ROWS_TO_TEST / analysis.nobs)
+    )
+    groups, design = pd.factorize(plan.groups[rows])[0], analysis.design
+    own, sizes = (
+        [term for term in design.terms if term.factors in terms and term.factors],
+        np.bincount(groups),
+    )
+    if not own or len(rows) < _FEWEST_ROWS_FOR_SLOPES * max(len(sizes), 3):
+        return ()
+    raw, within = design.block(own, rows, {}).T, Projection([groups])
+    X, y = within.residuals(raw), within.split(analysis.outcome.observed[rows])[0]
+    lengths = np.linalg.norm(X, axis=0)
+    X = np.where(lengths > 1e-9 * np.linalg.norm(raw, axis=0), X / (lengths + 1e-300), 0.0)
+    scores = X * (y - X @ np.linalg.lstsq(X.T @ X, y @ X, rcond=1e-10)[0])[:, None]
+    expected = cluster_sums(scores**2, groups) * (sizes / np.maximum(sizes - 1, 1))[:, None]
+    excess = (cluster_sums(scores, groups) ** 2 - expected).sum(axis=0)
+    least = 0.3 if np.isnan(analysis.outcome.observed).any() else 1.0
+    is_clear = excess > np.maximum(2.5 * np.sqrt(2 * (expected**2).sum(axis=0)), least * expected.sum(axis=0))
+    tied = {name for tie in plan.ties for name in tie.names}
+    columns = [(name, tied.isdisjoint(term.variables)) for term in own for name in design.names[term.columns]]
+    order = np.argsort(-excess / (expected.sum(axis=0) + 1e-300))
+    return tuple(columns[k][0] for k in order if is_clear[k] and columns[k][1])[:_MOST_SLOPES]
+
+
 def _identifiers(design: Design) -> list[Expression]:
     """Return the complete factors that have many levels of few rows each, and are in no other term."""
     found = []
@@ -120,13 +157,19 @@ def _identifiers(design: Design) -> list[Expression]:
 
 def cluster_values(variable: Variable, groups: np.ndarray) -> np.ndarray | None:
     """Return each cluster's value, NaN if unknown, when the variable is evidently constant in clusters."""
-    seen = ~variable.missing
-    values = np.full(groups.max() + 1, np.nan)
+    seen, values = ~variable.missing, np.full(groups.max() + 1, np.nan)
     values[groups[seen]] = variable.values[seen]
-    if (values[groups[seen]] != variable.values[seen]).any():
-        return None
     known = values[~np.isnan(values)]
+    strays = np.unique(groups[seen][values[groups[seen]] != variable.values[seen]])
+    if len(strays) > _STRAY_SHARE * len(known) * variable.missing.any():
+        return None
     disagreement = 1 - np.square(np.unique(known, return_counts=True)[1] / len(known)).sum()
+    for cluster in strays:
+        own, counts = np.unique(variable.values[seen & (groups == cluster)], return_counts=True)
+        # A status that seldom changes has few values, or keeps its new one.
+        if disagreement < 0.8 or counts.sum() - counts.max() > 1:
+            return None
+        values[cluster] = own[counts.argmax()]
     return values if (seen.sum() - len(known)) * disagreement >= _CONVINCING else None
 
 
@@ -143,7 +186,14 @@ def cluster_context(
     for name in names:
         values = cluster_values(source.variable(name), groups)
         if values is not None:
-            source = source.with_values(name, values[groups])
+            own = source.variable(name).values
+            if (is_stray := np.abs(own - values[groups]) > 0).any():
+                warn(
+                    f"{name!r} has one value in each cluster, except in {source.name_rows(is_stray)}. Its "
+                    "gaps get the cluster's usual value. Correct those cells if they are mistyped.",
+                    DataWarning,
+                )
+            source = source.with_values(name, np.where(np.isnan(own), values[groups], own))
             cluster_level.append(name)
     if any(source.variable(name).missing.any() for name in cluster_level):
         sizes = np.bincount(groups)

@@ -85,6 +85,8 @@ class Node:
     may_leave_family: bool = False
     #: Whether it has them if the plan has `groups`.
     random_intercepts: bool = True
+    #: The names of design columns whose slopes vary over `groups` too.
+    random_slopes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

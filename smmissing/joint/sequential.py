@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -66,6 +66,14 @@ class Factor:
         return is_possible if self.limits is None else is_possible & self.limits.contains(values, rows)
 
     random_intercepts: bool = True
+    random_slopes: tuple[str, ...] = ()
+    #: Random slopes that are held fixed, by column. `offset` has their part at the starting values.
+    row_slopes: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def varying_columns(self) -> dict[str, int]:
+        names = self.columns.names[: self.width]
+        return {name: names.index(name) for name in self.random_slopes if name in names}
 
     @property
     def law(self) -> Law:

@@ -50,7 +50,7 @@ def revise(
         if factor.family is not None and contested.intersection(revised):
             continue
         intercepts = sampler.intercepts.get(position)
-        effects = None if intercepts is None else intercepts.effects.on_rows(sampler.chain)
+        effects = None if intercepts is None else intercepts.on_rows()
         chooser = Chooser(
             builder, node, rows, sampler.values, _without_stragglers(sampler, position), effects
         )
@@ -117,7 +117,7 @@ def _is_likelier(
     def predictors(factor: Factor, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         eta, shape = factor.regression.predictors(params, factor.cases(rows, sampler.values, weights))
         if intercepts is not None:
-            eta[0] += intercepts.effects.on_rows(sampler.chain)[0]
+            eta[0] += intercepts.on_rows()[0]
         return eta, shape
 
     new, old = predictors(rival.factor, rival.params), predictors(current.factor, current.params)

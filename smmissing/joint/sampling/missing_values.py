@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from smmissing.joint.sampling.random_intercepts import Effects
+    from smmissing.joint.sampling.level_effects import Effects
     from smmissing.joint.sampling.sampler import Sampler
 
 
@@ -80,6 +80,13 @@ class CellUpdater:
             child.regression.unpack(child.params)[0][:, read]
             for child, read in zip(self._children, self._read, strict=True)
         ]
+        # Each random slope of a column that reads the variable: its child, its place in `_read`, its values.
+        self._varying = [
+            (k, int(np.searchsorted(self._read[k], column)), slopes)
+            for k, position in enumerate(self._child_positions)
+            for column, slopes in sampler.row_slopes(position, rows).items()
+            if column in self._read[k]
+        ]
         self._y = [child.cases.y[rows] for child in self._children]
         self._etas = [child.eta.take(rows, axis=1) for child in self._children]
         self._densities = [child.log_density[rows] for child in self._children]
@@ -88,6 +95,12 @@ class CellUpdater:
         rows, sampler = self.rows, self._sampler
         self._own.cases.y[rows] = self._value[self._unit]
         self._own.log_density[rows] = self._own_density[self._unit]
+        for k, at, slopes in self._varying:
+            cases = self._children[k].cases
+            assert cases.offset is not None
+            cases.offset[0, rows] += slopes * (
+                self._blocks[self._which[k]][at] - cases.columns[self._read[k][at], rows]
+            )
         for columns, part, block in zip(self._columns, self._parts, self._blocks, strict=True):
             for position, column in zip(part.positions, block, strict=True):
                 sampler.matrices[id(columns)][position][rows] = column
@@ -120,6 +133,8 @@ class CellUpdater:
         changes = [
             np.dot(s, moves[which][: s.shape[1]]) for s, which in zip(self._slopes, self._which, strict=True)
         ]
+        for k, at, slopes in self._varying:
+            changes[k][0] += slopes * moves[self._which[k]][at]
         absorbed = self._absorb(changes, gain) if own.factor.per_cluster and rng.random() < 0.5 else []
         etas = [eta + change for eta, change in zip(self._etas, changes, strict=True)]
         densities = []

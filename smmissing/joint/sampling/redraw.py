@@ -41,8 +41,13 @@ def redraws(
             if not model.is_sampled(position):
                 # An imputed outcome need not be possible under its factor.
                 cells[name][:] = np.nanmax(model.factors[position].observed)
-        offset = draw.state.offsets(model, position, rows)
-        factors.append(replace(factor, observed=observed, offset=offset, per_cluster=False))
+        offset, slopes = (
+            draw.state.offsets(model, position, rows),
+            draw.state.row_slopes(model, position, rows),
+        )
+        factors.append(
+            replace(factor, observed=observed, offset=offset, row_slopes=slopes, per_cluster=False)
+        )
     sampler = Sampler(SequentialModel(tuple(factors)), State(draw.state.params, draw.state.tunings, cells))
     while True:
         sampler.update_cells(rng)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.expression import Values
 from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.level_effects import Effects
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
 from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
-from smmissing.joint.sampling.random_intercepts import Effects, random_intercepts
+from smmissing.joint.sampling.random_intercepts import random_intercepts
 from smmissing.joint.sampling.tied_values import TiedUpdater
 from smmissing.joint.sequential import SequentialModel
 
@@ -42,14 +44,22 @@ class State:
     effects: dict[int, Effects] = field(default_factory=dict)
     is_settled: bool = True
 
-    def offsets(self, model: SequentialModel, position: int, rows: Rows) -> np.ndarray | None:
-        """Return a factor's offset on `rows`, with its random intercepts."""
+    def offsets(
+        self, model: SequentialModel, position: int, rows: Rows, values: Values | None = None
+    ) -> np.ndarray | None:
+        """Return a factor's offset on `rows`, with its random effects. `values` replace the cells."""
         offset = model.factors[position].offset
         if position not in self.effects:
             return None if offset is None else offset[rows]
         total = self.effects[position].on_rows(model)[:, rows]
+        if slopes := self.row_slopes(model, position, rows):
+            columns = model.factors[position].columns.build(rows, values or model.fill(self.cells, rows))
+            total[0] += sum(own * columns[k] for k, own in slopes.items())
         total[0] += 0 if offset is None else offset[rows]
         return total
+
+    def row_slopes(self, model: SequentialModel, position: int, rows: Rows) -> dict[int, np.ndarray]:
+        return self.effects[position].row_slopes(model, position, rows) if position in self.effects else {}
 
 
 class Sampler:
@@ -80,6 +90,12 @@ class Sampler:
         for tie in chain.ties:
             self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
         self.intercepts = random_intercepts(chain, self.blocks, state.effects)
+
+    def row_slopes(self, position: int, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """Return a factor's random slopes on `rows`, by column."""
+        if position in self.intercepts:
+            return self.intercepts[position].effects.row_slopes(self.chain, position, rows)
+        return {k: slopes[rows] for k, slopes in self.chain.factors[position].row_slopes.items()}
 
     def state(self) -> State:
         effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}

@@ -111,7 +111,7 @@ def full_conditional(chain: SequentialModel, position: int, state: State) -> tup
 
     def log_density(k: int) -> np.ndarray:
         cases = chain.factors[k].cases(rows, values, np.ones(len(rows)))
-        cases = cases._replace(offset=state.offsets(chain, k, rows))
+        cases = cases._replace(offset=state.offsets(chain, k, rows, values))
         eta, shape = chain.factors[k].regression.predictors(state.params[k], cases)
         return chain.factors[k].law.log_density(cases.y, eta, shape)
 

@@ -36,6 +36,8 @@ def stretches(sampler: Sampler) -> list[Stretch]:
         if factor.law.support is not None or factor.per_cluster or factor.limits is not None:
             continue
         last = sampler.blocks[chain.children[position][-1]]
+        if last.factor.random_slopes:
+            continue
         rows = factor.missing_rows[last.cases.weights[factor.missing_rows] > 0]
         centre = float(np.nanmean(factor.observed))
         distance = np.abs(sampler.values[factor.target][rows] - centre) / np.nanstd(factor.observed)

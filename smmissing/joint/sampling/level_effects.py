@@ -1,0 +1,361 @@
+"""One factor's random effects for one set of levels, and the moves that sample them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from smmissing.data.design import Rows
+from smmissing.distributions.location import Location
+from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root
+from smmissing.joint.sequential import SequentialModel
+from smmissing.numerics.scaling import gram
+
+# On a standardised or logit scale, a larger sd means only that clusters never vary within.
+_LARGEST_SD = 6.0
+_PRIOR_PRECISION = 1e-2
+_CLUSTERS_PER_REGRESSOR = 4
+# The least residual variance, as a share of the sampling variance of one cluster's effect.
+_OWN_SHARE = 0.3
+
+
+@dataclass
+class Effects:
+    """Intercepts of shape (predictors, clusters), with each predictor's regression and residual sd.
+
+    `crossed` holds the same for each further set of levels, and `varying` for each column's random slopes.
+    """
+
+    values: np.ndarray
+    sd: np.ndarray
+    slopes: list[np.ndarray]
+    crossed: list[Effects] = field(default_factory=list)
+    varying: dict[str, Effects] = field(default_factory=dict)
+
+    @classmethod
+    def start(cls, block: GibbsBlock, sets: Sequence[np.ndarray]) -> Effects:
+        count = 1 if isinstance(block.law, Location) else len(block.law.predictors)
+        crossed = [cls.start(block, [codes]) for codes in sets[1:]]
+        return replace(cls.zeros(count, sets[0]), crossed=crossed)
+
+    @classmethod
+    def zeros(cls, count: int, codes: np.ndarray) -> Effects:
+        return cls(np.zeros((count, codes.max() + 1)), np.full(count, 0.5), [np.zeros(0)] * count)
+
+    def row_slopes(self, model: SequentialModel, position: int, rows: Rows) -> dict[int, np.ndarray]:
+        """Return the random slopes on `rows`, by the position of their column."""
+        columns = model.factors[position].varying_columns.items()
+        return {k: self.varying[name].values[0, model.level_sets[0][rows]] for name, k in columns}
+
+    @property
+    def sets(self) -> list[Effects]:
+        return [self, *self.crossed]
+
+    def on_rows(self, model: SequentialModel) -> np.ndarray:
+        """Return the sum of all the sets, with shape (predictors, rows)."""
+        parts = [
+            own.values.take(codes, axis=1) for own, codes in zip(self.sets, model.level_sets, strict=True)
+        ]
+        return sum(parts[1:], parts[0])
+
+
+class _Point(NamedTuple):
+    """Linear predictors, with each row's log density and its derivatives in one of them."""
+
+    eta: np.ndarray
+    density: np.ndarray
+    score: np.ndarray
+    curvature: np.ndarray
+
+
+class _Quadratic(NamedTuple):
+    """A log posterior's value, gradient and curvature along some directions."""
+
+    value: float
+    gradient: np.ndarray
+    precision: np.ndarray
+
+
+class LevelEffects:
+    """Samples one block's intercepts for one set of levels.
+
+    Plain Gibbs steps stall when clusters are large, when the variance is small, or when covariates vary
+    mostly between clusters. So the intercepts also move together with their regression and sd, and against
+    the slopes (Yu and Meng 2011). With a `column`, the effects are that column's random slopes.
+    """
+
+    def __init__(
+        self,
+        block: GibbsBlock,
+        effects: Effects,
+        others: Sequence[Effects],
+        codes: np.ndarray,
+        counted: np.ndarray,
+        is_complete: np.ndarray,
+        column: int | None = None,
+    ) -> None:
+        self._column = column
+        self.block, self.effects, self.codes, self.counted = block, effects, codes, counted
+        self._sizes, self._changing = np.bincount(codes), np.flatnonzero(~is_complete)
+        self._information: dict[int, np.ndarray] = {}
+        self._sweeps = 0
+        self._means = self._level_means(block.cases.columns)
+        is_constant = np.array(
+            [np.allclose(c, m[codes]) for c, m in zip(block.cases.columns, self._means, strict=True)]
+        )
+        #: The columns whose coefficients the effects can replace exactly.
+        self._twins = np.flatnonzero(is_constant) if column is None else np.array([column])
+        between = (
+            0.0
+            if column is not None
+            else _between_share(block.cases.columns, self._means, self._sizes, ~is_constant)
+        )
+        #: Plain steps are slow to move a slope in proportion as its column varies between levels.
+        self._chance_against_slopes = between**2
+        room = max((len(self._sizes) - int(is_constant.sum())) // _CLUSTERS_PER_REGRESSOR - 1, 0)
+        count = sum(len(each.sd) for each in others) - 1
+        #: Every factor's effects, this one's among them, if there are clusters enough to regress on them.
+        self._others = others if count <= room else ()
+        self._basis = _new_directions(
+            self._means[is_complete & ~is_constant], self._means[is_complete & is_constant]
+        )[: room - count * bool(self._others)]
+        for k, slopes in enumerate(effects.slopes):
+            if len(slopes) != (size := len(self.regressors(k))):
+                effects.slopes[k] = np.zeros(size)
+
+    def _level_means(self, columns: np.ndarray) -> np.ndarray:
+        means = [np.bincount(self.codes, column) / self._sizes for column in columns]
+        return np.reshape(means, (-1, len(self._sizes)))
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.codes, values * self.counted)
+
+    def _scaled(self, values: np.ndarray, power: int = 1) -> np.ndarray:
+        return values if self._column is None else values * self.block.cases.columns[self._column] ** power
+
+    def _derivatives(self, at: _Point) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log density's gradient and curvature in each level's effect."""
+        return self._sums(self._scaled(at.score)), np.bincount(self.codes, self._scaled(at.curvature, 2))
+
+    def sources(self, k: int) -> list[tuple[Effects, int]]:
+        """Return the effects and predictor behind each of the first `regressors`."""
+        pairs = [(each, j) for each in self._others for j in range(len(each.sd))]
+        return [(each, j) for each, j in pairs if each is not self.effects or j != k]
+
+    def regressors(self, k: int) -> np.ndarray:
+        others = [each.values[j] - each.values[j].mean() for each, j in self.sources(k)]
+        return np.vstack([*others, self._basis])
+
+    def _least_sd(self, k: int, regressors: np.ndarray) -> float:
+        """Perfectly correlated effects could move only together, so each keeps some variance of its own."""
+        count = len(self.sources(k))
+        shared = np.mean((self.effects.slopes[k][:count] @ regressors[:count]) ** 2)
+        return float(np.sqrt(_OWN_SHARE / (self._information[k].mean() + 1 / (shared + 1e-12))))
+
+    def evaluate(self, k: int, eta: np.ndarray, change: np.ndarray | None = None) -> _Point:
+        block, y = self.block, self.block.cases.y
+        if change is not None:
+            eta = eta.copy()
+            eta[k] += change
+        scores = block.law.summed_scores(y, eta, block.shape, self.counted)
+        if type(block.law) is Location:
+            # The expected information is far cheaper, and smooth where a flexible density's is not.
+            curvature = self.counted * np.exp(-2 * block.law.log_sd(eta, block.shape))
+            if not block.law.has_normal_errors:
+                curvature *= scores.eta[k] ** 2 @ self.counted / curvature.sum()
+        else:
+            curvature = np.abs(block.law.information(y, eta, block.shape, self.counted).eta[k, k])
+        return _Point(eta, scores.log_density, scores.eta[k], curvature)
+
+    def draw(self, k: int, point: _Point, rng: np.random.Generator, adapt: bool) -> _Point:
+        regressors = self.regressors(k)
+        if adapt or k not in self._information:
+            self._information[k] = self._derivatives(point)[1]
+        point = self._draw_intercepts(k, point, self.effects.slopes[k] @ regressors, rng, adapt)
+        self._draw_regression(k, regressors, rng)
+        self._trade_with_twins(k, regressors, rng)
+        # The dearer moves are made as often as they are needed, and always at the start.
+        is_new, self._sweeps = self._sweeps < 2 * len(self.effects.sd), self._sweeps + 1
+        if is_new or rng.random() < 0.3:
+            point = self._move_with_regression(k, point, regressors, rng, adapt)
+        if self._column is None and (is_new or rng.random() < self._chance_against_slopes):
+            point = self._move_against_slopes(k, point, regressors, rng, adapt)
+        return point
+
+    def _free(self, k: int) -> np.ndarray:
+        """Return each column's position among the block's parameters, or -1 if its coefficient is fixed."""
+        regression = self.block.regression
+        own = slice(k * regression.width, (k + 1) * regression.width)
+        return np.where(regression.free[own], np.cumsum(regression.free)[own] - 1, -1)
+
+    def _trade_with_twins(self, k: int, regressors: np.ndarray, rng: np.random.Generator) -> None:
+        """Draw along the directions that leave every linear predictor as it is."""
+        block, effects, prior = self.block, self.effects, self.block.regression.prior
+        twins = self._twins[self._free(k)[self._twins] >= 0]
+        if prior is None or not len(twins):
+            return
+        if self._column is None:
+            changing = np.intersect1d(twins, self._changing)
+            self._means[changing] = self._level_means(block.cases.columns[changing])
+        levels = self._means[twins] if self._column is None else np.ones((1, len(self._sizes)))
+        positions, weighted = self._free(k)[twins], levels / effects.sd[k] ** 2
+        root = inverse_root(weighted @ levels.T + prior.precision[np.ix_(positions, positions)])
+        pull = weighted @ (effects.values[k] - effects.slopes[k] @ regressors)
+        change = root @ (
+            (pull + prior.evaluate(block.params)[1][positions]) @ root + rng.standard_normal(len(twins))
+        )
+        block.params = block.params.copy()
+        block.params[positions] += change
+        effects.values[k] -= change @ levels
+
+    def _draw_intercepts(
+        self, k: int, point: _Point, centre: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _Point:
+        """Propose a Newton step plus noise for each cluster, which is exact for normal errors."""
+        prior, current = self.effects.sd[k] ** -2, self.effects.values[k]
+
+        def newton(at: _Point, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            (gradient, curvature), pull = self._derivatives(at), prior * (values - centre)
+            precision = curvature + prior
+            value = self._sums(at.density) - pull * (values - centre) / 2
+            return value, values + np.clip((gradient - pull) / precision, -3, 3), precision
+
+        (value, mean, precision), noise = newton(point, current), rng.standard_normal(len(current))
+        proposal = mean + noise / np.sqrt(precision)
+        moved = self.evaluate(k, point.eta, self._scaled((proposal - current)[self.codes]))
+        new_value, new_mean, new_precision = newton(moved, proposal)
+        gain = new_value - value + 0.5 * np.log(new_precision / precision)
+        gain += 0.5 * (noise**2 - new_precision * (current - new_mean) ** 2)
+        # Far from the mode the way back is unlikely, so warm-up takes any great climb.
+        accept = (gain > -rng.standard_exponential(len(gain))) | (adapt & (new_value > value + 5))
+        self.effects.values[k] = np.where(accept, proposal, current)
+        if accept.all():
+            return moved
+        by_row = accept[self.codes]
+        return _Point(*(np.where(by_row, new, old) for new, old in zip(moved, point, strict=True)))
+
+    def _draw_regression(self, k: int, regressors: np.ndarray, rng: np.random.Generator) -> None:
+        """Draw the regression's slopes, and then its sd under a flat prior."""
+        effects, values = self.effects, self.effects.values[k]
+        if len(regressors):
+            weighted = regressors / effects.sd[k] ** 2
+            root = inverse_root(weighted @ regressors.T + _PRIOR_PRECISION * np.eye(len(regressors)))
+            effects.slopes[k] = root @ (weighted @ values @ root + rng.standard_normal(len(root)))
+        errors = values - effects.slopes[k] @ regressors
+        sd = np.sqrt((errors @ errors + 1e-8) / rng.chisquare(max(len(errors) - 1, 1)))
+        if sd < _LARGEST_SD:
+            effects.sd[k] = max(sd, self._least_sd(k, regressors))
+
+    def _move_with_regression(
+        self, k: int, point: _Point, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _Point:
+        """Redraw the regression and its sd given the standardised errors, carrying the intercepts along."""
+        effects = self.effects
+        errors = (effects.values[k] - effects.slopes[k] @ regressors) / effects.sd[k]
+        directions, start = np.vstack([regressors, errors]), np.r_[effects.slopes[k], effects.sd[k]]
+        ridge = np.r_[np.full(len(regressors), _PRIOR_PRECISION), 0.0]
+
+        def posterior(at: _Point, step: np.ndarray) -> _Quadratic:
+            now = start + step
+            value = at.density @ self.counted - ridge @ now**2 / 2 if abs(now[-1]) < _LARGEST_SD else -np.inf
+            gradient, curvature = self._derivatives(at)
+            precision = gram(directions.T, curvature) + np.diag(ridge + 1e-2)
+            return _Quadratic(value, directions @ gradient - ridge * now, precision)
+
+        point, step = self._step(
+            k, point, posterior, lambda s: self._scaled((s @ directions)[self.codes]), len(start), rng, adapt
+        )
+        effects.values[k] += step @ directions
+        effects.slopes[k], effects.sd[k] = (start + step)[:-1], abs(start[-1] + step[-1])
+        effects.sd[k] = max(effects.sd[k], self._least_sd(k, regressors))
+        return point
+
+    def _move_against_slopes(
+        self, k: int, point: _Point, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _Point:
+        """Redraw the block's coefficients, with each cluster's mean linear predictor held as it is."""
+        block, effects, regression = self.block, self.effects, self.block.regression
+        prior, free = regression.prior, self._free(k) >= 0
+        if prior is None or not free.any():
+            return point
+        positions = self._free(k)[free]
+        self._means[self._changing] = self._level_means(block.cases.columns[self._changing])
+        means, tightness = self._means[free], effects.sd[k] ** -2
+        # The regression takes up as much of the intercepts' change as it can. The rest is shrunk as they are.
+        products = regressors @ regressors.T + 1e-6 * np.eye(len(regressors))
+        taken = np.linalg.solve(products, regressors @ means.T).T
+        left = (means - taken @ regressors) * (self._information[k] / (self._information[k] + tightness))
+        means = taken @ regressors + left
+        within = (block.cases.columns if free.all() else block.cases.columns[free]) - means.take(
+            self.codes, 1
+        )
+        errors, weights = effects.values[k] - effects.slopes[k] @ regressors, block.cases.weights
+        fixed = tightness * left @ left.T + _PRIOR_PRECISION * taken @ taken.T
+        fixed += prior.precision[np.ix_(positions, positions)]
+
+        def moved(step: np.ndarray) -> np.ndarray:
+            params = block.params.copy()
+            params[positions] += step
+            return params
+
+        def posterior(at: _Point, step: np.ndarray) -> _Quadratic:
+            (value, gradient), slopes = prior.evaluate(moved(step))[:2], effects.slopes[k] - step @ taken
+            now = errors - step @ left
+            value += at.density @ weights - (tightness * now @ now + _PRIOR_PRECISION * slopes @ slopes) / 2
+            pull = gradient[positions] + tightness * left @ now + _PRIOR_PRECISION * taken @ slopes
+            precision = gram(within.T, weights * at.curvature) + fixed
+            return _Quadratic(value, within @ (weights * at.score) + pull, precision)
+
+        point, step = self._step(k, point, posterior, lambda s: s @ within, len(within), rng, adapt)
+        block.params, effects.slopes[k] = moved(step), effects.slopes[k] - step @ taken
+        effects.values[k] -= step @ means
+        return point
+
+    def _step(
+        self,
+        k: int,
+        point: _Point,
+        posterior: Callable[[_Point, np.ndarray], _Quadratic],
+        change: Callable[[np.ndarray], np.ndarray],
+        size: int,
+        rng: np.random.Generator,
+        adapt: bool,
+    ) -> tuple[_Point, np.ndarray]:
+        """Make a Metropolis-corrected Newton step with noise. Return the point reached, and the step."""
+        here, noise = posterior(point, np.zeros(size)), rng.standard_normal(size)
+        root = inverse_root(here.precision)
+        step = root @ (here.gradient @ root + noise)
+        moved = self.evaluate(k, point.eta, change(step))
+        there = posterior(moved, step)
+        if np.isfinite(there.value) and np.isfinite(there.precision).all():
+            back = inverse_root(there.precision)
+            miss = step + back @ (there.gradient @ back)
+            gain = there.value - here.value + (noise @ noise - miss @ there.precision @ miss) / 2
+            gain += np.log(np.diag(root) / np.diag(back)).sum()
+            if gain > -rng.standard_exponential() or (adapt and there.value > here.value + 5 + size):
+                return moved, step
+        return point, np.zeros(size)
+
+
+def _between_share(columns: np.ndarray, means: np.ndarray, sizes: np.ndarray, chosen: np.ndarray) -> float:
+    """Return the largest share of variance that a combination of the `chosen` columns has between levels."""
+    centre = means[chosen] @ sizes / sizes.sum()
+    total = (columns @ columns.T)[np.ix_(chosen, chosen)] - sizes.sum() * np.outer(centre, centre)
+    between = gram(means[chosen].T - centre, sizes)
+    return float(
+        np.linalg.eigvals(np.linalg.pinv(total, 1e-10, hermitian=True) @ between).real.max(initial=0)
+    )
+
+
+def _new_directions(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return orthogonal rows of mean square one that span what `columns` add to `known`, largest first."""
+    if len(known):
+        columns = columns - np.linalg.lstsq(known.T, columns.T, rcond=None)[0].T @ known
+    if not len(columns):
+        return columns
+    variances, axes = np.linalg.eigh(columns @ columns.T / columns.shape[1])
+    kept = np.flatnonzero(variances > 1e-8)[::-1]
+    return (axes[:, kept] / np.sqrt(variances[kept])).T @ columns
