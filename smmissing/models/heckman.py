@@ -13,8 +13,10 @@ import pandas as pd
 from smmissing.data.arguments import read_weights
 from smmissing.data.counterfactual import Filled, values_on
 from smmissing.data.design import Design, TermCode, parse_formula
-from smmissing.data.intake import Intake
+from smmissing.data.intake import FlatIntake, Intake
 from smmissing.data.outcome import Outcome, compile_formula
+from smmissing.data.rules import Rules
+from smmissing.data.screening import require_well_coded
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of, restrict
 from smmissing.errors import DataError, FormulaError, IdentificationError
@@ -73,6 +75,12 @@ class Heckman(Model):
                 f"The selection equation reads the outcome {shared[0]!r}, which unselected rows lack. Remove "
                 "it: the model lets selection depend on the outcome through rho."
             )
+        # A row that skips the outcome, or one of its covariates, is still part of the selection equation.
+        intake.admit(predictors)
+        require_well_coded(source, [*covariates, *outcome_columns * (not indicator)])
+        for name in outcome_columns + covariates + predictors:
+            if source.variable(name).limits is not None:
+                raise DataError(f"heckman cannot use the brackets of {name!r}. Leave out that rule.")
         measured = ~source.any_missing(outcome_columns)
         selected = _read_indicator(indicator, source) if indicator else measured.astype(float)
         used = ~source.any_missing(predictors) & ~np.isnan(selected)
@@ -288,6 +296,7 @@ def heckman(
     auxiliary: str | Sequence[str] | None = None,
     weights: Any = None,
     groups: Any = None,
+    rules: Rules = None,
 ) -> Heckman:
     """Set up a linear regression whose outcome is observed only in a self-selected sample.
 
@@ -307,6 +316,8 @@ def heckman(
         Sampling weights. Their scale does not matter.
     groups : str, Series or array, optional
         Cluster identifiers.
+    rules : dict, optional
+        As for `glm`, but without brackets.
 
     Returns
     -------
@@ -321,4 +332,6 @@ def heckman(
     >>> round(smm.heckman("lwage ~ educ + exper + expersq", selection, mroz).fit().rho, 4)
     0.0266
     """
-    return Heckman(formula, selection, Intake(data, auxiliary=auxiliary, weights=weights, groups=groups))
+    return Heckman(
+        formula, selection, FlatIntake(data, auxiliary=auxiliary, weights=weights, groups=groups, rules=rules)
+    )

@@ -16,6 +16,7 @@ from smmissing.data.design import Design, Rows, parse_formula
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome, compile_formula
 from smmissing.data.sampling import Sampling
+from smmissing.data.screening import require_imputable
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of
 from smmissing.imputation.layout import Layout
@@ -188,6 +189,7 @@ def _set_up_selection(analysis: SelectionAnalysis, models: Models) -> Setup:
     """
     source, auxiliary, wishes = analysis.source, analysis.auxiliary, read_models(analysis.source, models)
     require_pairs_observed(source, analysis.variables)
+    require_imputable(source, analysis.selection_design.variables + auxiliary)
     source, selected = source.with_variable("selected", 1.0 * analysis.selected)
     layout = Layout(source, columns=analysis.variables + auxiliary)
     source, outcome = source.with_variable("outcome", analysis.outcome.observed)

@@ -10,8 +10,9 @@ from scipy import sparse
 
 from smmissing.data.design import parse_formula
 from smmissing.data.expression import Expression
-from smmissing.data.intake import Intake
+from smmissing.data.intake import FlatIntake
 from smmissing.data.outcome import Outcome, compile_formula
+from smmissing.data.rules import Rules
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, IdentificationError, SizeLimitError
 from smmissing.results.bounds import BoundsResults
@@ -28,6 +29,7 @@ def bounds(
     reference: Any = None,
     weights: Any = None,
     groups: Any = None,
+    rules: Rules = None,
 ) -> BoundsResults:
     """Bound a proportion, a mean or a difference between groups, whatever the missing values are.
 
@@ -44,6 +46,8 @@ def bounds(
         Sampling weights. Their scale does not matter.
     groups : str, Series or array, optional
         Cluster identifiers.
+    rules : dict, optional
+        As for `glm`.
 
     Returns
     -------
@@ -56,10 +60,11 @@ def bounds(
     >>> result.lower.tolist(), result.upper.tolist()
     ([0.3], [0.5])
     """
-    intake = Intake(data, weights=weights, groups=groups)
+    intake = FlatIntake(data, weights=weights, groups=groups, rules=rules)
     source = intake.source
     formula = f"{formula} ~ 1" if isinstance(formula, str) and "~" not in formula else formula
     outcome, design = compile_formula(formula, source)
+    intake.admit(outcome.variables + design.variables, list(design.expressions.values()))
     terms = [term for term in parse_formula(formula)[1] if term]
     if len(terms) > 1 or any(len(term) > 1 for term in terms):
         raise FormulaError(

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from smmissing.data.intake import Intake
+from smmissing.data.intake import FlatIntake
 from smmissing.data.outcome import compile_formula
+from smmissing.data.rules import Rules
+from smmissing.data.screening import require_well_coded
 from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.results.bounds import TrimmingBounds
 from smmissing.results.records import Description
@@ -60,7 +62,13 @@ def _cell_bounds(
 
 
 def lee_bounds(
-    formula: str, data: Any, *, reference: Any = None, weights: Any = None, groups: Any = None
+    formula: str,
+    data: Any,
+    *,
+    reference: Any = None,
+    weights: Any = None,
+    groups: Any = None,
+    rules: Rules = None,
 ) -> TrimmingBounds:
     """Bound a randomised treatment's effect among those who would respond in either arm.
 
@@ -77,6 +85,8 @@ def lee_bounds(
         The control arm's level. The default is the first.
     weights, groups : str, Series or array, optional
         Sampling weights, and cluster identifiers.
+    rules : dict, optional
+        As for `glm`.
 
     Returns
     -------
@@ -91,8 +101,10 @@ def lee_bounds(
     >>> result.lower.round(6).tolist(), result.upper.round(6).tolist()
     ([0.0], [2.0])
     """
-    intake = Intake(data, weights=weights, groups=groups)
+    intake = FlatIntake(data, weights=weights, groups=groups, rules=rules)
     outcome, design = compile_formula(formula, intake.source)
+    require_well_coded(intake.source, outcome.variables)
+    intake.admit(design.variables, list(design.expressions.values()))
     factors = [read_levels(each, outcome, intake.source) for each in design.expressions.values()]
     if not factors or len(factors[0][1]) != 2:
         raise FormulaError(
