@@ -139,6 +139,11 @@ class Analysis(ABC):
         return np.arange(self.nobs)[rows][kept], {name: column[kept] for name, column in values.items()}
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that the analysis names. Where one is derived, `variables` has its inputs instead."""
+        return tuple(dict.fromkeys(c for e in self.expressions for c in e.columns)) or self.variables
+
+    @property
     def nobs(self) -> int:
         return len(self.source)
 

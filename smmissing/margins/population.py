@@ -63,7 +63,7 @@ def find_population(result: Results) -> Population:
     analysis = result.analysis
     if not isinstance(analysis, Regression):
         refuse_margins(result)
-    design, weights = analysis.design, analysis.sampling.row_weights
+    design, weights = analysis.design.as_written(), analysis.sampling.row_weights
     known = ~analysis.source.any_missing(analysis.covariates)
     population = partial(Population, design, analysis.means, analysis.offset, analysis.sampling)
     everyone = f"all {design.nobs} {analysis.row_name}"

@@ -176,6 +176,7 @@ class AnalysisModel(Model, Generic[AnalysisT]):
     ) -> None:
         super().__init__(whole.outcome_name, whole.names)
         self.source, self.intake, self.methods = intake.source, intake, methods
+        intake.admit(whole.columns, whole.expressions)
         self.whole = replace(
             whole, auxiliary=intake.auxiliary(whole.variables), subset=intake.subset, model=self
         )

@@ -40,14 +40,14 @@ class Parameters(np.ndarray):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EstimatingEquations(Analysis):
-    """The user's function of a frame and the parameters, which reads `columns` of those `supplied`."""
+    """The user's function of a frame and the parameters, which reads `named` of those `supplied`."""
 
     title = "Estimating equations"
 
     code: Portable
     parameters: tuple[str, ...]
     initial: np.ndarray
-    columns: tuple[str, ...]
+    named: tuple[str, ...]
     supplied: pd.Index
 
     @property
@@ -56,7 +56,11 @@ class EstimatingEquations(Analysis):
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return self.columns
+        return self.source.inputs(self.named)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.named
 
     def equations(self, rows: Rows, values: Values) -> Evaluate:
         return partial(self._evaluate, self._frame(rows, values))
@@ -67,17 +71,14 @@ class EstimatingEquations(Analysis):
 
     def describe(self, method: str) -> Description:
         name = getattr(self.code["function"], "__name__", "function").strip("<>")
-        return replace(super().describe(method), formula=f"{name}({', '.join(self.variables)})")
+        return replace(super().describe(method), formula=f"{name}({', '.join(self.named)})")
 
     def _frame(self, rows: Rows, values: Values) -> pd.DataFrame:
         """Return the variables on `rows`, with `values` in place of some: floats, booleans or categories."""
-        variables = [self.source.variable(name) for name in self.variables]
-        return pd.DataFrame(
-            {
-                self.source.label(v.name): v.decode(values[v.name] if v.name in values else v.values[rows])
-                for v in variables
-            }
-        )
+        source = self.source
+        raw = {k: values[k] if k in values else source.variable(k).values[rows] for k in self.variables}
+        columns = {k: source.recipes[k](raw) if k in source.recipes else raw[k] for k in self.named}
+        return pd.DataFrame({source.label(k): source.variable(k).decode(v) for k, v in columns.items()})
 
     def _evaluate(self, frame: pd.DataFrame, theta: np.ndarray) -> np.ndarray:
         """Call the function, and return one row per row of `frame` and one column per equation."""
@@ -191,7 +192,7 @@ def estimating_equations(
         code=Portable(function=function),
         parameters=names,
         initial=initial,
-        columns=columns,
+        named=columns,
         supplied=intake.source.frame.columns,
     )
     return StandardModel(analysis, intake)

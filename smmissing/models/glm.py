@@ -11,7 +11,6 @@ import numpy as np
 
 from smmissing.analysis.fit import SolvedEquations
 from smmissing.analysis.regression import Regression
-from smmissing.data.checks import find_derived_column
 from smmissing.data.design import Rows, parse_formula
 from smmissing.data.expression import Values
 from smmissing.data.fixed_effects import split_effects
@@ -19,7 +18,6 @@ from smmissing.data.intake import DataOptions, Intake
 from smmissing.data.outcome import CountsOutcome
 from smmissing.data.sampling import Sampling
 from smmissing.distributions.trials import BinomialTrials
-from smmissing.errors import DataWarning, warn
 from smmissing.methods.options import FrequentistOptions, Method
 from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regression
 from smmissing.models.absorbed import absorbed_model
@@ -320,8 +318,6 @@ def glm(
     kind = BinomialCounts if is_pair and family.name == "binomial" else GLM
     analysis = kind.compile(formula, intake.source, family=family, offset_arguments=offsets)
     model = StandardModel(analysis, intake, METHODS)
-    if derived := find_derived_column(intake.source, analysis.covariates + model.whole.auxiliary):
-        warn(derived, DataWarning)
     return model
 
 
