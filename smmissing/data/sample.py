@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -60,7 +58,7 @@ def read_subset(source: Source, subset: str | None) -> tuple[Source, Expression 
         return source, None
     if not isinstance(subset, str):
         raise TypeError('subset must be a condition on the columns, such as "age >= 20".')
-    condition = Expression(f"I({as_elementwise(subset)})", source)
+    condition = Expression(f"I({subset.strip()})", source)
     if condition.levels != (False, True):
         raise DataError(f'The subset {subset!r} must be true or false on each row, such as "age >= 20".')
     if not (condition.observed == 1).any():
@@ -70,35 +68,3 @@ def read_subset(source: Source, subset: str | None) -> tuple[Source, Expression 
     if ((condition.observed < 0) & ~is_blank).any():
         return source, condition
     return source.take(np.flatnonzero(condition.observed == 1)), None
-
-
-class _Elementwise(ast.NodeTransformer):
-    """Reads ``and``, ``or``, ``not``, ``in`` and chained comparisons as pandas' ``query`` does."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        joined = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
-        return reduce(lambda left, right: ast.BinOp(left, joined, right), map(self.visit, node.values))
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return ast.UnaryOp(
-            ast.Invert() if isinstance(node.op, ast.Not) else node.op, self.visit(node.operand)
-        )
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        sides: list[ast.expr] = []
-        for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
-            if isinstance(op, ast.In | ast.NotIn):
-                code = (
-                    f"np.isin({ast.unparse(left)}, {ast.unparse(right)}, invert={isinstance(op, ast.NotIn)})"
-                )
-                sides.append(ast.parse(code, mode="eval").body)
-            else:
-                sides.append(ast.Compare(left, [op], [right]))
-        return reduce(lambda left, right: ast.BinOp(left, ast.BitAnd(), right), sides)
-
-
-def as_elementwise(condition: str) -> str:
-    try:
-        return ast.unparse(_Elementwise().visit(ast.parse(condition.strip(), mode="eval")))
-    except SyntaxError as error:
-        raise DataError(f"The condition {condition!r} cannot be read: {error.msg}.") from error

@@ -295,6 +295,8 @@ def glm(
     panel : tuple of str, optional
         The columns of the unit and the time. The formula may then use ``lag(x, k)``, ``lead(x, k)``,
         ``diff(x)``, ``treated(start)`` and ``event_time(start)``.
+    rules : dict, optional
+        Facts about columns: see `only_if`, `derived`, `between` and `missing_codes`.
     offset, exposure : str, Series or array, optional
         Added to the linear predictor; the exposure as its logarithm.
 

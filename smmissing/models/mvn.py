@@ -10,7 +10,8 @@ import numpy as np
 
 from smmissing.data.arguments import read_names
 from smmissing.data.checks import require_pairs_observed
-from smmissing.data.source import Source
+from smmissing.data.intake import FlatIntake
+from smmissing.data.rules import Rules
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.methods.options import ChainOptions, Method
 from smmissing.models.base import Model, Subject, constructor
@@ -94,12 +95,13 @@ class NormalSample:
 class MVN(Model):
     """Incomplete numeric columns, ready to be fitted as multivariate normal. Made by `mvn`."""
 
-    def __init__(self, data: Any, columns: str | Sequence[str] | None = None) -> None:
-        self.source = source = Source(data)
-        self.columns = list(
-            read_names(source, source.frame.columns if columns is None else columns, "columns")
-        )
+    def __init__(self, data: Any, columns: str | Sequence[str] | None = None, rules: Rules = None) -> None:
+        intake = FlatIntake(data, rules=rules)
+        self.source = source = intake.source
+        everything = [name for name in source.frame.columns if name not in source.limit_columns]
+        self.columns = list(read_names(source, everything if columns is None else columns, "columns"))
         require_few_variables(len(self.columns), "Choose some with columns=.")
+        intake.admit(self.columns)
         variables = [source.variable(name) for name in self.columns]
         for variable in variables:
             if variable.levels is not None and not variable.is_boolean:
@@ -209,7 +211,7 @@ def fit_bayes(
 
 
 @constructor
-def mvn(data: Any, columns: str | Sequence[str] | None = None) -> MVN:
+def mvn(data: Any, columns: str | Sequence[str] | None = None, *, rules: Rules = None) -> MVN:
     """Set up the estimation of means, covariances and correlations, for any pattern of missing values.
 
     Parameters
@@ -217,6 +219,8 @@ def mvn(data: Any, columns: str | Sequence[str] | None = None) -> MVN:
     data : DataFrame
     columns : list of str, optional
         Up to 80 numeric or boolean columns. The default is all of them.
+    rules : dict, optional
+        Facts about columns: see `only_if`, `derived`, `between` and `missing_codes`.
 
     Returns
     -------
@@ -231,4 +235,4 @@ def mvn(data: Any, columns: str | Sequence[str] | None = None) -> MVN:
     >>> print(result.mean["Ozone"].round(2))
     41.87
     """
-    return MVN(data, columns)
+    return MVN(data, columns, rules)

@@ -14,6 +14,8 @@ import pandas as pd
 from smmissing.data.arguments import read_names, read_numbers
 from smmissing.data.checks import require_pairs_observed
 from smmissing.data.columns import Variable
+from smmissing.data.intake import FlatIntake
+from smmissing.data.rules import Rules
 from smmissing.data.source import Source
 from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.methods.options import ChainOptions, Method
@@ -42,12 +44,21 @@ class DirichletOptions(ChainOptions, total=False):
 class ContingencyTable(Model):
     """Partly classified counts, ready to be fitted. Made by `table`."""
 
-    def __init__(self, data: Any, columns: str | Sequence[str] | None = None, *, counts: Any = None) -> None:
-        self.source = source = Source(data)
+    def __init__(
+        self,
+        data: Any,
+        columns: str | Sequence[str] | None = None,
+        *,
+        counts: Any = None,
+        rules: Rules = None,
+    ) -> None:
+        intake = FlatIntake(data, rules=rules)
+        self.source = source = intake.source
         sizes = np.ones(len(source)) if counts is None else _read_counts(source, counts)
         names = read_names(
             source, _default_columns(source, counts) if columns is None else columns, "columns"
         )
+        intake.admit(names)
         self.nobs_supplied = int(sizes.sum())
         used = np.flatnonzero((sizes > 0) & ~source.all_missing(names))
         if not len(used):
@@ -119,7 +130,7 @@ class ContingencyTable(Model):
 
 def _default_columns(source: Source, counts: Any) -> list[str]:
     taken = counts if isinstance(counts, str) else getattr(counts, "name", None)
-    columns = [str(label) for label in source.frame.columns if label != taken]
+    columns = [str(label) for label in source.frame.columns if label not in (taken, *source.limit_columns)]
     for name in columns:
         if counts is None and name.lower() in _COUNT_NAMES and source.variable(name).levels is None:
             raise DataError(
@@ -237,7 +248,9 @@ def fit_bayes(
 
 
 @constructor
-def table(data: Any, columns: str | Sequence[str] | None = None, *, counts: Any = None) -> ContingencyTable:
+def table(
+    data: Any, columns: str | Sequence[str] | None = None, *, counts: Any = None, rules: Rules = None
+) -> ContingencyTable:
     """Set up a contingency table in which some rows are classified on only some variables.
 
     Parameters
@@ -249,6 +262,8 @@ def table(data: Any, columns: str | Sequence[str] | None = None, *, counts: Any 
         may have up to 2,500 cells.
     counts : str, Series or array, optional
         How many cases each row stands for.
+    rules : dict, optional
+        Facts about columns: see `only_if`, `derived`, `between` and `missing_codes`.
 
     Returns
     -------
@@ -262,4 +277,4 @@ def table(data: Any, columns: str | Sequence[str] | None = None, *, counts: Any 
     >>> smm.table(data, counts="n").fit().probabilities.round(3).tolist()
     [0.45, 0.15, 0.133, 0.267]
     """
-    return ContingencyTable(data, columns, counts=counts)
+    return ContingencyTable(data, columns, counts=counts, rules=rules)
