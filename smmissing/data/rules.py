@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -197,3 +197,25 @@ def list_rules(rules: Rules) -> dict[str, tuple[Rule, ...]]:
 def show_rules(rules: Mapping[str, Sequence[Rule]]) -> str:
     """Return the argument ``rules`` as code to paste."""
     return f"rules={ {name: own[0] if len(own) == 1 else list(own) for name, own in rules.items()}!r}"
+
+
+def rule_sentences(rules: Mapping[str, Sequence[Rule]], names: Collection[str]) -> list[str]:
+    """Describe the rules of the columns `names`, for a paper's methods."""
+    sentences = []
+    for name, rule in ((name, rule) for name in rules if name in names for rule in rules[name]):
+        match rule:
+            case OnlyIf(condition, otherwise):
+                elsewhere = "left blank" if otherwise is None else f"set to {otherwise}"
+                sentences.append(
+                    f"The variable {name} applies only where {condition}, and was {elsewhere} elsewhere."
+                )
+            case Derived(expression):
+                sentences.append(f"The variable {name} was computed as {expression}.")
+            case Between(lower, upper) if (lower, upper) != (None, None):
+                ends = [
+                    f"at {word} {end}" for word, end in (("least", lower), ("most", upper)) if end is not None
+                ]
+                sentences.append(f"Missing values of {name} were taken to be {' and '.join(ends)}.")
+            case MissingCodes(codes) if shown := [str(code) for code in codes if code is not None]:
+                sentences.append(f"In {name}, {' and '.join(shown)} counted as missing.")
+    return sentences

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from smmissing.data.cleaning import without_codes
 from smmissing.data.codes import find_codes
 from smmissing.data.computed import find_computed
 from smmissing.data.findings import Finding
@@ -56,6 +59,21 @@ def gap_findings(
     return [*computed, *find_skips(source, unstated, [v for v in names if v not in explained], nominal)]
 
 
+def all_findings(source: Source, names: Sequence[str], targets: Sequence[str]) -> list[Finding]:
+    """Return what calls for a rule in `targets`, given `names`. Codes are blanked before gaps are judged."""
+    found = code_findings(source, targets)
+    for finding in found:
+        if (
+            finding.is_certain
+            and isinstance(finding.rule, MissingCodes)
+            and finding.column not in source.rules
+        ):
+            source = source.with_column(
+                finding.column, without_codes(source.column(finding.column), finding.rule.codes)
+            )
+    return found + [each for each in gap_findings(source, names, targets) if each.column in targets]
+
+
 def _has_stated_blanks(rules: Iterable[Rule]) -> bool:
     return any(isinstance(rule, Derived) or None in getattr(rule, "codes", ()) for rule in rules)
 
@@ -76,7 +94,18 @@ def require_imputable(
 
     `nominal` names the numeric columns that are used as categories.
     """
-    _act(source, gap_findings(source, names, targets, nominal))
+    # A bootstrap resample is not screened again: its repeated rows would make chance look telling.
+    if np.bincount(source.rows).max() == 1:
+        findings = gap_findings(source, names, targets, nominal)
+        _act(source, findings if targets is None else [_with_zero(source, each) for each in findings])
+
+
+def _with_zero(source: Source, finding: Finding) -> Finding:
+    """Suggest a zero for a skipped covariate, since a blank would remove its rows from the fit."""
+    variable = source.variable(finding.column)
+    if isinstance(finding.rule, OnlyIf) and variable.levels is None and variable.examples.min() >= 0:
+        return replace(finding, rule=replace(finding.rule, otherwise=finding.rule.otherwise or 0))
+    return finding
 
 
 def require_unfilled(source: Source, names: Sequence[str]) -> None:

@@ -20,6 +20,8 @@ _LEVEL = 1e-4
 _MOST_CODES = 12
 # A rarer level may borrow from the other levels, if these are alike.
 _RARE = 0.15
+# So many levels, such as firms or countries, show how far one more is likely to differ.
+_MANY_LEVELS = 10
 _FEWEST_ROWS = 8
 
 
@@ -146,6 +148,8 @@ def _may_borrow(target: Variable, gap: _Gap, answered: np.ndarray) -> bool:
     values, codes = target.provisional[answered][codes > 0], codes[codes > 0]
     sizes = np.bincount(codes)
     count = np.count_nonzero(sizes)
+    if by.is_nominal and count >= _MANY_LEVELS:
+        return True
     if gap.is_range or count < 2 or by.sizes[gap.empty].sum() > _RARE * by.sizes.sum():
         return False
     if not by.is_nominal:

@@ -186,6 +186,12 @@ class Source:
         taken.rows, taken._is_whole, taken._taken = self.rows[rows], False, {}
         return taken
 
+    def whole(self) -> Source:
+        """Return the same columns on all the rows of the frame."""
+        whole = copy.copy(self)
+        whole.rows, whole._is_whole, whole._taken = np.arange(len(self.frame)), True, {}
+        return whole
+
     def narrowed(self) -> Source:
         """Return the source with only the columns that have been read."""
         narrowed, labels = (

@@ -11,6 +11,10 @@ import pandas as pd
 
 from smmissing.data.design import parse_formula
 from smmissing.data.names import columns_read
+from smmissing.data.findings import Finding
+from smmissing.data.ruled import apply_rules
+from smmissing.data.rules import Rule, Rules
+from smmissing.data.screening import all_findings, suggested_rules
 from smmissing.data.source import Source
 from smmissing.errors import DataError
 from smmissing.explore.describe_columns import DescribedColumn, compare_rows, read, suggest_auxiliaries
@@ -32,7 +36,8 @@ class Missingness:
     percent_missing : float
         Of all cells.
     variables : DataFrame
-        The observed and missing counts, and the percent missing, of each variable.
+        The observed and missing counts, and the percent missing, of each variable. Under `only_if` it also
+        counts the rows that are ``skipped``, which are neither.
     incomplete : list of str
         The variables with missing values, most often observed first.
     by_group : dict
@@ -42,8 +47,13 @@ class Missingness:
     """
 
     def __init__(
-        self, columns: Sequence[DescribedColumn], others: Sequence[DescribedColumn], visits: VisitGrid | None
+        self,
+        columns: Sequence[DescribedColumn],
+        others: Sequence[DescribedColumn],
+        visits: VisitGrid | None,
+        source: Source | None = None,
     ) -> None:
+        self._source = source
         self._columns, self._others, self._visits = list(columns), list(others), visits
         self._repeated = [] if visits is None else [column.name for column in visits.repeated(columns)]
         self._mask = np.array([column.missing for column in columns])
@@ -61,6 +71,10 @@ class Missingness:
             {"observed": self.nobs - missing, "missing": missing, "percent": 100 * missing / self.nobs},
             index=[column.name for column in columns],
         )
+        skipped = np.array([0 if column.skipped is None else column.skipped.sum() for column in columns])
+        if skipped.any():
+            self.variables["observed"] -= skipped
+            self.variables.insert(1, "skipped", skipped)
         self._ranked = np.argsort(missing, kind="stable")
         self._incomplete = self._ranked[missing[self._ranked] > 0]
         self.incomplete = list(self.variables.index[self._incomplete])
@@ -134,6 +148,30 @@ class Missingness:
     def auxiliary(self) -> list[str]:
         """The suggested auxiliary variables, strongest first, to pass as ``auxiliary=``."""
         return list(self.auxiliaries["auxiliary"].unique())
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        if self._source is None:
+            return []
+        usable = [column.name for column in self._columns + self._others if column.variable is not None]
+        return all_findings(self._source, usable, [c.name for c in self._columns if c.variable is not None])
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """Codes for missing, skip patterns and computed columns, each with the ``rule`` that would state it.
+
+        Those that are ``certain`` stop a fit that reads their columns, until a rule accounts for them.
+        """
+        rows = [(each.column, each.text, each.rule, each.is_certain) for each in self._findings]
+        return pd.DataFrame(rows, columns=["column", "finding", "rule", "certain"])
+
+    @property
+    def rules(self) -> dict[str, tuple[Rule, ...]]:
+        """The given rules and those of the certain `findings`, to check and then pass as ``rules=``."""
+        if self._source is None:
+            return {}
+        certain = [each for each in self._findings if each.is_certain]
+        return {**self._source.rules, **suggested_rules(self._source, certain)}
 
     @property
     def percent_by_group(self) -> pd.DataFrame:
@@ -245,6 +283,7 @@ def describe(
     by: str | None = None,
     time: str | None = None,
     groups: str | None = None,
+    rules: Rules = None,
 ) -> Missingness:
     """Count and compare what is missing.
 
@@ -260,6 +299,8 @@ def describe(
         The visit column of long data.
     groups : str, optional
         The subject column of long data. With it, an absent row counts as a missed visit.
+    rules : dict, optional
+        Facts about columns, as for `glm`. A skipped value is not counted as missing, and a code is.
 
     Returns
     -------
@@ -276,17 +317,33 @@ def describe(
         raise TypeError(
             "groups names the subjects of long data, and needs time. To split the tables, use by."
         )
-    source = Source(data)
-    roles = _names(source, [name for name in (by, time, groups) if name is not None])
+    source = apply_rules(Source(data), rules)
+    roles = (
+        *_names(source, [name for name in (by, time, groups) if name is not None]),
+        *source.limit_columns,
+    )
     free = [name for name in _names(source, list(source.frame.columns)) if name not in roles]
     names = free if columns is None else _names(source, columns)
     if not names:
         raise DataError("There is no column to describe. Name at least one, apart from by, time and groups.")
+    return describe_source(source, names, free, by=by, time=time, groups=groups)
+
+
+def describe_source(
+    source: Source,
+    names: Sequence[str],
+    free: Sequence[str],
+    *,
+    by: str | None = None,
+    time: str | None = None,
+    groups: str | None = None,
+) -> Missingness:
+    """Describe the columns `names` of a whole frame, and search those in `free` for auxiliaries."""
     chosen = [read(source, name) for name in names]
     others = [read(source, name) for name in free if name not in names]
     empty = np.logical_and.reduce([column.missing for column in chosen])
     visits = None if time is None else VisitGrid.read(source, time, groups, empty)
-    found = Missingness(chosen, [column for column in others if column.variable is not None], visits)
+    found = Missingness(chosen, [column for column in others if column.variable is not None], visits, source)
     if by is not None:
         _split(found, source, by, visits, empty & source.frame.isna().all(axis=1).to_numpy())
     return found

@@ -24,20 +24,24 @@ class DescribedColumn:
     missing: np.ndarray
     variable: Variable | None = None
     remark: str | None = None
+    #: Marks the rows in which a rule says that there is no value to miss.
+    skipped: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> DescribedColumn:
-        return replace(self, missing=self.missing[rows], variable=self.variable and self.variable.take(rows))
+        variable, skipped = self.variable and self.variable.take(rows), self.skipped
+        skipped = None if skipped is None else skipped[rows]
+        return replace(self, missing=self.missing[rows], variable=variable, skipped=skipped)
 
     def features(self) -> Iterator[tuple[str, np.ndarray]]:
         """The values as labelled numbers: themselves, or an indicator for each level (one if binary)."""
         if self.variable is None:
             return
-        values, levels = self.variable.values, self.variable.levels
+        values, levels = np.where(self.variable.blank, np.nan, self.variable.values), self.variable.levels
         if levels is None:
             yield self.name, values
             return
         for code in range(len(levels) == 2, len(levels)):
-            yield f"{self.name} = {levels[code]}", np.where(self.missing, np.nan, values == code)
+            yield f"{self.name} = {levels[code]}", np.where(np.isnan(values), np.nan, values == code)
 
 
 def _is_identifier(variable: Variable) -> bool:
@@ -60,14 +64,16 @@ def read(source: Source, name: str) -> DescribedColumn:
     """Read a column as models do. One that no model could use still has its missing values counted."""
     raw = source.column(name)
     try:
-        if _is_free_text(name, raw):
+        if name not in source.rules and _is_free_text(name, raw):
             return DescribedColumn(name, (raw.isna() | raw.astype(str).str.strip().eq("")).to_numpy(bool))
         variable = source.variable(name)
     except DataError as error:
         is_time = raw.dtype.kind in "mM"
         return DescribedColumn(name, raw.isna().to_numpy(), remark=None if is_time else str(error))
     usable = not (variable.misread or _is_identifier(variable))
-    return DescribedColumn(name, variable.missing, variable if usable else None, variable.misread)
+    return DescribedColumn(
+        name, variable.missing, variable if usable else None, variable.misread, variable.skipped
+    )
 
 
 def _moments(values: np.ndarray, binary: bool) -> tuple[float, float]:
@@ -80,9 +86,10 @@ def compare_rows(columns: Sequence[DescribedColumn], complete: np.ndarray) -> pd
     """Means in complete and incomplete rows, and their difference over the root mean variance."""
     rows, labels = [], []
     for column in columns:
-        sides = [np.flatnonzero(side & ~column.missing) for side in (complete, ~complete)]
+        absent = column.missing if column.variable is None else column.missing | column.variable.blank
+        sides = [np.flatnonzero(side & ~absent) for side in (complete, ~complete)]
         for label, values in column.features() if len(sides[0]) and len(sides[1]) else ():
-            binary = bool(((values == 0) | (values == 1) | column.missing).all())
+            binary = bool(((values == 0) | (values == 1) | absent).all())
             (first, first_var), (second, second_var) = (_moments(values[side], binary) for side in sides)
             spread = np.sqrt((first_var + second_var) / 2)
             constant = np.nanmin(values) == np.nanmax(values)

@@ -133,6 +133,9 @@ def _notes(found: Missingness) -> list[str]:
             "Differences between complete and incomplete rows speak against missing completely at random. "
             "No table can show that data are missing at random."
         )
+    for _, finding in found.findings.iterrows():
+        rule = f" The rule for it would be {finding['rule']}." * (finding["rule"] is not None)
+        notes.append(finding["finding"] + rule)
     return notes + found.remarks
 
 
