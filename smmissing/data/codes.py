@@ -49,10 +49,8 @@ def _judge(
     step = max(np.diff(distinct[first : last + 1]).max(initial=0), 1.0)
     while last + 1 < len(distinct) and distinct[last + 1] - distinct[last] <= step:
         last += 1
-    while (
-        first > 0
-        and distinct[first] - distinct[first - 1] <= step
-        and not distinct[first - 1] < 0 <= distinct[first]
+    while first > 0 and distinct[first] - distinct[first - 1] <= (
+        1 if distinct[first - 1] < 0 <= distinct[first] else step
     ):
         first -= 1
     real, sizes = distinct[first : last + 1], counts[first : last + 1]
@@ -63,20 +61,26 @@ def _judge(
     gaps = np.maximum(codes - real[-1], real[0] - codes)
     is_large, is_repeated = np.abs(codes) > 10, counts[outside] > 1
     has_wrong_sign = (codes < 0) & (real[0] >= 0)
-    is_scale = len(real) <= _MOST_SCALE_POINTS and (np.diff(real) == 1).all() and sizes[-1] >= 5
+    is_scale = (
+        len(real) <= _MOST_SCALE_POINTS and (np.diff(real) == 1).all() and real[0] <= 1 and sizes[-1] >= 5
+    )
     certain = is_large & np.where(is_repeated, (gaps > span) | has_wrong_sign, gaps > 10 * span)
     certain |= ~is_large & is_repeated & has_wrong_sign & (gaps > 3 * span)
     # A point mass stands out from a tail, whose values come singly.
-    stands_out = counts[outside] >= (3 if is_scale else 5)
+    stands_out = (counts[outside] >= (3 if is_scale else 5)) & (
+        is_large | (counts[outside] < counts.sum() / 3)
+    )
     likely = stands_out & np.where(
         codes > 0, is_scale | (is_large & (gaps > span / 4)), has_wrong_sign & (gaps > 1)
     )
     if not (certain | likely).any():
         return None
     listed = outside[certain | likely | (is_large & (gaps > span))]
+    total = int(counts[listed].sum())
     rule = MissingCodes(tuple(int(code) if code % 1 == 0 else code for code in distinct[listed].tolist()))
+    shown = ", ".join(map(str, rule.codes))
     text = (
-        f"Column {variable.name!r} holds {', '.join(map(str, rule.codes))} in {counts[listed].sum()} rows, "
+        f"Column {variable.name!r} holds {shown} in {total} row{'s' * (total > 1)}, "
         f"{'far outside' if certain.any() else 'apart from'} its other values ({real[0]:g} to {real[-1]:g})."
     )
     return Finding(variable.name, text, rule, bool(certain.any()))

@@ -291,7 +291,11 @@ def _stray_level(name: str, sizes: dict[Any, int]) -> str | None:
     for level in sizes:
         if isinstance(level, str):
             groups.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", level).casefold(), []).append(level)
-    twins = {key: group for key, group in groups.items() if len(group) > 1}
+    twins = {
+        key: group
+        for key, group in groups.items()
+        if len(group) > 1 and max(map(sizes.__getitem__, group)) >= 5
+    }
     for key, group in twins.items():
         is_word = re.search(r"[^\W\d]{3}|^no$", key) and not re.search("[a-z][A-Z]", " ".join(group))
         if (

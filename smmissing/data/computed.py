@@ -59,7 +59,13 @@ def find_computed(source: Source, names: Sequence[str], filled_only: bool = Fals
             if k != variable.name and k not in found and _is_uniform(variable.values[rows])
         ]
         roots = [root for root in roots if not (filled_only and np.isnan(variable.values[gaps[root][0]]))]
-        if not roots or any(isinstance(rule, Derived) for rule in source.rules.get(variable.name, ())):
+        # A few inconsistent cells cannot move an estimate by much of its standard error.
+        is_slight = 0 < variable.missing.sum() <= np.sqrt(len(source)) / 4
+        if (
+            not roots
+            or is_slight
+            or any(isinstance(rule, Derived) for rule in source.rules.get(variable.name, ()))
+        ):
             continue
         others = {
             name: values for name, values in numbers.items() if name != variable.name and name not in found
@@ -88,7 +94,7 @@ def _describe(
         f"Column {variable.name!r} is a function of {' and '.join(map(repr, read))}, and {held} in the "
         f"{source.name_rows(lacking)} where {root!r} is missing."
     )
-    return Finding(variable.name, text, None if code is None else Derived(code))
+    return Finding(variable.name, text, None if code is None else Derived(code), reads=tuple(read))
 
 
 def _sample(rows: np.ndarray) -> np.ndarray:
@@ -105,10 +111,14 @@ def _explain(
     lacked = [root for root in roots if not (observed & np.isnan(others[root])).any()]
     for root in roots if is_few else ():
         rows = observed & ~np.isnan(others[root])
+        if rows.sum() < _FEWEST_ROWS:
+            continue
         # One value in a handful of rows may be chance, and then it is true information about the input.
         held = values[np.isnan(others[root])]
         is_telling = root in lacked or np.mean(values[rows] == held[0]) ** len(held) < 1e-3
         if is_telling and (code := _steps(variable, values[rows], others[root][rows], quote(root))):
+            return code, [root]
+        if root in lacked and (code := _indicator(values[rows], others[root][rows], quote(root))):
             return code, [root]
     rows = _sample(observed)
     if variable.levels is not None or not lacked or len(rows) < _FEWEST_ROWS or np.ptp(values[rows]) == 0:
@@ -180,10 +190,9 @@ def _sum_of(target: np.ndarray, roots: Sequence[str], seen: Columns) -> list[str
             kept = np.abs(slopes) * columns.std(axis=1) > 0.01 * target.std()
             chosen = [name for name, keep in zip(names, kept, strict=True) if keep]
             # An item is its total less the other items, but it is the total that was computed.
-            is_item = (
-                (slopes[kept] < 0).any() and columns[kept].std(axis=1).max() > target.std() and kept.sum() > 2
-            )
-            if set(chosen) & set(roots) and not is_item and _is_rounding(target, columns[kept]):
+            is_item = (slopes[kept] < 0).any() and (kept.sum() > 2 or target.min() >= 0)
+            is_even = kept.sum() == 2 or np.ptp(slopes[kept]) < 0.02 * np.abs(slopes[kept]).max()
+            if set(chosen) & set(roots) and is_even and not is_item and _is_rounding(target, columns[kept]):
                 return chosen
     return []
 
@@ -192,6 +201,8 @@ def _linear(target: np.ndarray, parts: Columns) -> str:
     """Return code for the linear function of `parts` that gives `target`, in as few digits as will do."""
     columns = np.array(list(parts.values()))
     exact, residuals = _fit(target, columns)
+    if (code := next(iter(parts))).startswith("np.log(") and abs(exact[0] * np.log(10) - 1) < 0.01:
+        return _linear(target, {code.replace("log", "log10", 1): columns[0] / np.log(10)})
     tolerance = 2 * np.abs(residuals).max() + 1e-7 * target.std()
     for digits in (1, 2, 3, 4, 6, 8, 12):
         slopes = np.array([float(f"{slope:.{digits}g}") for slope in exact])
@@ -202,9 +213,7 @@ def _linear(target: np.ndarray, parts: Columns) -> str:
     terms = [
         code if slope == 1 else f"{slope:.12g} * {code}" for slope, code in zip(slopes, parts, strict=True)
     ]
-    return (
-        " + ".join([*terms, *[f"{shift:.12g}"] * (shift != 0)]).replace("+ -1 * ", "- ").replace("+ -", "- ")
-    )
+    return " + ".join([*terms, *[f"{shift:.12g}"] * (shift != 0)]).replace("-1 * ", "-").replace("+ -", "- ")
 
 
 def _steps(variable: Variable, target: np.ndarray, x: np.ndarray, name: str) -> str | None:
@@ -222,13 +231,21 @@ def _steps(variable: Variable, target: np.ndarray, x: np.ndarray, name: str) -> 
     labels = np.asarray(variable.decode(ordered[[0, *cuts]])).tolist()
     labels = [int(label) if isinstance(label, float) and label % 1 == 0 else label for label in labels]
     tests = [_threshold(name, at[cut - 1], at[cut]) for cut in cuts]
-    if labels == [0, 1]:
-        return tests[0]
+    if labels in ([0, 1], [1, 0]):
+        return tests[0] if labels[1] else tests[0].replace(" >= ", " < ").replace(" > ", " <= ")
     if not all(isinstance(label, (str, int, float)) for label in labels):
         labels = [str(label) for label in labels]
     if len(tests) == 1:
         return f"np.where({tests[0]}, {labels[1]!r}, {labels[0]!r})"
     return f"np.select([{', '.join(tests[::-1])}], {labels[:0:-1]}, {labels[0]!r})"
+
+
+def _indicator(target: np.ndarray, x: np.ndarray, name: str) -> str | None:
+    """Return code for `target` if it is the dummy of one of the few values of `x`."""
+    marked = x[target == 1]
+    if len(marked) < _FEWEST_DISTINCT or (target != (x == marked[0])).any():
+        return None
+    return f"{name} == {marked[0]:g}" if 2 < len(np.unique(x)) <= _MOST_LEVELS else None
 
 
 def _threshold(name: str, below: float, above: float) -> str:

@@ -53,10 +53,12 @@ class Expression:
         Whether it is just a column, perhaps under ``C()``; and whether that column has no recipe either.
     is_rowwise : bool
         Whether a row's value depends on that row alone.
+
+    Only a derived column `may_be_undefined` at observed values, as a logarithm is at zero. It is blank there.
     """
 
-    def __init__(self, code: str, source: Source) -> None:
-        self.name = code
+    def __init__(self, code: str, source: Source, may_be_undefined: bool = False) -> None:
+        self.name, self._may_be_undefined = code, may_be_undefined
         finder = ColumnFinder(source, code)
         try:
             self._compile(finder, source)
@@ -122,6 +124,8 @@ class Expression:
         self._find_levels(result)
         encoded = self._encode(result)
         self._require_defined(encoded, present, source)
+        if self._may_be_undefined and self.levels is None:
+            encoded = np.where(np.isfinite(encoded), encoded, np.nan)
         self.observed = self._spread(encoded, present)
         if (bracketed := present & source.any_missing(self.columns)).any():
             self.observed = self._spread(encoded[..., ~bracketed[present]], present & ~bracketed)
@@ -142,6 +146,13 @@ class Expression:
                     f"Column {name!r} has no observed value in its {len(source)} rows. Remove it from the "
                     "model."
                 )
+            if name in self.recipes and not self._may_be_undefined:
+                undefined = variable.missing & ~source.any_missing(self.recipes[name].inputs)
+                if undefined.any():
+                    raise DataError(
+                        f"{name!r} is undefined in {source.name_rows(undefined)}, whose values lie outside "
+                        f"the domain of {source.rules[name][-1]}. Correct these rows, or change the rule."
+                    )
             if check_text:
                 variable.require_well_read()
         present = ~np.any([np.isnan(source.variable(name).provisional) for name in self.columns], axis=0)
@@ -230,7 +241,7 @@ class Expression:
         if encoded.shape[-1] != present.sum():
             raise FormulaError(f"The term {self.name!r} does not give one value per row.")
         undefined = self.is_undefined(encoded)
-        if undefined.any():
+        if undefined.any() and not self._may_be_undefined:
             mask = present.copy()
             mask[present] = undefined
             raise DataError(
@@ -256,7 +267,9 @@ class Expression:
             except ValueError:  # pd.qcut, when a subset has too few distinct values
                 return False
             expected = encoded[..., rows]
-            if not np.allclose(again, expected, rtol=1e-9, atol=1e-12 * np.abs(expected).max()):
+            defined = np.isfinite(expected)
+            again, expected = again[defined], expected[defined]
+            if not np.allclose(again, expected, rtol=1e-9, atol=1e-12 * np.abs(expected).max(initial=0)):
                 return False
         return True
 

@@ -18,3 +18,5 @@ class Finding:
     text: str
     rule: Rule | None
     is_certain: bool = True
+    #: The columns from which it is computed.
+    reads: tuple[str, ...] = ()

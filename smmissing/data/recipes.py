@@ -84,7 +84,7 @@ class Passive:
     def __call__(self, values: Values) -> np.ndarray:
         results = self.computation.evaluate(values).ravel()
         if self.keys is None or self.codes is None:
-            return results
+            return np.where(np.isfinite(results), results, np.nan)
         nearest = np.searchsorted(self.keys, results).clip(max=len(self.keys) - 1)
         return np.where(self.keys[nearest] == results, self.codes[nearest], np.nan)
 

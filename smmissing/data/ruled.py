@@ -117,7 +117,9 @@ class FittedRules:
             source = source if name in source else _with_empty(source, name)
             gaps, own = source.variable(name).missing, self.rules[name]
             if formula := _of_kind(own, Derived):
-                computed = _computed(Expression(formula.expression, source), source).astype(object)
+                computed = _computed(
+                    Expression(formula.expression, source, may_be_undefined=True), source
+                ).astype(object)
                 source = source.with_column(name, source.column(name).astype(object).mask(gaps, computed))
             elif (skip := _of_kind(own, OnlyIf)) and skip.otherwise is not None:
                 gaps &= truth(compile_condition(skip.condition, source)) == 0
@@ -161,7 +163,7 @@ def _computed(expression: Expression, source: Source) -> pd.Series:
 
 def _apply_derived(source: Source, name: str, rule: Derived) -> Source:
     try:
-        expression = Expression(rule.expression, source)
+        expression = Expression(rule.expression, source, may_be_undefined=True)
     except SmmissingError as error:
         raise type(error)(f"In the rule for {name!r}: {error}") from error
     if not expression.is_rowwise or (expression.levels is None and len(expression.observed) != 1):

@@ -202,7 +202,7 @@ def show_rules(rules: Mapping[str, Sequence[Rule]]) -> str:
 def rule_sentences(rules: Mapping[str, Sequence[Rule]], names: Collection[str]) -> list[str]:
     """Describe the rules of the columns `names`, for a paper's methods."""
     sentences = []
-    for name, rule in ((name, rule) for name in rules if name in names for rule in rules[name]):
+    for name, rule in [(key, each) for key in rules if key in names for each in rules[key]]:
         match rule:
             case OnlyIf(condition, otherwise):
                 elsewhere = "left blank" if otherwise is None else f"set to {otherwise}"

@@ -25,7 +25,10 @@ _ADVICE = {
         "rows or that column, or state smm.missing_codes(None) to impute it from the other rows."
     ),
     Derived: "Imputed apart from its inputs, a computed column would bias the fit.",
-    type(None): "Give a computed column the rule smm.derived('...'), or drop it and write it in the formula.",
+    type(None): (
+        "Give a computed column the rule smm.derived('...'), or drop it and write it in the formula. To "
+        "impute it all the same, state smm.missing_codes(None)."
+    ),
 }
 
 
@@ -49,14 +52,18 @@ def gap_findings(
     names = [
         name for name in names if name not in source.limit_columns and not source.variable(name).is_empty
     ]
-    computed = find_computed(source, names)
-    explained = {finding.column for finding in computed}
-    unstated = [
-        name
-        for name in (names if targets is None else targets)
-        if name in names and name not in explained and not _has_stated_blanks(source.rules.get(name, ()))
-    ]
-    return [*computed, *find_skips(source, unstated, [v for v in names if v not in explained], nominal)]
+    unstated = [name for name in names if not _has_stated_blanks(source.rules.get(name, ()))]
+    computed = {each.column: each for each in find_computed(source, names) if each.column in unstated}
+    chosen = [name for name in unstated if targets is None or name in targets]
+    skips = {
+        each.column: each
+        for each in find_skips(source, chosen, [v for v in names if v not in computed], nominal)
+    }
+    for name, finding in computed.items():
+        # What is computed from a skipped column is skipped with it.
+        if name not in skips or not any(each in skips and skips[each].is_certain for each in finding.reads):
+            skips[name] = finding
+    return [skips[name] for name in names if name in skips]
 
 
 def all_findings(source: Source, names: Sequence[str], targets: Sequence[str]) -> list[Finding]:

@@ -20,9 +20,11 @@ _LEVEL = 1e-4
 _MOST_CODES = 12
 # A rarer level may borrow from the other levels, if these are alike.
 _RARE = 0.15
+# A gap at one value of a number, in a smaller share of the rows, is no more than suggestive.
+_SLIGHT = 0.05
 # So many levels, such as firms or countries, show how far one more is likely to differ.
 _MANY_LEVELS = 10
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _FEWEST_IN_RANGE, _MOST_YEARS = 8, 25, 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class _Gap(NamedTuple):
     by: _Filter
     empty: np.ndarray
     is_range: bool
+    is_certain: bool = True
 
 
 def find_skips(
@@ -83,18 +86,16 @@ def find_skips(
             if gap.log_chance < limit and not _may_borrow(target, gap, answered)
         ]
         if gaps:
-            # Of several equally good filters, the one with the fewest values is the question that was asked.
-            best = min(
-                gaps,
-                key=lambda gap: (
-                    round(gap.log_chance / min(g.log_chance for g in gaps), 1) * -1,
-                    gap.is_range,
-                    len(gap.by.distinct),
-                ),
-            )
-            finding = _describe(source, target, best, lacking)
-            found.append(replace(finding, is_certain=any(not gap.is_range for gap in gaps)))
+            found.append(_describe(source, target, _clearest(gaps), lacking))
     return found
+
+
+def _clearest(gaps: Sequence[_Gap]) -> _Gap:
+    """Of the filters that explain about the most, the one with the fewest values is the question asked."""
+    gaps = [gap for gap in gaps if gap.is_certain] or gaps
+    least = min(gap.log_chance for gap in gaps)
+    near = [gap for gap in gaps if gap.log_chance <= 0.95 * least]
+    return min(near, key=lambda gap: (gap.is_range, len(gap.by.distinct), gap.log_chance))
 
 
 def _skipped(variable: Variable) -> np.ndarray:
@@ -122,7 +123,8 @@ def _gaps(by: _Filter, answered: np.ndarray, lacking: np.ndarray) -> Iterator[_G
             search = np.log(len(by.distinct))
             together = chance(int(unseen[empty].sum())) + _log_choose(len(empty), int(empty.sum()))
             if chance(unseen[telling].max()) + search < np.log(0.01):
-                yield _Gap(float(together), by, np.flatnonzero(empty), False)
+                is_certain = by.is_nominal or len(empty) == 2 or unseen[empty].sum() > _SLIGHT * total
+                yield _Gap(float(together), by, np.flatnonzero(empty), False, bool(is_certain))
         return
     first, last = np.flatnonzero(seen)[[0, -1]]
     for side, edge, inner in (
@@ -138,8 +140,13 @@ def _gaps(by: _Filter, answered: np.ndarray, lacking: np.ndarray) -> Iterator[_G
             >= 0.75 * seen.sum() / (total - count) * (seen + unseen)[inner][:near].sum()
         )
         if is_sharp and seen[inner][:near].sum() >= _FEWEST_ROWS:
-            is_point = len(side) == 1 and by.distinct[edge] == 0
-            yield _Gap(float(chance(count)), by, side, not is_point)
+            is_large = count >= max(_RARE * total, _FEWEST_IN_RANGE)
+            # Filters ask for an age or a year. A cut in a measurement may be no more than a steep slope.
+            is_whole = len(by.distinct) <= _MOST_YEARS and not (by.distinct % 1).any()
+            if len(side) == 1 and by.distinct[edge] == 0:
+                yield _Gap(float(chance(count)), by, side, False, count > _SLIGHT * total)
+            elif is_large or (is_whole and count >= _FEWEST_IN_RANGE):
+                yield _Gap(float(chance(count)), by, side, True, is_large and is_whole)
 
 
 def _may_borrow(target: Variable, gap: _Gap, answered: np.ndarray) -> bool:
@@ -205,4 +212,5 @@ def _describe(source: Source, target: Variable, gap: _Gap, lacking: np.ndarray) 
         target.name,
         f"Column {target.name!r} is never observed where {where}: {source.name_rows(rows)}.",
         rule,
+        gap.is_certain,
     )

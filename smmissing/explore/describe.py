@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.design import parse_formula
-from smmissing.data.names import columns_read
 from smmissing.data.findings import Finding
+from smmissing.data.names import columns_read
 from smmissing.data.ruled import apply_rules
 from smmissing.data.rules import Rule, Rules
 from smmissing.data.screening import all_findings, suggested_rules
