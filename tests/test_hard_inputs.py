@@ -13,7 +13,6 @@ from scipy.special import expit
 import smmissing as smm
 from smmissing.errors import (
     DataError,
-    DataWarning,
     FormulaError,
     IdentificationError,
     SmmissingError,
@@ -171,15 +170,29 @@ def test_numbers_read_as_text_name_the_token(token):
     assert len(smm.glm("y ~ C(x)", D.assign(x=text)).exog_names) == text.nunique()
 
 
-def test_levels_that_differ_by_case_are_named():
-    with pytest.warns(DataWarning, match=r"'g'.*'A ', 'a'"):
-        smm.glm("y ~ g", D.assign(g=np.where(GAP, "A ", LEVEL)))
+def test_levels_that_differ_by_outer_spaces_or_unicode_form_are_one():
+    spelt = np.where(
+        GAP, np.char.replace(np.char.add(LEVEL, " "), "c", "e\u0301"), np.char.replace(LEVEL, "c", "\xe9")
+    )
+    result = fit("cc", D.assign(g=spelt), "y ~ g")
+    assert list(result.params.index) == ["Intercept", "g[T.b]", "g[T.\xe9]"]
+    np.testing.assert_allclose(result.params, fit("cc", D.assign(g=LEVEL), "y ~ g").params)
+
+
+@pytest.mark.parametrize("stray", ["A", "a."])
+def test_a_stray_level_is_refused_unless_asked_for(stray):
+    data = D.assign(g=np.where(GAP, stray, LEVEL))
+    with pytest.raises(DataError, match=rf"'g'.*'a'.*'{stray}'"):
+        smm.glm("y ~ g", data)
+    assert len(fit("mi", data, "y ~ x + C(g)").params) == 5
 
 
 @pytest.mark.parametrize("code", [-99, -999, 9999])
-def test_missing_value_codes_warn_and_stay(code):
-    with pytest.warns(DataWarning, match=f"'x' holds {code} in 144 rows"):
-        assert fit("cc", D.fillna(code)).nobs == 400
+def test_codes_for_missing_need_a_rule(code):
+    with pytest.raises(DataError, match=rf"(?s)'x' holds {code} in 144 rows.*missing_codes\({code}\)"):
+        fit("cc", D.fillna(code))
+    assert_same(fit("cc", D.fillna(code), rules={"x": smm.missing_codes(code)}), fit("cc", D))
+    assert fit("cc", D.fillna(code), rules={"x": smm.missing_codes()}).nobs == 400
 
 
 def test_infinity_is_not_missing():
@@ -253,10 +266,9 @@ def test_ambiguous_columns_are_refused():
 
 @pytest.mark.parametrize("derived", [D.x**2, np.exp(D.x), D.x * D.z])
 def test_stored_function_of_an_incomplete_column(derived):
-    with pytest.warns(DataWarning, match="write it in the formula"):
-        model = smm.glm("y ~ x + made + z", D.assign(made=derived))
+    model = smm.glm("y ~ x + made + z", D.assign(made=derived))
     for method in FILLING:
-        with pytest.raises(DataError, match="write it in the formula"):
+        with pytest.raises(DataError, match=r"'made': smm.derived"):
             model.fit(method=method)
 
 

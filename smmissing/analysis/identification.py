@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import singledispatch
 
 import numpy as np
@@ -48,6 +49,7 @@ def _require_regression(analysis: Regression, *, allow_separation: bool = False)
     A fault in the complete rows is only a suspicion. It is confirmed on all the rows in which the outcome
     and the columns concerned are observed.
     """
+    analysis = _at_brackets(analysis)
     names, y = analysis.design.names, analysis.outcome.observed
     has_outcome = ~np.isnan(y)
     if has_outcome.sum() <= len(names):
@@ -82,6 +84,24 @@ def _require_likelihood(analysis: LikelihoodRegression, *, allow_separation: boo
         except (IdentificationError, ConvergenceError):
             with suppress(CollinearityError, ConvergenceError):
                 analysis.fit(rows, {}, None)
+
+
+def _at_brackets(analysis: Regression) -> Regression:
+    """Return the analysis as if each bracketed covariate had been observed somewhere in its bracket."""
+    source = analysis.source
+    for variable in map(source.variable, analysis.design.variables):
+        if variable.censored.any():
+            source = source.with_values(variable.name, variable.provisional)
+    if source is analysis.source:
+        return analysis
+    known = [
+        expression.rebased(source)
+        for expression in analysis.design.expressions.values()
+        if expression.is_rowwise
+    ]
+    return replace(
+        analysis, source=source, design=Design([t.factors for t in analysis.design.terms], source, known)
+    )
 
 
 def _is_sound(analysis: Regression, rows: np.ndarray) -> bool:

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from smmissing.analysis.regression import Regression
-from smmissing.data.counterfactual import variable_of
 from smmissing.data.design import ALL_ROWS, Design
 from smmissing.data.sampling import Sampling
 from smmissing.margins.rows import WeightedRows
@@ -47,10 +46,7 @@ class Population:
         parts, centres = [cases for sample in self.samples() for cases in sample], {}
         weights = np.concatenate([cases.weights for cases in parts])
         for name in names:
-            own = variable_of(self.design, name).values
-            x = np.concatenate(
-                [each.values[name] if name in each.values else own[each.rows] for each in parts]
-            )
+            x = np.concatenate([self.design.inputs(each.rows, each.values)[name] for each in parts])
             order = np.flatnonzero(weights)[np.argsort(x[weights != 0])]
             x, shares = x[order], np.cumsum(weights[order]) / weights.sum()
             middle = x[np.searchsorted(shares, [0.5 - 1e-12, 0.5 + 1e-12])]

@@ -28,11 +28,11 @@ from smmissing.margins.population import find_population
 from smmissing.methods.bayes import fit_bayes
 from smmissing.methods.bootstrap import bootstrap
 from smmissing.methods.cc import fit_cc
+from smmissing.methods.learned import LearnedOptions, fit_dr_or_learned
 from smmissing.methods.mi import fit_mi
 from smmissing.methods.ml import fit_ml
 from smmissing.methods.options import (
     BayesOptions,
-    DoublyRobustOptions,
     FrequentistOptions,
     ImputationOptions,
     LikelihoodOptions,
@@ -40,7 +40,7 @@ from smmissing.methods.options import (
     WeightOptions,
 )
 from smmissing.methods.replicates import replicate
-from smmissing.methods.weighted import fit_dr, fit_ipw
+from smmissing.methods.weighted import fit_ipw
 from smmissing.parallel import resolve_seed
 from smmissing.results.base import FittedModel, MarginsRequest, Results
 from smmissing.results.imputations import Imputations
@@ -58,7 +58,7 @@ SCORE_METHODS = {
     "mi": Method(fit_mi, ImputationOptions),
     "cc": Method(fit_cc, FrequentistOptions),
     "ipw": Method(fit_ipw, WeightOptions),
-    "dr": Method(fit_dr, DoublyRobustOptions),
+    "dr": Method(fit_dr_or_learned, LearnedOptions),
 }
 ALL_METHODS = {
     **SCORE_METHODS,
@@ -312,7 +312,7 @@ class StandardModel(AnalysisModel[AnalysisT]):
     @overload
     def fit(self, method: Literal["ipw"], **options: Unpack[WeightOptions]) -> WeightedResults: ...
     @overload
-    def fit(self, method: Literal["dr"], **options: Unpack[DoublyRobustOptions]) -> WeightedResults: ...
+    def fit(self, method: Literal["dr"], **options: Unpack[LearnedOptions]) -> WeightedResults: ...
     @overload
     def fit(self, method: Literal["ml"], **options: Unpack[LikelihoodOptions]) -> LikelihoodResults: ...
     @overload
@@ -354,6 +354,9 @@ class StandardModel(AnalysisModel[AnalysisT]):
             [ipw, dr] Cap the weights at this quantile, such as 0.99, or at this value if it is above one.
         working : dict
             [dr] ``{variable: right-hand side}`` for each incomplete variable, given what is observed.
+        learners : dict
+            [dr] scikit-learn estimators for ``"response"`` and ``"working"``, cross-fitted over ``folds`` (5)
+            in ``repeats`` (3) draws.
         selection : dict
             [ml, bayes] ``{variable: right-hand side}`` for the log-odds that it is observed, which may read
             the variable itself.
