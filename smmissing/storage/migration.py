@@ -35,7 +35,12 @@ from smmissing.storage.old_objects import Old, read_old, source_of
 from smmissing.storage.plain import find_class, make_record
 from smmissing.storage.results import StoredCompletions, StoredImputations, StoredResult, StoredWeighting
 
-_RENAMED = {"_PooledDf": "PooledDf", "Helpers": "NuisanceResults"}
+_RENAMED = {
+    "_PooledDf": "PooledDf",
+    "Helpers": "NuisanceResults",
+    "Column": "DescribedColumn",
+    "Visits": "VisitGrid",
+}
 _DETAILS: dict[str, type[Details]] = {
     "ATE": EffectDetails,
     "GEE": GEEDetails,
@@ -160,8 +165,8 @@ class _Migration:
             try:
                 parts |= self._completed(old, analyses)
             except DataError as error:
-                warn(f"Only the estimates of this result are available. {error}", DataWarning)
-                return replace(stored, kind=PooledResults, attributes={**attributes, "details": ()})
+                warn(f"This result has lost its imputations, and so its margins. {error}", DataWarning)
+                parts["working"] = {**parts.get("working", {}), "completions": {"analyses": analyses}}
         return replace(stored, has_predictor=old.predictor is not None, **parts)
 
     def _completed(self, old: Any, analyses: tuple[Estimate, ...]) -> dict[str, Any]:

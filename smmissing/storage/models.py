@@ -101,7 +101,7 @@ class StoredAnalysis:
     Attributes
     ----------
     rows : ndarray or None
-        The rows of the data that it used.
+        Marks the model's rows that it used.
     grid : list of str or None
         If it has a row for every scheduled visit, the columns of those rows.
     settings, designs : mapping
@@ -126,13 +126,14 @@ class StoredAnalysis:
         if isinstance(analysis, Longitudinal):
             if analysis.panel is not None:
                 grid = [str(name) for name in analysis.source.frame if name in model.source]
-        elif analysis.source.frame is model.source.frame:
-            rows = np.isin(np.arange(len(model.source)), analysis.source.rows)
+        else:
+            rows = _rows(analysis, model)
         return cls(analysis.nobs, rows, grid, settings, designs)
 
     def build(self, model: AnalysisModel) -> Analysis:
         for analysis in self._candidates(model):
-            if analysis.nobs == self.nobs:
+            rows = None if self.rows is None else _rows(analysis, model)
+            if analysis.nobs == self.nobs and (rows is None or np.array_equal(rows, self.rows)):
                 known = analysis.expressions
                 designs = {
                     name: Design(terms, analysis.source, known) for name, terms in self.designs.items()
@@ -150,6 +151,12 @@ class StoredAnalysis:
         yield usual.available()
         if self.rows is not None:
             yield model.on_rows(self.rows)
+
+
+def _rows(analysis: Analysis, model: Model) -> Any:
+    """Mark the model's rows that the analysis has. None if it has a frame of its own."""
+    is_shared = analysis.source.frame is model.source.frame
+    return np.isin(model.source.rows, analysis.source.rows) if is_shared else None
 
 
 def _is_setting(value: Any) -> bool:

@@ -173,6 +173,9 @@ class StoredResult:
             for name, kept in _WORKING.items()
             if state.get(name) is not None
         }
+        completions: Completions | None = result.completions
+        if isinstance(completions, NotStored):
+            working["completions"], completions = {"analyses": completions.analyses}, None
         if result.request is not None:
             # A fit with nothing to impute prints no seed, but one with its empty rows would use it.
             seed = working.get("unpooled", {}).get("seed", result.description.seed)
@@ -193,7 +196,7 @@ class StoredResult:
             attributes=attributes,
             working=working,
             labels=(model.endog_names, list(model.exog_names)),
-            completions=None if result.completions is None else StoredCompletions.of(result.completions),
+            completions=None if completions is None else StoredCompletions.of(completions),
             imputations=None
             if result.imputations is None
             else StoredImputations.of(result.imputations, labels),
