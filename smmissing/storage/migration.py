@@ -16,10 +16,11 @@ from smmissing.errors import DataError, DataWarning, silenced, warn
 from smmissing.methods.joint import JointDetails, JointMaximumDetails
 from smmissing.models.details.effects import EffectDetails
 from smmissing.models.details.heckman import HeckmanDetails, SelectionFit
-from smmissing.models.details.mmrm import VisitMeans
 from smmissing.models.details.moments import MomentDetails
 from smmissing.models.details.table import TableDetails
+from smmissing.models.details.visit_means import VisitMeans
 from smmissing.models.gee import GEEDetails
+from smmissing.models.mmrm import VisitCovariance
 from smmissing.results.base import Details, Results
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.likelihood import LikelihoodResults
@@ -41,13 +42,13 @@ _RENAMED = {
     "Column": "DescribedColumn",
     "Visits": "VisitGrid",
 }
-_DETAILS: dict[str, type[Details]] = {
-    "ATE": EffectDetails,
-    "GEE": GEEDetails,
-    "MMRM": VisitMeans,
-    "Heckman": HeckmanDetails,
-    "MVN": MomentDetails,
-    "ContingencyTable": TableDetails,
+_DETAILS: dict[str, tuple[type[Details], ...]] = {
+    "ATE": (EffectDetails,),
+    "GEE": (GEEDetails,),
+    "MMRM": (VisitMeans, VisitCovariance),
+    "Heckman": (HeckmanDetails,),
+    "MVN": (MomentDetails,),
+    "ContingencyTable": (TableDetails,),
 }
 #: A result's class today, by an attribute that only its method has. The first that applies is taken.
 _KINDS: dict[str, type[Results]] = {
@@ -146,7 +147,7 @@ class _Migration:
         analyses = tuple(
             self._estimate(model, each) for each in state.get("analyses", state.get("_analyses", ()))
         )
-        attributes["details"] = (_DETAILS[model.kind],) if model.kind in _DETAILS else ()
+        attributes["details"] = _DETAILS.get(model.kind, ())
         attributes["extras"] = [each.extras for each in analyses] or self._extras(old)
         attributes["request"] = request = request_of(old)
         parts: dict[str, Any] = {"model": CALLS[model.kind](model), "analysis": analysis_of(old)}
@@ -184,9 +185,10 @@ class _Migration:
 
     def _estimate(self, model: Any, analysis: tuple[Any, ...]) -> Estimate:
         params, cov, *rest = analysis
-        names = {"GEE": ("correlation", "scale"), "MMRM": ("sigma",), "ATE": ("notes",)}.get(model.kind, ())
-        df = self.convert(rest[1]) if model.kind == "MMRM" else None
-        return Estimate(params, cov, dict(zip(names, rest, strict=False)), df)
+        if model.kind == "MMRM":
+            return Estimate(params, cov, _unstructured(rest[0]), self.convert(rest[1]))
+        names = {"GEE": ("correlation", "scale"), "ATE": ("notes",)}.get(model.kind, ())
+        return Estimate(params, cov, dict(zip(names, rest, strict=False)))
 
     def _extras(self, old: Any) -> list[Any]:
         if old.model.kind == "Heckman":
@@ -194,7 +196,7 @@ class _Migration:
         if old.model.kind == "GEE":
             return [{"scale": old.scale, "correlation": old._correlation[1]}]
         if old.model.kind == "MMRM":
-            return [{"sigma": old.cov_visits.to_numpy()}]
+            return [_unstructured(old.cov_visits.to_numpy())]
         if old.model.kind == "ATE":
             return [{"notes": []}]
         return [{"slack": old._slack}] if "_slack" in vars(old) else []
@@ -217,6 +219,10 @@ class _Migration:
         positions, present = np.full(len(panel.supplied.frame), np.nan), panel.rows >= 0
         positions[panel.rows[present]] = np.flatnonzero(present)
         return StoredWeighting(numbers, pd.Series(positions, panel.supplied.frame.index), balance)
+
+
+def _unstructured(sigma: np.ndarray) -> dict[str, Any]:
+    return {"sigma": sigma[None], "structure": "unstructured", "arms": []}
 
 
 def _design(old: Any) -> Design:

@@ -12,8 +12,6 @@ import numpy as np
 from smmissing.data.completion import Cells, decode_cells
 from smmissing.data.outcome import Outcome
 from smmissing.data.source import Source
-from smmissing.data.visits.panel import Course
-from smmissing.data.visits.wide import Lengthener
 from smmissing.errors import DataError, silenced
 from smmissing.imputation.layout import Hidden, Layout
 from smmissing.joint.plan import Plan
@@ -25,9 +23,21 @@ from smmissing.storage.old_objects import names_of, source_of
 Values = dict[str, np.ndarray]
 
 
-def _lengthener(old: Any) -> Lengthener:
-    courses = {name: [Course(c.base, c.table, c.keys) for c in each] for name, each in old._courses.items()}
-    return Lengthener(courses, old._known, old._size)
+def _lengthen(old: Any, targets: Values) -> Values:
+    """Return columns with a row for each visit, from those with a row for each subject."""
+    wide = {**old._known, **targets}
+
+    def at_visit(course: Any, visit: int) -> Any:
+        if course.base is None:
+            return np.full(old._size, course.table[0, visit])
+        if course.keys is None:
+            return wide[course.base] + course.table[0, visit]
+        return course.table[np.searchsorted(course.keys, wide[course.base]), visit]
+
+    return {
+        name: np.column_stack([at_visit(course, visit) for visit, course in enumerate(courses)]).ravel()
+        for name, courses in old._courses.items()
+    }
 
 
 def _layout(old: Any) -> Layout:
@@ -106,7 +116,7 @@ class OldDraws:
         """Return the analysis's incomplete variables."""
         values, analyse, hidden = self._targets(number), self.old.analyse, self._rows.hidden
         if self._is_long:
-            values = _lengthener(analyse.completed.lengthen)(values)
+            values = _lengthen(analyse.completed.lengthen, values)
         values = {**getattr(analyse, "known", {}), **values}
         if hidden is not None and hidden.target in values:
             values[hidden.outcome.key] = values.pop(hidden.target)
@@ -117,7 +127,7 @@ class OldDraws:
         with silenced():
             if not self._is_long:
                 return self._rows.cells(self._plan, self._targets(number), number)
-            grid, long = self._rows, _lengthener(self.old.layout.lengthen)(self._targets(number))
+            grid, long = self._rows, _lengthen(self.old.layout.lengthen, self._targets(number))
             if grid.hidden is not None and (column := grid.source.variable(grid.hidden.column)).missing.any():
                 revealed = column.values.copy()
                 revealed[column.missing] = grid.reveal(self._plan, long, number)[0]
