@@ -38,22 +38,28 @@ class _RecordWriter(Writer):
         if isinstance(value, Imputations):
             return "imputations", {"stored": self.write(StoredImputations.of(value))}
         if isinstance(value, StoredModel):
-            tree = self._each(vars(replace(value, names={})))
-            tree["names"]["items"] = [[name, self.write(each, name)] for name, each in value.names.items()]
-            return "record", {"name": StoredModel.__name__, "module": StoredModel.__module__, "fields": tree}
-        if not isinstance(value, Results):
-            return super()._own(value)
-        stored, attributes = StoredResult.of(value), []
+            kind, tree = self._record(replace(value, names={}))
+            tree["fields"]["names"]["items"] = [
+                [name, self.write(v, name)] for name, v in value.names.items()
+            ]
+            return kind, tree
+        if isinstance(value, Results):
+            return "result", {"stored": self.write(StoredResult.of(value))}
+        return self._stored_result(value) if isinstance(value, StoredResult) else super()._own(value)
+
+    def _stored_result(self, stored: StoredResult) -> tuple[str, Tree] | None:
+        """Leave out the attributes that are working objects."""
+        attributes = []
         for name, each in stored.attributes.items():
             try:
                 attributes.append([name, self.write(each)])
             except NotPlainError:
-                if name in ("estimates", "description", "extras", "request") or stored.model is None:
+                if name in ("estimates", "description", "extras", "request"):
                     raise
                 stored = replace(stored, working={**stored.working, name: {}})
-        tree = self.write(replace(stored, attributes={}))
+        kind, tree = self._record(replace(stored, attributes={}))
         tree["fields"]["attributes"]["items"] = attributes
-        return "result", {"stored": tree}
+        return kind, tree
 
 
 class _RecordReader(Reader):

@@ -222,7 +222,7 @@ class _Migration:
 
 
 def _unstructured(sigma: np.ndarray) -> dict[str, Any]:
-    return {"sigma": sigma[None], "structure": "unstructured", "arms": []}
+    return {"sigma": sigma[None], "structure": "unstructured", "arms": ["0"]}
 
 
 def _design(old: Any) -> Design:

@@ -173,6 +173,12 @@ class Writer:
             return "column", frames.write_values(value.to_pandas(), self._cell)
         return None
 
+    def _record(self, value: Any) -> tuple[str, Tree]:
+        kind = type(value)
+        names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
+        values = self._each({name: getattr(value, name) for name in names})
+        return "record", {"name": kind.__name__, "module": kind.__module__, "fields": values}
+
     def _own(self, value: Any) -> tuple[str, Tree] | None:
         kind = type(value)
         if isinstance(value, links.Link):
@@ -183,9 +189,7 @@ class Writer:
         if isinstance(value, type) and _package(value) == "smmissing":
             return "class", {"name": value.__name__, "module": value.__module__}
         if _is_record(kind):
-            names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
-            values = self._each({name: getattr(value, name) for name in names})
-            return "record", {"name": kind.__name__, "module": kind.__module__, "fields": values}
+            return self._record(value)
         inner = value.func if isinstance(value, partial) else value
         inner = inner.__self__ if isinstance(inner, MethodType) else inner
         if _package(inner) == "smmissing" and not isinstance(value, AbsentObject):

@@ -15,7 +15,9 @@ from smmissing.errors import DataError, DataWarning, SmmissingError, warn
 from smmissing.models.base import AnalysisModel, Model
 from smmissing.models.details.heckman import selection_parts
 from smmissing.models.heckman import Heckman
+from smmissing.models.imputed_data import ImputedModel
 from smmissing.results.base import FittedModel, Results
+from smmissing.results.combined import CombinedResults
 from smmissing.results.imputations import Imputations, Provenance
 from smmissing.results.records import Completions, Description, Estimate
 from smmissing.results.weighted import Weighting
@@ -53,7 +55,7 @@ class StoredImputations:
 
     @classmethod
     def of(cls, imputations: Imputations, labels: set[Hashable] | None = None) -> StoredImputations:
-        cells = [imputations._cells(k) for k in range(imputations.m)]
+        cells = [imputations.cells(k) for k in range(imputations.m)]
         data, types = imputations.data, polars_types(imputations._polars)
         if labels is not None:
             data, cells = (
@@ -146,6 +148,8 @@ class StoredResult:
         Of the design, to tell whether the rebuilt formula means what it did.
     selection : Description or None
         That of a Heckman model's selection equation.
+    fits : sequence of StoredResult
+        The fit to each completed data set, if those were supplied as the data.
     """
 
     kind: type[Results]
@@ -160,10 +164,14 @@ class StoredResult:
     completions: StoredCompletions | None = None
     imputations: StoredImputations | None = None
     weighting: StoredWeighting | None = None
+    fits: Sequence[StoredResult] = ()
 
     @classmethod
-    def of(cls, result: Results) -> StoredResult:
-        """Take `result` apart. Some of the `attributes` may prove not to be plain data."""
+    def of(cls, result: Results, labels: set[Hashable] | None = None) -> StoredResult:
+        """Take `result` apart. Some of the `attributes` may prove not to be plain data.
+
+        With the `labels` of the columns to keep, it is one of another result's `fits`, which has the model.
+        """
         model, state, parts = result.model, vars(result), dict[str, Any]()
         if isinstance(model, UnbuiltModel):
             return model.stored
@@ -180,12 +188,16 @@ class StoredResult:
             # A fit with nothing to impute prints no seed, but one with its empty rows would use it.
             seed = working.get("unpooled", {}).get("seed", result.description.seed)
             attributes["request"] = result.request.changed(rng=seed)
-        labels = None
-        if isinstance(model, Model):
+        if labels is None and isinstance(model, Model):
             labels = columns_read(model, result)
             parts["model"] = stored = StoredModel.of(model, labels)
             if isinstance(stored.data, Imputations):
                 parts["model"] = replace(stored, data=StoredImputations.of(stored.data, labels).build())
+        labels = labels or set()
+        if isinstance(result, CombinedResults):
+            del attributes["fits"], attributes["given"]
+            parts["fits"] = [cls.of(fit, labels) for fit in result.fits]
+        elif isinstance(model, Model):
             if result.analysis is not None and isinstance(model, AnalysisModel):
                 parts["analysis"] = StoredAnalysis.of(result.analysis, model)
             if isinstance(model, Heckman):
@@ -206,37 +218,49 @@ class StoredResult:
 
     def build(self, *, runs_formulas: bool = True) -> Results:
         """Return the result. If its model cannot be made again, it keeps its numbers and says so."""
+        if self.model is None:
+            return self._without_model()
+        reason = "Formulas are evaluated only with trusted=True."
+        if runs_formulas:
+            try:
+                return with_names(self.model.names, partial(self._with_model, self.model.build()))
+            except SmmissingError as error:
+                reason = str(error)
+                warn(f"Only the stored numbers of this result are available. {reason}", DataWarning)
+        result, unbuilt = self._without_model(), UnbuiltModel(self, reason)
+        result.__dict__.update(model=unbuilt, predictor=unbuilt, details=())
+        self._link(result, unbuilt)
+        return result
+
+    def _without_model(self) -> Results:
         if not issubclass(self.kind, Results):
             raise TypeError(self.kind)
         result = object.__new__(self.kind)
         state = result.__dict__
         state.update(self.attributes, model=FittedModel(*self.labels), analysis=None, predictor=None)
-        state["completions"], state["imputations"] = (
-            self.completions,
-            self.imputations and self.imputations.build(),
-        )
+        state["completions"] = self.completions
+        state["imputations"] = None if self.imputations is None else self.imputations.build()
         if self.weighting is not None:
             state["weighting"] = self.weighting.build()
-        if self.model is None:
-            return result
-        reason = None if runs_formulas else "Formulas are evaluated only with trusted=True."
-        if runs_formulas:
-            try:
-                with_names(self.model.names, partial(self._attach, result, self.model))
-            except SmmissingError as error:
-                reason = str(error)
-                warn(f"Only the stored numbers of this result are available. {reason}", DataWarning)
-        if reason is not None:
-            unbuilt = UnbuiltModel(self, reason)
-            state.update(model=unbuilt, origin=unbuilt, predictor=unbuilt, analysis=None, details=())
-        state.update({name: NotStored(state["origin"], name, known) for name, known in self.working.items()})
+        if self.fits:
+            state.update(fits=[fit._without_model() for fit in self.fits], given=state["imputations"])
         return result
 
-    def _attach(self, result: Results, stored: StoredModel) -> None:
-        result.model = model = stored.build()
+    def _link(self, result: Results, origin: Any) -> None:
+        result.origin = origin
+        result.__dict__.update({name: NotStored(origin, name, known) for name, known in self.working.items()})
+
+    def _with_model(self, model: Model) -> Results:
+        result = self._without_model()
+        result.model, origin = model, Origin(model, result.request, result.estimates, result.description)
+        self._link(result, origin)
+        if isinstance(model, ImputedModel) and isinstance(result, CombinedResults):
+            result.fits = [fit._with_model(own) for fit, own in zip(self.fits, model.models, strict=True)]
+            result.analysis, result.predictor = result.fits[0].analysis, result.fits[0].predictor
+            result.given = model.imputations
+            return result
         if self.analysis is not None and isinstance(model, AnalysisModel):
             result.analysis = self.analysis.build(model)
-        result.origin = origin = Origin(model, result.request, result.estimates, result.description)
         if isinstance(model, Heckman) and self.selection is not None:
             result.predictor = selection_parts(model, result.extras[0], self.selection)["predictor"]
         elif self.has_predictor:
@@ -252,6 +276,7 @@ class StoredResult:
             raise DataError(
                 "The formula no longer gives the columns that were fitted. Did a function change?"
             )
+        return result
 
 
 class UnbuiltModel(Unavailable):
