@@ -42,15 +42,13 @@ class Case:
     method: str
 
     def fit(self, data, **model):
-        """Return the result, or None for one of our own errors. Any other exception fails the test."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SmmissingWarning)
-            try:
-                return smm.glm(self.formula, data, self.family, **model).fit(
-                    self.method, **OPTIONS.get(self.method, {})
-                )
-            except SmmissingError:
-                return None
+            model = smm.glm(self.formula, data, self.family, **model)
+            return model.fit(self.method, **OPTIONS.get(self.method, {}))
+
+    def assume_full_rank(self):
+        assume(np.linalg.matrix_rank(exog := smf.ols(self.formula, self.full).exog) == exog.shape[1])
 
 
 @st.composite
@@ -84,13 +82,9 @@ def cases(draw, methods, sizes=(150, 300), most_incomplete=2):
 
 
 def assert_equivalent(result, expected, scale=1.0, tolerance=1e-4):
-    assert (result is None) == (expected is None)
-    if expected is not None:
-        se = expected.bse.to_numpy()
-        np.testing.assert_allclose(
-            (result.params.to_numpy() / scale - expected.params) / se, 0, atol=tolerance
-        )
-        np.testing.assert_allclose(result.bse.to_numpy() / scale, se, rtol=tolerance)
+    se = expected.bse.to_numpy()
+    np.testing.assert_allclose((result.params.to_numpy() / scale - expected.params) / se, 0, atol=tolerance)
+    np.testing.assert_allclose(result.bse.to_numpy() / scale, se, rtol=tolerance)
 
 
 @settings(quick, max_examples=70)
@@ -98,37 +92,43 @@ def assert_equivalent(result, expected, scale=1.0, tolerance=1e-4):
 def test_a_finite_answer_or_our_own_error(case, coding):
     data = coding(case.data)
     before = data.copy(deep=True)
-    result = case.fit(data)
-    pd.testing.assert_frame_equal(data, before)
-    if result is not None:
+    if len(data) > 25:
+        case.assume_full_rank()
+    try:
+        result = case.fit(data)
+    except SmmissingError:
+        # Only too few complete rows excuse a refusal.
+        assert len(case.data.dropna()) < 30
+    else:
         assert np.isfinite(result.params).all()
         assert (result.bse > 0).all() and np.isfinite(result.bse).all()
         assert "Rows" in str(result.summary())
+    pd.testing.assert_frame_equal(data, before)
 
 
 @settings(quick, max_examples=20)
 @given(cases(FREQUENTIST), st.sampled_from(CODINGS), st.sampled_from([1e-5, 1e7]))
 def test_units_coding_index_and_weight_scale_do_not_matter(case, coding, unit):
+    case.assume_full_rank()
     expected = case.fit(case.data, weights="w")
     changed = coding(case.data.assign(x=case.data.x * unit, w=case.data.w / unit))
     result = case.fit(changed.set_axis(np.arange(len(changed))[::-1] // 2), weights="w")
-    names = [] if expected is None else expected.params.index
-    powers = [2 if "x ** 2" in name else int("x" in name.split(":")) for name in names]
+    powers = [2 if "x ** 2" in name else int("x" in name.split(":")) for name in expected.params.index]
     assert_equivalent(result, expected, unit ** -np.array(powers, dtype=float))
 
 
 @settings(quick, max_examples=20)
 @given(cases(["cc", "ipw", "dr", "ml"]))
 def test_row_order_does_not_matter(case):
+    case.assume_full_rank()
     assert_equivalent(case.fit(case.data.sample(frac=1, random_state=0)), case.fit(case.data))
 
 
 @settings(quick, max_examples=30)
 @given(cases(FREQUENTIST))
 def test_complete_data_give_the_plain_glm(case):
-    plain = smf.glm(case.formula, case.full, family=FAMILIES[case.family])
-    assume(np.linalg.matrix_rank(plain.exog) == plain.exog.shape[1])
-    expected = plain.fit(tol=1e-12)
+    case.assume_full_rank()
+    expected = smf.glm(case.formula, case.full, family=FAMILIES[case.family]).fit(tol=1e-12)
     result = case.fit(case.full)
     assert list(result.params.index) == list(expected.params.index)
     np.testing.assert_allclose((result.params - expected.params) / expected.bse, 0, atol=1e-4)
