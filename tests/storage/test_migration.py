@@ -62,7 +62,8 @@ def test_the_first_format_still_opens(kind):
 def test_an_old_fit_keeps_its_version_and_can_be_reported_and_fitted_again(opened):
     result = opened["glm mi"]
     assert result.description.version == "0.3.0"
-    assert "Complete cases" in smm.report(result).as_markdown()
+    text = " ".join(smm.report(result).as_markdown().split())
+    assert "Complete cases" in text and "smmissing 0.3.0" in text
     np.testing.assert_allclose(result.model.fit("cc").params, opened["glm cc"].params)
     with pytest.raises(smm.DataError, match=r"0\.3\.0.*make a new fit"):
         result.shifted({"x": 1.0})
