@@ -45,7 +45,7 @@ def load(name: str) -> pd.DataFrame:
 
     Parameters
     ----------
-    name : {"airquality", "btheb", "card", "mroz", "nhefs", "pbc"}
+    name : {"airquality", "btheb", "card", "mroz", "nhanes2009", "nhefs", "pbc"}
 
     Returns
     -------

@@ -78,13 +78,13 @@ class Tobit(LatentRegression):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bracketed(Tobit):
-    """The outcome is a variable of the source that codes the interval in the user's two `columns`."""
+    """The outcome is a variable of the source that codes the interval in the user's two columns, `ends`."""
 
     title = "Interval regression"
     has_residuals = False
 
     law: IntervalCensored
-    columns: tuple[str, str]
+    ends: tuple[str, str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,7 +100,7 @@ class _BracketLayout(Layout):
         if name in values:
             missing = source.variable(name).missing
             for column, ends in zip(
-                self.analysis.columns, self.analysis.law.ends(values[name][missing]), strict=True
+                self.analysis.ends, self.analysis.law.ends(values[name][missing]), strict=True
             ):
                 cells[source.label(column)] = pd.Series(ends, index=source.rows[missing])
         return cells
@@ -154,7 +154,7 @@ def _bracketed(formula: str, call: ast.Call, intake: Intake) -> Bracketed:
         design=design,
         law=law,
         centre=law.centre,
-        columns=columns,
+        ends=columns,
     )
 
 
