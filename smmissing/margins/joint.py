@@ -28,7 +28,7 @@ def joint_covariance(joint: JointFit, beta: np.ndarray, request: Request, gradie
 
 def _drift(model: JointModel, request: Request, beta: np.ndarray) -> np.ndarray:
     """Return the derivative through the law of the missing covariates: their covariance with the score."""
-    names, params, whole = model.analysis.design.variables, model.state.params, model.chain
+    names, params, whole = model.analysis.design.variables, model.state.params, model.sequential
     lacking = model.analysis.source.any_missing(names)[model.order]
     # The rules of integration are chosen from observed values, so each variable brings some.
     seen = [_spaced(~np.isnan(factor.observed), _OBSERVED_ROWS) for factor in whole.factors]

@@ -94,7 +94,7 @@ def _once(weights: np.ndarray) -> Callable[[], list[list[WeightedRows]]]:
 
 def _integrated(joint: JointFit, weights: np.ndarray) -> Iterator[WeightedRows]:
     """Yield the fitted model's completions. Its own weights may have another scale."""
-    own = joint.model.chain.weights
+    own = joint.model.sequential.weights
     scale = 1.0 if own is None else weights.sum() / own.sum()
     for rows, values, shares in joint.completed():
         yield WeightedRows(rows, values, shares * scale)

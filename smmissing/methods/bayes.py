@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,8 @@ from smmissing.analysis.regression import Regression
 from smmissing.errors import DataError, silenced
 from smmissing.joint.formula_plan import Models
 from smmissing.joint.likelihood.maximum import likelihood_of, robust_covariance
-from smmissing.joint.likelihood.model import JointModel, build_model
-from smmissing.joint.likelihood.priors import Priors, set_priors
+from smmissing.joint.likelihood.model import JointModel, Misfit, build_model, choose_model
+from smmissing.joint.likelihood.priors import Priors, read_priors, set_priors, spell
 from smmissing.joint.likelihood.readout import Readout
 from smmissing.joint.likelihood.search import search
 from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
@@ -24,18 +24,20 @@ from smmissing.joint.likelihood.undetermined import UndeterminedError
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.joint.sampling.posterior import sample_posterior
 from smmissing.joint.sampling.sampler import State
+from smmissing.methods.filled import Filled
 from smmissing.methods.joint import (
     JointDetails,
     JointFit,
     describe_joint,
     identification_notes,
     joint_parts,
-    report_helpers,
+    report_nuisance,
     selection_readout,
     widened,
 )
 from smmissing.numerics.gibbs import require_draws
 from smmissing.numerics.mixing import Mixing
+from smmissing.numerics.separation import SeparationError
 from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
 from smmissing.results.posterior import PosteriorResults
@@ -59,17 +61,27 @@ def fit_bayes(
     """Sample the posterior of a joint model that contains the formula."""
     require_draws(draws, chains)
     require_identified(analysis, allow_separation=True)
-    plain = build_model(analysis, models, selection, fixed)
+    seeds, seed = resolve_seed(rng)
+    is_at_random = not (selection or fixed or selection_priors)
+    plain = (
+        choose_model(analysis, models) if is_at_random else build_model(analysis, models, selection, fixed)
+    )
+    if isinstance(plain, Misfit):
+        stated = read_priors(priors, analysis.names)
+        # Under separation the completed data have no maximum, and only a prior gives an answer.
+        with suppress(SeparationError):
+            filled = Filled.draw(analysis, models, rng=seed, n_jobs=n_jobs, progress=progress)
+            return _from_filled(analysis, filled, plain, stated, (chains, draws), seeds.spawn(1)[0])
+        plain = build_model(analysis, models, None, None)
     chosen = set_priors(plain, priors, selection_priors)
     model, is_robust = chosen.model, not analysis.sampling.is_simple
     if is_robust:
         _require_unbounded(chosen)
-    seeds, seed = resolve_seed(rng)
     coefficients = widened(model, model.position, model.coefficients)
     watched = [coefficients, *([selection_readout(model)[0]] if model.selections else [])]
     starts = _starts(plain, chosen)
     sample = sample_posterior(
-        model.chain,
+        model.sequential,
         [starts[k % len(starts)] for k in range(chains)],
         chosen.others,
         lambda theta: np.concatenate([readout.values(theta) for readout in watched], axis=-1),
@@ -110,13 +122,36 @@ def fit_bayes(
         description,
         priors=chosen.texts,
         mixing=own,
-        **joint_parts(model, JointDetails),
+        **joint_parts(analysis, JointDetails),
     )
     result.joint = JointFit(
         model.at(theta.mean(axis=(0, 1))),
         np.atleast_2d(np.cov(theta.reshape(chains * draws, -1), rowvar=False)),
-        report_helpers(model, "bayes", report, report_selection),
+        report_nuisance(model, "bayes", report, report_selection),
     )
+    return result
+
+
+def _from_filled(
+    analysis: Regression,
+    filled: Filled,
+    misfit: Misfit,
+    priors: Mapping[str, Any],
+    shape: tuple[int, int],
+    seed: np.random.SeedSequence,
+) -> PosteriorResults:
+    names = list(analysis.names)
+    by_position = {names.index(name): prior for name, prior in priors.items()}
+    draws = filled.posterior(by_position, shape[0] * shape[1], np.random.default_rng(seed))
+    use = "The posterior is the mixture of the completed data's large-sample ones, with robust covariances."
+    result = PosteriorResults(
+        names,
+        draws.reshape(*shape, -1),
+        filled.describe("bayes", misfit.reason, use),
+        priors={name: spell(priors[name]) if name in priors else "flat" for name in names},
+        **joint_parts(analysis, JointDetails),
+    )
+    result.completions, result.extras = filled.completions, filled.pooled.extras
     return result
 
 
@@ -125,7 +160,7 @@ def _starts(model: JointModel, priors: Priors) -> list[State]:
     held = model
     for (position, column), centre in priors.informed.items():
         held = held.holding(position, {column: centre})
-    if not any(selection.estimated(held.chain).any() for selection in model.selections):
+    if not any(selection.estimated(held.sequential).any() for selection in model.selections):
         return [model.state]
     try:
         found = search(held)
@@ -152,11 +187,15 @@ def _require_unbounded(priors: Priors) -> None:
 
 def _calibrated(model: JointModel, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Stretch draws from a likelihood that takes rows as independent, by the ratio of the sandwich to it."""
-    mean, weights = theta.mean(axis=(0, 1)), model.chain.weights
+    mean, weights = theta.mean(axis=(0, 1)), model.sequential.weights
     # The sampler's weights sum to the effective sample size.
     scale = 1.0 if weights is None else weights.sum() / (weights @ weights)
-    scaled = replace(model, chain=replace(model.chain, weights=None if weights is None else weights * scale))
-    prior = block_diag(*(f.regression.prior.precision for f in model.chain.factors if f.regression.prior))
+    scaled = replace(
+        model, sequential=replace(model.sequential, weights=None if weights is None else weights * scale)
+    )
+    prior = block_diag(
+        *(f.regression.prior.precision for f in model.sequential.factors if f.regression.prior)
+    )
     with np.errstate(all="ignore"):
         likelihood, basis = likelihood_of(scaled, mean), model.basis
         root = basis @ inverse_root(basis.T @ (likelihood.information(mean) + prior) @ basis)

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.regression import Regression
 from smmissing.errors import FormulaError
 from smmissing.joint.integration.likelihood import Completed, completions
 from smmissing.joint.likelihood.model import JointModel
 from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.results import layout
 from smmissing.results.base import Details, ResultParts, Results
-from smmissing.results.likelihood import LikelihoodResults, RatioTest
+from smmissing.results.likelihood import FilledLikelihoodResults, LikelihoodResults, RatioTest
 from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Description, Table
 
@@ -51,7 +52,9 @@ class JointFit:
         Each row's weights, over all that is yielded, sum to its sampling weight.
         """
         model = self.model
-        for rows, values, weights in completions(model.chain, model.state.params, model.analysis.covariates):
+        for rows, values, weights in completions(
+            model.sequential, model.state.params, model.analysis.covariates
+        ):
             yield Completed(model.order[rows], values, weights)
 
     def comparable(self, own: LikelihoodResults, smaller: LikelihoodResults) -> LikelihoodResults:
@@ -84,8 +87,13 @@ class JointDetails(Details):
 
     @property
     def _joint(self) -> JointFit:
-        assert self.result.joint is not None
-        return self.result.joint
+        joint = (self.result.own if isinstance(self.result, LikelihoodResults) else self.result).joint
+        if joint is None:
+            raise AttributeError(
+                "This fit filled in the missing values by imputation, so it has no posterior for its "
+                "covariate models. To get one, name each of them in models=."
+            )
+        return joint
 
     @property
     def covariate_results(self) -> dict[str, Results]:
@@ -95,7 +103,7 @@ class JointDetails(Details):
     @property
     def selection_results(self) -> Results | None:
         """The estimated selection coefficients. With several models, names are ``"variable: term"``."""
-        return self._joint.nuisance.selection
+        return None if self.result.completions else self._joint.nuisance.selection
 
     def _selection(self) -> Results:
         if self.selection_results is None:
@@ -125,12 +133,13 @@ class JointMaximumDetails(JointDetails):
     @property
     def integration_error(self) -> float:
         """Roughly how far numerical integration has moved the estimates, in standard errors."""
-        return self._joint.integration_error
+        result = self.result
+        return result.error if isinstance(result, FilledLikelihoodResults) else self._joint.integration_error
 
     @property
     def selection_test(self) -> RatioTest | None:
         """The test of missing at random, if the selection model leaves that open."""
-        return self._joint.selection_test
+        return None if self.selection_results is None else self._joint.selection_test
 
     def refit(self, *, fixed: Mapping[str, Mapping[str, float]]) -> LikelihoodResults:
         """Fit again with other values of some selection coefficients, starting from this fit.
@@ -146,11 +155,16 @@ class JointMaximumDetails(JointDetails):
         """
         if self.selection_results is None or self._joint.refit is None:
             raise FormulaError("This fit has no selection model. Ask for one with selection=.")
-        return self._joint.refit(self._joint.model.with_fixed(fixed))
+        result, request = self._joint.refit(self._joint.model.with_fixed(fixed)), self.result.request
+        if request is not None:
+            before = request.options.get("fixed") or {}
+            merged = {name: {**before.get(name, {}), **fixed.get(name, {})} for name in {**before, **fixed}}
+            result.request = request.changed(fixed=merged)
+        return result
 
 
-def joint_parts(model: JointModel, details: type[JointDetails]) -> ResultParts:
-    parts = model.analysis.result_parts
+def joint_parts(analysis: Regression, details: type[JointDetails]) -> ResultParts:
+    parts = analysis.result_parts
     parts["details"] = (*parts["details"], details)
     return parts
 
@@ -167,9 +181,11 @@ def selection_readout(model: JointModel) -> tuple[Readout, dict[str, float]]:
     names, matrices, shifts, values = [], [], [], {}
     for selection in model.selections:
         prefix = f"{selection.variable}: " * (len(model.selections) > 1)
-        held = selection.held(model.chain)
+        held = selection.held(model.sequential)
         values.update({prefix + name: held.get(name, np.nan) for name in selection.names})
-        readout = widened(model, selection.position, read_factor(model.chain.factors[selection.position]))
+        readout = widened(
+            model, selection.position, read_factor(model.sequential.factors[selection.position])
+        )
         names += [prefix + name for name in selection.names if name not in held]
         matrices.append(readout.matrix)
         shifts.append(readout.shift)
@@ -178,12 +194,12 @@ def selection_readout(model: JointModel) -> tuple[Readout, dict[str, float]]:
     ), values
 
 
-def report_helpers(
+def report_nuisance(
     model: JointModel, method: str, report: Report, report_selection: Report
 ) -> NuisanceResults:
     """Return the results of the covariate, auxiliary and selection models."""
     covariates = {}
-    for position, factor in enumerate(model.chain.factors[: len(model.plan.nodes)]):
+    for position, factor in enumerate(model.sequential.factors[: len(model.plan.nodes)]):
         if position != model.position:
             description = Description(
                 title="Covariate model", method=method, outcome=factor.target, formula=factor.describe()
@@ -204,12 +220,12 @@ def describe_joint(
     """Return the description of a fit, with a line for each nuisance model and then `lines`."""
     helpers = {
         f"Model for {factor.target}": factor.describe()
-        for position, factor in enumerate(model.chain.factors[: len(model.plan.nodes)])
-        if position != model.analysis
+        for position, factor in enumerate(model.sequential.factors[: len(model.plan.nodes)])
+        if position != model.position
     }
     for selection in model.selections:
         held = "".join(
-            f"; {name} fixed at {value:.6g}" for name, value in selection.held(model.chain).items()
+            f"; {name} fixed at {value:.6g}" for name, value in selection.held(model.sequential).items()
         )
         helpers[f"Selection model for {selection.variable}"] = f"logistic, given {selection.formula}{held}"
     assumption = "Values are missing at random given the observed ones"
@@ -228,12 +244,14 @@ def identification_notes(model: JointModel, exempt: Collection[tuple[int, int]] 
     """Say what the estimated selection slopes rest on. Those in `exempt` have stated priors."""
     notes = []
     for selection in model.selections:
-        columns = np.flatnonzero(selection.estimated(model.chain))
+        columns = np.flatnonzero(selection.estimated(model.sequential))
         if all((selection.position, column) in exempt for column in columns):
             continue
         start = f"How observing {selection.variable} depends on unseen values is identified"
-        if excluded := selection.excluded(model.chain):
-            titles = dict(zip((factor.target for factor in model.chain.factors), model.titles, strict=True))
+        if excluded := selection.excluded(model.sequential):
+            titles = dict(
+                zip((factor.target for factor in model.sequential.factors), model.titles, strict=True)
+            )
             listed = ", ".join(titles.get(name, name) for name in excluded)
             notes.append(
                 f"{start} by the assumed distribution, and by leaving {listed} out of its selection model."

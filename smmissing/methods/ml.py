@@ -12,23 +12,30 @@ from smmissing.analysis.regression import Regression
 from smmissing.errors import ConvergenceWarning, warn
 from smmissing.joint.formula_plan import Models
 from smmissing.joint.likelihood.maximum import Peak, climb, guard_precision, robust_covariance
-from smmissing.joint.likelihood.model import JointModel, build_model
+from smmissing.joint.likelihood.model import JointModel, Misfit, build_model, choose_model
 from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.joint.likelihood.search import Search, search
 from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
+from smmissing.methods.filled import Filled
 from smmissing.methods.joint import (
     JointFit,
     JointMaximumDetails,
     describe_joint,
     identification_notes,
     joint_parts,
-    report_helpers,
+    report_nuisance,
     selection_readout,
     widened,
 )
 from smmissing.results.base import Results
 from smmissing.results.formats import format_pvalue
-from smmissing.results.likelihood import LikelihoodFit, LikelihoodResults, RatioTest, fingerprint
+from smmissing.results.likelihood import (
+    FilledLikelihoodResults,
+    LikelihoodFit,
+    LikelihoodResults,
+    RatioTest,
+    fingerprint,
+)
 from smmissing.results.records import Description, Estimates
 
 _TOLERABLE_ERROR = 0.1
@@ -45,8 +52,28 @@ def fit_ml(
     """Maximise the observed-data likelihood of a joint model that contains the formula."""
     cov_type = analysis.read_cov_type(cov_type, ("HC0", "HC1", "nonrobust"))
     require_identified(analysis)
-    model = build_model(analysis, models, selection, fixed)
-    return _results(model, search(model), cov_type)
+    model = (
+        build_model(analysis, models, selection, fixed)
+        if selection or fixed
+        else choose_model(analysis, models)
+    )
+    if not isinstance(model, Misfit):
+        return _results(model, search(model), cov_type)
+    filled = Filled.draw(analysis, models, cov_type=cov_type, rng=0)
+    use = "The estimates average the completed data's maxima, and their errors follow Rubin's rules."
+    result = FilledLikelihoodResults(
+        filled.pooled.estimates,
+        replace(filled.describe("ml", model.reason, use), seed=None),
+        filled.error,
+        partial(_fit_own_model, analysis, models, cov_type),
+        **joint_parts(analysis, JointMaximumDetails),
+    )
+    result.completions, result.extras = filled.completions, filled.pooled.extras
+    return result
+
+
+def _fit_own_model(analysis: Regression, models: Models, cov_type: str) -> LikelihoodResults:
+    return _fit_from_start(cov_type, build_model(analysis, models, None, None))
 
 
 def _fit_from_start(cov_type: str, model: JointModel) -> LikelihoodResults:
@@ -84,14 +111,14 @@ def _results(model: JointModel, found: Search, cov_type: str) -> LikelihoodResul
         describe_joint(model, "ml", notes, lines).adding(statistics=_statistics(model, peak)),
         cov_type=sampling.covariance_name(cov_type) if is_robust else "observed information",
     )
-    modelled = {factor.target: factor.observed for factor in model.chain.factors}
+    modelled = {factor.target: factor.observed for factor in model.sequential.factors}
     result = LikelihoodResults(
         estimates(widened(model, model.position, model.coefficients), _df(analysis)),
         description,
         LikelihoodFit(peak.history, len(peak.theta), analysis.nobs, fingerprint(modelled), no_ratio_test),
-        **joint_parts(model, JointMaximumDetails),
+        **joint_parts(analysis, JointMaximumDetails),
     )
-    nuisance, refit = report_helpers(model, "ml", report, report), partial(_fit_from_start, cov_type)
+    nuisance, refit = report_nuisance(model, "ml", report, report), partial(_fit_from_start, cov_type)
     result.joint = JointFit(model.at(peak.theta), cov, nuisance, refit, peak.error, test)
     return result
 
@@ -107,7 +134,7 @@ def _df(analysis: Regression) -> float:
 
 
 def _statistics(model: JointModel, peak: Peak) -> dict[str, float | str]:
-    readout, family = read_factor(model.chain.factors[model.position]), model.analysis.family
+    readout, family = read_factor(model.sequential.factors[model.position]), model.analysis.family
     values = readout.values(peak.theta[model.spans[model.position]])
     statistics = dict(family.statistics)
     if model.analysis.distribution is family:
@@ -126,7 +153,7 @@ def _test_at_random(
     held = [
         value
         for s in model.selections
-        for name, value in s.held(model.chain).items()
+        for name, value in s.held(model.sequential).items()
         if s.unseen[s.names.index(name)]
     ]
     if found.null_llf is None or any(held):
@@ -169,7 +196,7 @@ def _guard_notes(model: JointModel, peak: Peak) -> list[str]:
         else f"The model for {model.titles[guard.position]} has no finite maximum (separation, a rare "
         "level or a thin tail), so it keeps a weak prior."
         for guard in peak.guards
-        if not model.chain.factors[guard.position].unseen
+        if not model.sequential.factors[guard.position].unseen
     ]
     rows = widened(model, model.position, model.coefficients).matrix
     pulled = rows @ peak.cov

@@ -158,7 +158,7 @@ class GaussianSystem:
         return filled[position], self.original.pattern[position]
 
     def conditional(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The law of the missing values given the observed ones.
+        """The distribution of the missing values given the observed ones.
 
         Returns
         -------

@@ -24,7 +24,7 @@ class NormalScores:
         values, counts = np.unique(np.clip(observed, finite.min(), finite.max()), return_counts=True)
         ranks = (np.cumsum(counts) - counts / 2) / len(observed)
         if len(values) > _MOST_KNOTS:
-            wanted = ndtr(np.linspace(*ndtri(ranks[[0, -1]]), _MOST_KNOTS))
+            wanted = ndtr(np.linspace(ndtri(ranks[0]), ndtri(ranks[-1]), _MOST_KNOTS))
             knots = np.unique(np.interp(wanted, ranks, np.arange(len(values))).round().astype(int))
             values, ranks = values[knots], ranks[knots]
         return cls(values, ndtri(ranks))
@@ -61,7 +61,7 @@ def adaptive_ridge(
         squares = np.mean(slopes**2 / residual, axis=1)
         spread = (variances + np.bincount(groups, squares + sampling)) / (1 + widths)
     null = np.maximum(sampling - inverse**2 @ penalty, 1e-300)
-    chi_square = np.bincount(groups, squares / null) / widths
+    chi_square = np.bincount(groups, squares) / np.bincount(groups, null)
     return 1 / spread / np.maximum(1, chi_square / 2), chi_square
 
 

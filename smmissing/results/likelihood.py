@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from smmissing.errors import IdentificationError
+from smmissing.errors import DataWarning, IdentificationError, warn
 from smmissing.numerics.scaling import spans
 from smmissing.results.base import ResultParts, Results
 from smmissing.results.records import Description, Estimates
@@ -90,6 +92,11 @@ class LikelihoodResults(Results):
         statistics = {**description.statistics, **{name: f"{value:.2f}" for name, value in criteria.items()}}
         super().__init__(estimates, replace(description, statistics=statistics), **rest)
 
+    @property
+    def own(self) -> LikelihoodResults:
+        """The maximum of the formula's own likelihood: this fit, unless its missing values were simulated."""
+        return self
+
     def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
         """Test a smaller model that is nested in this one and fitted to the same data.
 
@@ -107,6 +114,7 @@ class LikelihoodResults(Results):
         """
         if not isinstance(restricted, LikelihoodResults):
             raise TypeError("A likelihood-ratio test needs two fits by method='ml'.")
+        restricted = restricted.own
         if self.joint is not None:
             restricted = self.joint.comparable(self, restricted)
         full, small = self.likelihood, restricted.likelihood
@@ -138,3 +146,42 @@ class LikelihoodResults(Results):
         if not index.equals(other_index):
             return True
         return spans(exog, other_exog)
+
+
+class FilledLikelihoodResults(LikelihoodResults):
+    """A fit whose missing values were simulated, because the outcome does not follow the formula's model.
+
+    The log-likelihood and all that goes with it are those of that model at its own maximum, which `own_model`
+    finds when it is first needed. `error` is the Monte Carlo error of the estimates, in standard errors.
+    """
+
+    def __init__(
+        self,
+        estimates: Estimates,
+        description: Description,
+        error: float,
+        own_model: Callable[[], LikelihoodResults],
+        **rest: Unpack[ResultParts],
+    ) -> None:
+        Results.__init__(self, estimates, description, **rest)
+        self.error, self.own_model = error, own_model
+
+    @cached_property
+    def own(self) -> LikelihoodResults:
+        return self.own_model()
+
+    likelihood = property(attrgetter("own.likelihood"))
+    history = property(attrgetter("own.history"))
+    llf = property(attrgetter("own.llf"))
+    aic = property(attrgetter("own.aic"))
+    bic = property(attrgetter("own.bic"))
+
+    def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
+        """Test a smaller model under the formula's own likelihood, with a warning that it does not hold."""
+        test = self.own.compare_lr_test(restricted)
+        warn(
+            f"The likelihood-ratio test assumes that {self.description.outcome!r} follows the formula's "
+            "model, which the data contradict. Use wald_test.",
+            DataWarning,
+        )
+        return test

@@ -30,6 +30,7 @@ from smmissing.weighting.working_sequence import WorkingModel, fit_working
 _VALUES_PER_CHUNK = 2**20
 _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
+_SHARES = (1.0, 0.5, 0.25, 0.0625)
 
 
 @singledispatch
@@ -42,19 +43,34 @@ def augment(
 ) -> WeightedEstimate:
     """Fit the working models, and solve the augmented equations from the weighted `fit`."""
     assert isinstance(weights, Response)
-    return _augmented_estimate(weights, fit_working(weights, options.working), fit, cov_type)
+    working = fit_working(weights, options.working)
+    # Any share of the augmentation is consistent if the response model is right, as a default one nearly is.
+    shares = _SHARES if options.response is None else _SHARES[:1]
+    for share in shares:
+        if estimate := _augmented_estimate(weights, working, fit, cov_type, share):
+            return estimate
+    raise ConvergenceError(
+        f"The augmented equations have no solution near the weighted one (largest weight "
+        f"{weights.inverse.max():.3g}, {len(fit.weights)} complete rows). Simplify the working or response "
+        "models, or use method='ipw' or 'mi'."
+    )
 
 
 def _augmented_estimate(
-    model: Response, working: Sequence[Sequence[WorkingModel]], target: SolvedEquations, cov_type: str
-) -> WeightedEstimate:
-    """Solve the augmented equations from `target`'s weighted solution, and stack all three sets of scores."""
+    model: Response,
+    working: Sequence[Sequence[WorkingModel]],
+    target: SolvedEquations,
+    cov_type: str,
+    share: float,
+) -> WeightedEstimate | None:
+    """Solve the equations with a `share` of the augmentation, if they can be, and stack all their scores."""
     if not model.stages:
         return weighted_estimate(model, target, cov_type)
     study = model.study
     weights = model.total
     spread = target.spread
-    terms = list(_augmentations(model, working, target, np.sqrt(np.diag(spread) / (weights @ weights))))
+    unit = np.sqrt(np.diag(spread) / (weights @ weights))
+    terms = list(_augmentations(model, working, target, unit, share))
 
     def equations(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         observed = target.fitted.at(theta)
@@ -70,20 +86,18 @@ def _augmented_estimate(
     with np.errstate(all="ignore"):
         solution = find_root(equations, target.theta, scale=spread, tol=tol, max_iter=40)
     if not solution.converged:
-        raise ConvergenceError(
-            f"The augmented equations have no solution near the weighted one (largest weight "
-            f"{model.weights.after[-1].max():.3g}, {len(weights)} complete rows). Simplify the working or "
-            "response models, or use method='ipw' or 'mi'."
-        )
+        return None
     inverse = invert(solution.information) if cov_type == "HC3" else None
-    block, leverage = _target_block(model, terms, target, solution.x, inverse)
+    block, leverage = _target_block(model, terms, target, solution.x, inverse, share)
     fitted = [each for stage in working for each in stage]
     cov = stacked_covariance(model, target, [*(each.block for each in fitted), block], leverage)
     helpers = {m.block.name: f"{m.distribution}, {m.inputs.text}" for m in fitted}
     notes = [
         f"{m.block.name}: it was separated, and so fitted with a weak prior." for m in fitted if m.repaired
     ]
-    either = not model.by_pattern and not (model.delta and len(fitted) > 1)
+    if share < 1:
+        notes.append(f"The augmented equations had no solution, so {share:.0%} of the augmentation was used.")
+    either = share == 1 and not model.by_pattern and not (model.delta and len(fitted) > 1)
     needed = "either the response model or the working models are" if either else "the response model is"
     return WeightedEstimate(target.transform @ solution.x, cov, needed, helpers, notes)
 
@@ -143,7 +157,11 @@ class _Augmentation:
 
 
 def _augmentations(
-    model: Response, working: Sequence[Sequence[WorkingModel]], target: SolvedEquations, unit: np.ndarray
+    model: Response,
+    working: Sequence[Sequence[WorkingModel]],
+    target: SolvedEquations,
+    unit: np.ndarray,
+    share: float,
 ) -> Iterator[_Augmentation]:
     after, sampling = model.weights.after, 1.0 if model.study.weights is None else model.study.weights
     losing = [index for index, stage in enumerate(model.stages) if stage.leavers.any()]
@@ -151,7 +169,11 @@ def _augmentations(
         models = [each for stage in working[index:] for each in stage]
         deltas = {name: shift for name, shift in model.delta.items() if name in model.stages[index].variables}
         term = _Augmentation(
-            step, models, Expectation(models, deltas), sampling * (after[step] - after[step + 1]), target
+            step,
+            models,
+            Expectation(models, deltas),
+            share * sampling * (after[step] - after[step + 1]),
+            target,
         )
         term.choose_rule(unit)
         yield term
@@ -163,6 +185,7 @@ def _target_block(
     target: SolvedEquations,
     theta: np.ndarray,
     inverse: np.ndarray | None,
+    share: float,
 ) -> tuple[Block, np.ndarray | None]:
     """Each row's augmented score with its Jacobian, and the leverages if given the Jacobian's `inverse`."""
     study, steps = model.study, model.weights
@@ -198,7 +221,7 @@ def _target_block(
                 }
             )
             leverage.add(expected, cells.rows, multiples)
-        means *= sampling
+        means *= share * sampling
         add(steps.jacobian(term.step, means.T))
         add(steps.jacobian(term.step + 1, means.T), -1.0)
         means *= steps.left_out(term.step) - steps.left_out(term.step + 1)

@@ -239,7 +239,7 @@ def _standardise(groups: Sequence[_Group], products: np.ndarray, size: int) -> t
     """Return a basis, and each of its columns' group, in which no penalty depends on units or codings.
 
     Each group is whitened, after removing what earlier groups in the same variables explain. A product is
-    freed only from the main terms, so that it does not bring its variables' curves into the model.
+    freed only from main terms and ranks, so that it does not bring whole curves into the model.
     """
     scale = np.sqrt(np.maximum(np.diag(products), 0))
     scale[scale == 0] = np.inf
@@ -251,7 +251,8 @@ def _standardise(groups: Sequence[_Group], products: np.ndarray, size: int) -> t
         lower = [
             basis
             for earlier, basis in zip(groups, bases, strict=False)
-            if earlier.variables <= group.variables and (group.kind != "product" or earlier.kind == "main")
+            if earlier.variables <= group.variables
+            and (group.kind != "product" or earlier.power == 1 or earlier.term)
         ]
         if lower:
             parents = np.hstack(lower)

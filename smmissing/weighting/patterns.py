@@ -127,7 +127,7 @@ def fit_patterns(study: Study, rhs: str | None) -> Patterns:
     for rows, design in zip(members, designs, strict=True) if written is None else ():
         both = np.r_[rows, complete]
         flexible.append(FlexibleDesign.learn(study, design.variables, both, 1.0 * study.complete[None, both]))
-    models = flexible or designs
+    models: list[Design | FlexibleDesign] = [*(flexible or designs)]
     names = [f"{label}: {name}" for label, model in zip(labels, models, strict=True) for name in model.names]
     if len(names) * len(study.source) > MOST_VALUES:
         raise SizeLimitError(

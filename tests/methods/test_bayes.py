@@ -42,10 +42,10 @@ def test_simulation_based_calibration(monkeypatch):
         data = pd.DataFrame({"y": y, "b": np.where(rng.random(60) < 0.15 + 0.4 * y, np.nan, b)})
         problem = smm.glm("y ~ b", data, "binomial").analysis()
         chosen = set_priors(build_model(problem, {"b": "1"}, None, None), priors, None)
-        helper = chosen.model.chain.factors[0]
-        regression = replace(helper.regression, prior=Prior(np.zeros(1), np.eye(1) / 0.49))
-        model = chosen.model.with_factor(0, replace(helper, regression=regression), np.zeros(1))
-        draws = _advance(model.chain, chosen.others, Schedule(0, 2, 19), Walker(model.state), rng).trace
+        nuisance = chosen.model.sequential.factors[0]
+        regression = replace(nuisance.regression, prior=Prior(np.zeros(1), np.eye(1) / 0.49))
+        model = chosen.model.with_factor(0, replace(nuisance, regression=regression), np.zeros(1))
+        draws = _advance(model.sequential, chosen.others, Schedule(0, 2, 19), Walker(model.state), rng).trace
         ranks.append((np.c_[model.coefficients.values(draws[:, 1:]), draws[:, 0]] < truth).sum(axis=0))
     scores = stats.norm.ppf((np.array(ranks) + rng.random((50, 3))) / 20)
     assert all(stats.kstest(column, "norm").pvalue > 0.005 for column in np.transpose(scores))

@@ -60,7 +60,7 @@ def test_derivatives_equal_numerical_ones(family):
 
 def test_em_never_lowers_the_likelihood():
     model = mixed_model("gaussian")
-    theta = np.concatenate([factor.regression.initial for factor in model.chain.factors])
+    theta = np.concatenate([factor.regression.initial for factor in model.sequential.factors])
     with np.errstate(all="ignore"):
         likelihood = maximum.likelihood_of(model, theta)
         values = [likelihood.loglike(theta)]
@@ -170,11 +170,11 @@ def test_row_order_units_and_weight_scale_do_not_matter():
 
 def test_rebuilt_batches_equal_cached_ones(monkeypatch):
     model = mixed_model("binomial")
-    factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.chain.factors)
+    factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.sequential.factors)
     with np.errstate(all="ignore"):
-        cached = IntegratedLikelihood(replace(model.chain, factors=factors), model.start)
+        cached = IntegratedLikelihood(replace(model.sequential, factors=factors), model.start)
         monkeypatch.setattr(batches, "_NUMBERS_CACHED", 0)
-        rebuilt = IntegratedLikelihood(replace(model.chain, factors=factors), model.start)
+        rebuilt = IntegratedLikelihood(replace(model.sequential, factors=factors), model.start)
         assert_allclose(rebuilt.information(model.start), cached.information(model.start), atol=1e-9)
 
 
@@ -253,7 +253,7 @@ def test_what_has_no_likelihood_is_refused():
     with pytest.raises(IdentificationError, match="fits the observed rows exactly"):
         smm.glm("y ~ x + z", DATA.assign(y=FULL.x + FULL.z)).fit("ml", models=PLAIN)
     with pytest.raises(DataError, match="not a whole number"):
-        smm.glm("y ~ x", DATA.assign(y=special.expit(DATA.y)), "binomial").fit("ml")
+        smm.glm("y ~ x", DATA.assign(y=special.expit(DATA.y)), "binomial").fit("ml", models=PLAIN)
 
 
 def test_categories_with_too_many_combinations_are_integrated():

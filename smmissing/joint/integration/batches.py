@@ -29,13 +29,15 @@ class Batch:
     """Some rows' nodes, with every factor's columns built on them."""
 
     def __init__(self, unknowns: Unknowns, nodes: Nodes, params: Params) -> None:
-        chain, self.rows, self.owner = unknowns.chain, nodes.rows, nodes.owner
-        self.factors, self.shares = chain.factors, []
-        self.weights = np.ones(len(self.rows)) if chain.weights is None else chain.weights[self.rows]
+        sequential, self.rows, self.owner = unknowns.sequential, nodes.rows, nodes.owner
+        self.factors, self.shares = sequential.factors, []
+        self.weights = (
+            np.ones(len(self.rows)) if sequential.weights is None else sequential.weights[self.rows]
+        )
         self.is_mixture = np.bincount(self.owner, minlength=len(self.rows)) > 1
         self.placed = np.sqrt(normalise(nodes.log_mass, self.owner, len(self.rows))[0])
         self.log_weights = nodes.log_mass.copy()
-        for k, factor in enumerate(chain.factors):
+        for k, factor in enumerate(sequential.factors):
             touched = unknowns.touched[k, self.rows]
             at, plain = (
                 np.flatnonzero(touched[self.owner]),
@@ -45,7 +47,8 @@ class Batch:
                 continue
             values = {
                 name: np.r_[
-                    nodes.values[name][at], chain.factors[chain.position(name)].observed[self.rows[plain]]
+                    nodes.values[name][at],
+                    sequential.factors[sequential.position(name)].observed[self.rows[plain]],
                 ]
                 for name in (factor.target, *factor.parents)
                 if name in nodes.values

@@ -1,7 +1,8 @@
-"""The observed-data likelihood of a chain, with the missing values summed or integrated out.
+"""The observed-data likelihood of a sequential model, with the missing values summed or integrated out.
 
 On fixed nodes each row's likelihood is a finite mixture, for which Fisher's identity gives the gradient and
-Louis' identity the information, both exactly. The nodes are renewed when the parameters have moved on.
+Louis' identity the information, both exactly (Louis 1982). The nodes are renewed when the parameters have
+moved on.
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ class Completed(NamedTuple):
     weights: np.ndarray
 
 
-def spans_of(chain: SequentialModel) -> list[slice]:
-    """Return where each factor's free parameters lie among all the chain's."""
-    sizes = [int(factor.regression.free.sum()) for factor in chain.factors]
+def spans_of(sequential: SequentialModel) -> list[slice]:
+    """Return where each factor's free parameters lie among all the model's."""
+    sizes = [int(factor.regression.free.sum()) for factor in sequential.factors]
     return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
 
 
@@ -65,17 +66,17 @@ class IntegratedLikelihood:
         What `loglike` adds so that it stays continuous when nodes are renewed.
     """
 
-    def __init__(self, chain: SequentialModel, theta: np.ndarray, accuracy: float = ACCURACY) -> None:
-        self.chain, self.spans, self.jump = chain, spans_of(chain), 0.0
+    def __init__(self, sequential: SequentialModel, theta: np.ndarray, accuracy: float = ACCURACY) -> None:
+        self.sequential, self.spans, self.jump = sequential, spans_of(sequential), 0.0
         self._near = np.array(_NEAR) * np.sqrt(accuracy / ACCURACY)
-        sections = first_sections(Unknowns(chain, self._split(theta)), accuracy)
+        sections = first_sections(Unknowns(sequential, self._split(theta)), accuracy)
         self._accepted = self._last = self._placed(sections, theta)
 
     @property
     def error(self) -> float:
         """The integration error of a typical incomplete row, which is about that of the estimates in SEs."""
         sections = self._accepted.placement.sections
-        return float(np.sqrt(sum(section.error for section in sections) / self.chain.nobs))
+        return float(np.sqrt(sum(section.error for section in sections) / self.sequential.nobs))
 
     def _split(self, theta: np.ndarray) -> list[np.ndarray]:
         return [theta[span].copy() for span in self.spans]
@@ -87,7 +88,7 @@ class IntegratedLikelihood:
         params, value, gradient = self._split(theta), 0.0, np.zeros(len(theta))
         drifts = []
         for batch in placement:
-            pairs = [(self.chain.factors[share.position].regression, share) for share in batch.shares]
+            pairs = [(self.sequential.factors[share.position].regression, share) for share in batch.shares]
             scores = [r.law.scores(s.cases.y, *r.predictors(params[s.position], s.cases)) for r, s in pairs]
             posterior, total = batch.posterior([own.log_density for own in scores])
             value += total
@@ -140,7 +141,7 @@ class IntegratedLikelihood:
             for share in batch.shares if point.complete is None else ():
                 cases, span = batch.weighted(share, posterior), self.spans[share.position]
                 cases = cases if cases.weights.all() else cases.take(np.flatnonzero(cases.weights))
-                regression = self.chain.factors[share.position].regression
+                regression = self.sequential.factors[share.position].regression
                 complete[span, span] += regression.information(params[share.position], cases)
             if not (is_observed and batch.is_mixture.any()):
                 continue
@@ -194,18 +195,22 @@ class IntegratedLikelihood:
             for k, nodes, rows, cases in batch.shares:
                 if len(rows):
                     plain = cases.take(slice(len(nodes), None))
-                    total[self.spans[k], rows] += self.chain.factors[k].regression.scores(params[k], plain)
+                    total[self.spans[k], rows] += self.sequential.factors[k].regression.scores(
+                        params[k], plain
+                    )
             yield batch.rows, (total * batch.weights).T
 
 
-def completions(chain: SequentialModel, params: Params, names: Collection[str]) -> Iterator[Completed]:
-    """Yield every row with `names` filled in, weighted by their law given all that the row shows."""
+def completions(sequential: SequentialModel, params: Params, names: Collection[str]) -> Iterator[Completed]:
+    """Yield every row with `names` filled in, weighted by their distribution given all that the row shows."""
     with np.errstate(all="ignore"):
-        placement = Placement(first_sections(Unknowns(chain, params, names), ACCURACY), params)
+        placement = Placement(first_sections(Unknowns(sequential, params, names), ACCURACY), params)
     for section, part in placement.parts:
         with np.errstate(all="ignore"):
             nodes = section.nodes(params, part)
             shares = normalise(nodes.log_mass, nodes.owner, len(nodes.rows))[0]
         rows = nodes.rows[nodes.owner]
         values = {name: column for name, column in nodes.values.items() if name in names}
-        yield Completed(rows, values, shares if chain.weights is None else shares * chain.weights[rows])
+        yield Completed(
+            rows, values, shares if sequential.weights is None else shares * sequential.weights[rows]
+        )

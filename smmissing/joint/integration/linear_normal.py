@@ -1,4 +1,4 @@
-"""A chain of linear-normal factors as a `GaussianSystem`, whose likelihood needs no nodes."""
+"""A sequential model of linear-normal factors as a `GaussianSystem`, whose likelihood needs no nodes."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _PROBE = np.linspace(-6, 6, 25)
 Lines = dict[int, tuple[int, float, float]]
 
 
-def _lines(chain: SequentialModel, position: int, scales: list[Scale]) -> Lines | None:
+def _lines(sequential: SequentialModel, position: int, scales: list[Scale]) -> Lines | None:
     """Return a factor's incomplete columns as lines in the modelled variables, or None if one is not."""
-    factor, lines = chain.factors[position], {}
-    for k, parent in enumerate(chain.factors[:position]):
+    factor, lines = sequential.factors[position], {}
+    for k, parent in enumerate(sequential.factors[:position]):
         if not len(parent.missing_rows) or parent.target not in factor.parents:
             continue
         if any(parent.target in term.variables and len(term.variables) > 1 for term in factor.terms):
@@ -38,33 +38,33 @@ def _lines(chain: SequentialModel, position: int, scales: list[Scale]) -> Lines 
     return lines
 
 
-def closed_form(chain: SequentialModel) -> ClosedLikelihood | None:
-    """Return the chain's likelihood in closed form, if it has one."""
+def closed_form(sequential: SequentialModel) -> ClosedLikelihood | None:
+    """Return the model's likelihood in closed form, if it has one."""
     scales = []
-    for factor in chain.factors:
+    for factor in sequential.factors:
         law, possible = factor.law, factor.possible
         if not (isinstance(law, Location) and law.is_plain and factor.regression.free.all()):
             return None
         if possible.lower > law.scale.lower or possible.upper < law.scale.upper:
             return None
         scales.append(law.scale)
-    lines = [own for k in range(len(scales)) if (own := _lines(chain, k, scales)) is not None]
-    return ClosedLikelihood(chain, scales, lines) if len(lines) == len(scales) else None
+    lines = [own for k in range(len(scales)) if (own := _lines(sequential, k, scales)) is not None]
+    return ClosedLikelihood(sequential, scales, lines) if len(lines) == len(scales) else None
 
 
 class ClosedLikelihood:
-    """Has the methods of `IntegratedLikelihood`. The system's parameters are linear in the chain's."""
+    """Has the methods of `IntegratedLikelihood`. The system's parameters are linear in the model's."""
 
     error = jump = 0.0
 
-    def __init__(self, chain: SequentialModel, scales: list[Scale], lines: list[Lines]) -> None:
-        count, spans = len(chain.factors), spans_of(chain)
-        design: dict[object, np.ndarray] = {"constant": np.ones(chain.nobs)}
+    def __init__(self, sequential: SequentialModel, scales: list[Scale], lines: list[Lines]) -> None:
+        count, spans = len(sequential.factors), spans_of(sequential)
+        design: dict[object, np.ndarray] = {"constant": np.ones(sequential.nobs)}
         # Entries are (equation, column of the system, parameter or None for an offset, multiplier).
         entries: list[tuple[int, object, int | None, float]] = []
-        built = {id(f.columns): f.columns for f in chain.factors}
+        built = {id(f.columns): f.columns for f in sequential.factors}
         matrices = {key: columns.build(ALL_ROWS, {}) for key, columns in built.items()}
-        for j, factor in enumerate(chain.factors):
+        for j, factor in enumerate(sequential.factors):
             columns = factor.columns
             for c in range(factor.width):
                 if c in lines[j]:
@@ -92,12 +92,14 @@ class ClosedLikelihood:
         self._map, self._shift = affine[:, :-1], affine[:, -1]
         self._inverse = np.linalg.pinv(self._map)
 
-        variables, self._jacobian = np.empty((count, chain.nobs)), 0.0
-        weights = np.ones(chain.nobs) if chain.weights is None else chain.weights
-        for j, (factor, scale) in enumerate(zip(chain.factors, scales, strict=True)):
+        variables, self._jacobian = np.empty((count, sequential.nobs)), 0.0
+        weights = np.ones(sequential.nobs) if sequential.weights is None else sequential.weights
+        for j, (factor, scale) in enumerate(zip(sequential.factors, scales, strict=True)):
             variables[j], log_jacobian = scale.forward(factor.observed)
             self._jacobian += (weights * log_jacobian)[~np.isnan(factor.observed)].sum()
-        self._system = GaussianSystem(np.array(list(design.values())).T, variables.T, mask, chain.weights)
+        self._system = GaussianSystem(
+            np.array(list(design.values())).T, variables.T, mask, sequential.weights
+        )
 
     def _own(self, theta: np.ndarray) -> np.ndarray:
         return self._map @ theta + self._shift

@@ -1,4 +1,4 @@
-"""Adaptive placing of weighted nodes on each incomplete row's missing values."""
+"""Adaptive quadrature over each incomplete row's missing values (Naylor and Smith 1982)."""
 
 from __future__ import annotations
 

@@ -22,12 +22,12 @@ class Unknowns:
     """Sorts each row's missing values into those that are summed over, and those that are integrated.
 
     An integrated value is the quantile, under its own model, of a normal score. Discrete values are
-    integrated too when they have too many combinations. A law with heaps has both: its parts are summed over,
-    which leaves each a smooth integrand.
+    integrated too when they have too many combinations. A distribution with point masses has both: its parts
+    are summed over, which leaves each a smooth integrand.
 
     Parameters
     ----------
-    chain : SequentialModel
+    sequential : SequentialModel
     params : list of ndarray
         Rough parameters, which show how far a count can reach.
     kept : collection of str
@@ -41,17 +41,17 @@ class Unknowns:
     """
 
     def __init__(
-        self, chain: SequentialModel, params: Sequence[np.ndarray], kept: Collection[str] = ()
+        self, sequential: SequentialModel, params: Sequence[np.ndarray], kept: Collection[str] = ()
     ) -> None:
-        self.chain, factors = chain, chain.factors
+        self.sequential, factors = sequential, sequential.factors
         missing = np.array([np.isnan(factor.observed) for factor in factors])
         self.present = ~missing
         # A missing value that nothing observed depends on integrates to one.
         for k in reversed(range(len(factors))):
-            self.present[k] |= self.present[chain.children[k]].any(axis=0) | (factors[k].target in kept)
+            self.present[k] |= self.present[sequential.children[k]].any(axis=0) | (factors[k].target in kept)
         unknown = missing & self.present
         self.touched = unknown.copy()
-        for k, children in enumerate(chain.children):
+        for k, children in enumerate(sequential.children):
             self.touched[children] |= unknown[k]
         self.touched &= self.present
         self.positions = [k for k in range(len(factors)) if unknown[k].any()]
@@ -61,7 +61,7 @@ class Unknowns:
         self._choose_sums(unknown)
         self.drawn = unknown & ~(self.summed & np.isin(np.arange(len(factors)), list(self.supports))[:, None])
         self.dimensions = self.drawn.sum(axis=0)
-        self.texture = np.full(chain.nobs, SMOOTH, dtype=np.int8)
+        self.texture = np.full(sequential.nobs, SMOOTH, dtype=np.int8)
         for k in np.flatnonzero(self.drawn.any(axis=1)).tolist():
             self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
             self.texture[self.drawn[k] & ~self.summed[k] & bool(factors[k].law.heaps)] = STEPPED
@@ -74,36 +74,36 @@ class Unknowns:
     def _choose_sums(self, unknown: np.ndarray) -> None:
         continuous = unknown[[k for k in self.positions if k not in self.supports]].sum(axis=0)
         limit = _MOST_COMBINATIONS.take(continuous, mode="clip")
-        total = np.ones(self.chain.nobs)
+        total = np.ones(self.sequential.nobs)
         for k, size in self._sizes.items():
             total[unknown[k]] *= size
         limit[total > limit] = _MOST_COMBINATIONS[-1]
-        self.summed, self.combinations = np.zeros_like(unknown), np.ones(self.chain.nobs, dtype=np.intp)
+        self.summed, self.combinations = np.zeros_like(unknown), np.ones(self.sequential.nobs, dtype=np.intp)
         for k, size in sorted(self._sizes.items(), key=lambda item: item[1]):
             self.summed[k] = unknown[k] & (self.combinations * size <= limit)
             self.combinations[self.summed[k]] *= size
 
     def _support(self, position: int, params: np.ndarray) -> np.ndarray | None:
-        factor = self.chain.factors[position]
+        factor = self.sequential.factors[position]
         if not factor.law.is_count:
             return factor.law.support
         rows = factor.missing_rows
-        cases = factor.cases(rows, stand_ins(self.chain, rows, factor.parents), np.empty(0))
+        cases = factor.cases(rows, stand_ins(self.sequential, rows, factor.parents), np.empty(0))
         reach = factor.law.quantile(np.full(len(rows), 6.0), *factor.regression.predictors(params, cases))
         top = 2 * np.nanmax(np.r_[reach, factor.observed]) + 10
         return np.arange(top) if top <= _MOST_COMBINATIONS[0] else None
 
     def _texture(self, position: int) -> int:
-        """Judge the integrand by the variable's law, and by how its children's columns bend or break."""
-        factor, law = self.chain.factors[position], self.chain.factors[position].law
+        """Judge the integrand by the variable's distribution, and by curves and steps in its terms."""
+        factor, law = self.sequential.factors[position], self.sequential.factors[position].law
         if law.is_count or law.support is not None:
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
         texture = ROUGH if isinstance(law, Mixture) else texture
         levels = np.unique(np.nanquantile(factor.observed, np.linspace(0, 1, 33), method="nearest"))
-        rows = np.linspace(0, self.chain.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
-        for child in (self.chain.factors[k] for k in self.chain.children[position]):
-            values = stand_ins(self.chain, rows, child.parents)
+        rows = np.linspace(0, self.sequential.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
+        for child in (self.sequential.factors[k] for k in self.sequential.children[position]):
+            values = stand_ins(self.sequential, rows, child.parents)
             values[factor.target] = np.tile(levels, _ROWS_TO_PROBE)
             columns = child.cases(rows, values, np.empty(0)).columns
             steps = np.diff(columns.reshape(len(columns), _ROWS_TO_PROBE, -1), axis=2)
@@ -125,15 +125,15 @@ class Unknowns:
         size = scores.shape[1]
         values, digits = {}, {}
         for k in self.positions:
-            column = self.chain.factors[k].observed[rows]
+            column = self.sequential.factors[k].observed[rows]
             if (summed := self.summed[k, rows]).any():
                 rest, digits[k] = np.divmod(combinations, self._sizes[k])
                 if k in self.supports:
                     column[summed] = self.supports[k][digits[k][summed]]
                 combinations = np.where(summed, rest, combinations)
-            values[self.chain.factors[k].target] = column.repeat(size).reshape(-1, size)
+            values[self.sequential.factors[k].target] = column.repeat(size).reshape(-1, size)
         total, axis = np.zeros((len(rows), size)), np.zeros(len(rows), dtype=np.intp)
-        for k, factor in enumerate(self.chain.factors):
+        for k, factor in enumerate(self.sequential.factors):
             if len(units := np.flatnonzero(self.drawn[k, rows])):
                 normal = scores[units, :, axis[units]].ravel()
                 cases = _cases(factor, rows, values, units, size)
@@ -163,10 +163,10 @@ def _cases(factor: Factor, rows: np.ndarray, values: Values, units: np.ndarray, 
     return factor.cases(rows[units].repeat(size), read, np.empty(0))
 
 
-def stand_ins(chain: SequentialModel, rows: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+def stand_ins(sequential: SequentialModel, rows: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
     """Return the incomplete ones of `names` on `rows`, with arbitrary observed values where it is missing."""
     values = {}
-    for factor in chain.factors:
+    for factor in sequential.factors:
         if factor.target in names and len(factor.missing_rows):
             column, seen = factor.observed[rows], factor.observed[~np.isnan(factor.observed)]
             values[factor.target] = np.where(np.isnan(column), seen[rows % len(seen)], column)

@@ -103,11 +103,11 @@ def likelihood_of(model: JointModel, theta: np.ndarray) -> Likelihood:
             f"The joint model has {len(theta):,} parameters; the limit for its likelihood is "
             f"{MOST_PARAMETERS:,}. Use method='mi', or give the covariates fewer terms through models=."
         )
-    factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.chain.factors)
-    chain = replace(model.chain, factors=factors)
+    factors = tuple(replace(f, regression=f.regression.without_prior()) for f in model.sequential.factors)
+    sequential = replace(model.sequential, factors=factors)
     # A selection model's likelihood is nearly flat, which magnifies errors of integration.
     accuracy = ACCURACY / 10 if len(model.selection_slopes) else ACCURACY
-    return closed_form(chain) or IntegratedLikelihood(chain, theta, accuracy)
+    return closed_form(sequential) or IntegratedLikelihood(sequential, theta, accuracy)
 
 
 def climb(model: JointModel) -> Peak:
@@ -128,8 +128,8 @@ def climb(model: JointModel) -> Peak:
         point, values, cov = objective.approach(point, 0.3 + len(point) / 5, 30)
         history += values
         # The prior for a level that is never seen with a covariate is part of the model.
-        kept = [guard for guard in guards if model.chain.factors[guard.position].unseen]
-        guards = [guard for guard in guards if not model.chain.factors[guard.position].unseen]
+        kept = [guard for guard in guards if model.sequential.factors[guard.position].unseen]
+        guards = [guard for guard in guards if not model.sequential.factors[guard.position].unseen]
         if suspects := [guard for guard in guards if guard.pull(cov) > _SUSPECT]:
             # Each free step towards an infinite maximum divides the curvature by e.
             cov = _Objective(model, likelihood, kept).approach(point, 1e-6, 5)[2]
@@ -138,7 +138,7 @@ def climb(model: JointModel) -> Peak:
             try:
                 return _finish(_Objective(model, likelihood, kept), point, kept, list(history))
             except UndeterminedError as error:
-                # A helper may also run off slowly, which only the attempt shows.
+                # A nuisance parameter may also diverge slowly, which shows only when the fit fails.
                 unused = [g for g in guards if error.culprit in g.at and all(g is not k for k in kept)]
                 if not unused:
                     raise
@@ -182,7 +182,9 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
     if not isinstance(likelihood, IntegratedLikelihood):
         return
     span = model.spans[model.position]
-    at = np.r_[span.start : span.start + model.chain.factors[model.position].width, model.selection_slopes]
+    at = np.r_[
+        span.start : span.start + model.sequential.factors[model.position].width, model.selection_slopes
+    ]
     # A guard may settle an analysis coefficient, which the results then say, but never a selection slope.
     rows = top.cov[at] @ basis.T
     guarded = rows @ objective.precision @ rows.T

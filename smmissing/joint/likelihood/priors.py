@@ -24,7 +24,7 @@ _QUARTILE = 0.6744897501960817
 class Stated:
     """The user's `distribution` for the coefficient ``row @ params + shift``.
 
-    A normal law with the same quartiles stands in for it in the factor's `Prior`.
+    A normal distribution with the same quartiles stands in for it in the factor's `Prior`.
     """
 
     row: np.ndarray
@@ -35,16 +35,7 @@ class Stated:
 
     @classmethod
     def of(cls, readout: Readout, name: str, distribution: Any) -> Stated:
-        if not all(hasattr(distribution, method) for method in ("dist", "logpdf", "ppf")):
-            raise TypeError(
-                f"The prior for {name!r} must be a frozen continuous scipy distribution, such as "
-                f"scipy.stats.norm(0, 2), not {distribution!r}."
-            )
-        quartiles = np.asarray(distribution.ppf([[0.25], [0.5], [0.75]]), dtype=float).ravel()
-        if len(quartiles) != 3 or not (np.diff(quartiles) > 0).all():
-            raise DataError(
-                f"The prior for {name!r}, {spell(distribution)}, is no distribution of one number."
-            )
+        quartiles = _quartiles(name, distribution)
         at, spread = readout.names.index(name), (quartiles[2] - quartiles[0]) / (2 * _QUARTILE)
         return cls(readout.matrix[at], float(readout.shift[at]), distribution, quartiles[1], spread)
 
@@ -57,6 +48,18 @@ class Stated:
         return self.distribution.logpdf(values) + 0.5 * np.square((values - self.centre) / self.spread)
 
 
+def _quartiles(name: str, distribution: Any) -> np.ndarray:
+    if not all(hasattr(distribution, method) for method in ("dist", "logpdf", "ppf")):
+        raise TypeError(
+            f"The prior for {name!r} must be a frozen continuous scipy distribution, such as "
+            f"scipy.stats.norm(0, 2), not {distribution!r}."
+        )
+    quartiles = np.asarray(distribution.ppf([[0.25], [0.5], [0.75]]), dtype=float).ravel()
+    if len(quartiles) != 3 or not (np.diff(quartiles) > 0).all():
+        raise DataError(f"The prior for {name!r}, {spell(distribution)}, is no distribution of one number.")
+    return quartiles
+
+
 def spell(distribution: Any) -> str:
     arguments = [
         *map(str, distribution.args),
@@ -66,7 +69,7 @@ def spell(distribution: Any) -> str:
 
 
 def _with_stated(prior: Prior, stated: Sequence[Stated]) -> Prior:
-    """Replace the prior's margin for the stated coefficients, keeping its law of the rest given them."""
+    """Replace the prior's margin for the stated coefficients, keeping that of the rest given them."""
     if not stated:
         return prior
     rows = np.array([own.row / own.spread for own in stated])
@@ -96,7 +99,7 @@ def _is_contrast(factor: Factor) -> np.ndarray:
 
 def _default(model: JointModel) -> Prior:
     """Zellner's prior is on the linear predictor as a whole, so no unit, origin or coding changes it."""
-    factor = model.chain.factors[model.position]
+    factor = model.sequential.factors[model.position]
     prior, width = factor.regression.prior, factor.width
     assert prior is not None
     sd = _LINEAR_SD if model.analysis.has_scale else _LINK_SD
@@ -155,17 +158,24 @@ def _find(name: str, names: Sequence[str]) -> str:
     raise FormulaError(f"priors names {name!r}, which is not a coefficient. Use one of {list(names)}.")
 
 
+def read_priors(priors: Mapping[str, Any] | None, names: Sequence[str]) -> dict[str, Any]:
+    """Check the option ``priors``, and return it by the coefficients' own `names`."""
+    if priors is not None and not isinstance(priors, Mapping):
+        raise TypeError("priors must be a dict such as {'x': scipy.stats.norm(0, 2)}.")
+    for name, distribution in (priors or {}).items():
+        _quartiles(name, distribution)
+    return {_find(name, names): prior for name, prior in (priors or {}).items()}
+
+
 def set_priors(
     model: JointModel, priors: Mapping[str, Any] | None, selection_priors: ByCoefficient | None
 ) -> Priors:
     """Apply the options ``priors`` and ``selection_priors``."""
-    if priors is not None and not isinstance(priors, Mapping):
-        raise TypeError("priors must be a dict such as {'x': scipy.stats.norm(0, 2)}.")
-    wished = {_find(name, model.coefficients.names): prior for name, prior in (priors or {}).items()}
+    wished = read_priors(priors, model.coefficients.names)
     jobs = [(model.position, "", model.coefficients, _default(model), wished)]
     given = dict(Selection.match(model.selections, selection_priors, "selection_priors"))
     for selection in model.selections:
-        factor, held = model.chain.factors[selection.position], selection.held(model.chain)
+        factor, held = model.sequential.factors[selection.position], selection.held(model.sequential)
         wished = {selection.names[column]: prior for column, prior in given.get(selection, {}).items()}
         if both := sorted(wished.keys() & held.keys()):
             raise FormulaError(
@@ -185,7 +195,7 @@ def set_priors(
     others, texts = {}, {}
     for position, label, readout, default, wished in jobs:
         stated = {name: Stated.of(readout, name, distribution) for name, distribution in wished.items()}
-        prior, factor = _with_stated(default, list(stated.values())), model.chain.factors[position]
+        prior, factor = _with_stated(default, list(stated.values())), model.sequential.factors[position]
         factor = replace(factor, regression=replace(factor.regression, prior=prior))
         model = model.with_factor(position, factor, model.state.params[position])
         texts.update({name + label: text for name, text in _texts(readout, prior, stated).items()})

@@ -39,7 +39,7 @@ class Readout:
 
 
 def read_factor(factor: Factor) -> Readout:
-    """Return a factor's coefficients, then its spread or dispersion. A flexible law's shape is left out."""
+    """Return a factor's coefficients, then its spread or dispersion. Other shape parameters are left out."""
     law, regression, width = factor.law, factor.regression, factor.width
     size, split = len(regression.template), regression.n_coefficients
     names, rows = [], []

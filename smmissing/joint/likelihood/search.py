@@ -39,7 +39,7 @@ def _at_random(model: JointModel) -> tuple[np.ndarray, float]:
     """Fit the model with its free selection slopes at zero. Return that point, and its log-likelihood."""
     null = model
     for selection in model.selections:
-        columns = np.flatnonzero(selection.estimated(model.chain))
+        columns = np.flatnonzero(selection.estimated(model.sequential))
         null = null.holding(selection.position, dict.fromkeys(columns.tolist(), 0.0))
     peak = climb(null)
     return np.concatenate(model.adopt(null, peak.theta)), peak.llf
@@ -50,8 +50,8 @@ def _starts(model: JointModel, origin: np.ndarray) -> list[np.ndarray]:
     moves = []
     for selection in model.selections:
         free, estimated = (
-            model.chain.factors[selection.position].regression.free,
-            selection.estimated(model.chain),
+            model.sequential.factors[selection.position].regression.free,
+            selection.estimated(model.sequential),
         )
         columns = estimated & selection.own if (estimated & selection.own).any() else estimated
         for column in np.flatnonzero(columns[free])[:2]:

@@ -31,7 +31,7 @@ class Selection:
     Attributes
     ----------
     variable, target : str
-        What may be unobserved, as the user named it and as the chain does.
+        What may be unobserved, as the user named it and as the joint model does.
     names, terms : list of str
         Each column's name, and that of its term.
     unseen, own : ndarray of bool
@@ -89,23 +89,23 @@ class Selection:
                 )
         return values
 
-    def held(self, chain: SequentialModel) -> dict[str, float]:
+    def held(self, sequential: SequentialModel) -> dict[str, float]:
         """Return the fixed coefficients, in the user's units."""
-        factor = chain.factors[self.position]
+        factor = sequential.factors[self.position]
         values = factor.regression.template / factor.columns.scale
         return {self.names[k]: float(values[k]) for k in np.flatnonzero(~factor.regression.free)}
 
-    def estimated(self, chain: SequentialModel) -> np.ndarray:
+    def estimated(self, sequential: SequentialModel) -> np.ndarray:
         """Mark the free coefficients that say how far the data are from missing at random."""
-        return self.unseen & chain.factors[self.position].regression.free
+        return self.unseen & sequential.factors[self.position].regression.free
 
-    def excluded(self, chain: SequentialModel) -> list[str]:
-        """Return the variables that the chain ties to the unseen ones, and that this model leaves out."""
-        read = chain.factors[self.position].parents
-        unseen = {f.target for f in chain.factors if len(f.missing_rows) and f.target in read}
+    def excluded(self, sequential: SequentialModel) -> list[str]:
+        """Return the variables that are related to the unseen ones, and that this model leaves out."""
+        read = sequential.factors[self.position].parents
+        unseen = {f.target for f in sequential.factors if len(f.missing_rows) and f.target in read}
         tied = [
             (factor.target, *factor.parents)
-            for factor in chain.factors[: self.position]
+            for factor in sequential.factors[: self.position]
             if unseen.intersection((factor.target, *factor.parents))
             and not factor.target.startswith(_INDICATOR)
         ]
@@ -145,7 +145,7 @@ def _target(planned: AnalysisPlan, outcome: Outcome, variable: str) -> str:
 
 
 def _terms(planned: AnalysisPlan, outcome: Outcome, variable: str, text: str) -> tuple[TermCode, ...]:
-    """Parse a right-hand side, in which a transformed outcome stands for the chain's own variable."""
+    """Parse a right-hand side, in which a transformed outcome stands for the joint model's variable."""
     left, terms = parse_formula(text)
     if left:
         raise FormulaError(

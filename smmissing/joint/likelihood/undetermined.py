@@ -1,4 +1,4 @@
-"""Parameters that the data do not determine: weak priors for a helper model's, and errors for the rest."""
+"""Parameters that the data do not determine: weak priors for nuisance ones, and errors for the rest."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Guard(NamedTuple):
 
 
 def guards_of(model: JointModel) -> list[Guard]:
-    """Return a guard for each helper model. In the analysis model, only an estimated alpha has one."""
+    """Return a guard for each nuisance model. In the analysis model, only an estimated alpha has one."""
     guards = []
     unseen = {selection.position: selection.unseen for selection in model.selections}
-    for position, (factor, span) in enumerate(zip(model.chain.factors, model.spans, strict=True)):
+    for position, (factor, span) in enumerate(zip(model.sequential.factors, model.spans, strict=True)):
         prior, covered = factor.regression.prior, np.ones(span.stop - span.start, dtype=bool)
         assert prior is not None
         if position in unseen:
@@ -60,14 +60,14 @@ def blame(model: JointModel, direction: np.ndarray) -> np.ndarray:
 
 
 def explain(model: JointModel, theta: np.ndarray, direction: np.ndarray, is_rising: bool) -> str:
-    for factor, title, params in zip(model.chain.factors, model.titles, model.split(theta), strict=True):
+    for factor, title, params in zip(model.sequential.factors, model.titles, model.split(theta), strict=True):
         if isinstance(factor.law, Location) and factor.regression.unpack(params)[1][0] < -9:
             return (
                 f"The model for {title} fits the observed rows exactly, so the likelihood has no maximum. "
                 "Remove a variable that is computed from the others."
             )
     labels = []
-    for position, (factor, title) in enumerate(zip(model.chain.factors, model.titles, strict=True)):
+    for position, (factor, title) in enumerate(zip(model.sequential.factors, model.titles, strict=True)):
         own = [s.names for s in model.selections if s.position == position] or [factor.columns.names]
         names = [repr(name) for name in own[0][: factor.width]] * len(factor.law.predictors)
         names += [f"the {name}" for name in factor.law.shape_names]
