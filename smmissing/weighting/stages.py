@@ -13,6 +13,7 @@ from smmissing.analysis.base import Analysis
 from smmissing.analysis.regression import Regression
 from smmissing.data.design import Design, TermCode
 from smmissing.data.expression import Expression
+from smmissing.data.filters import after_filters
 from smmissing.data.source import Source
 from smmissing.data.terms import default_term
 from smmissing.errors import DataError, FormulaError
@@ -45,7 +46,7 @@ class Study:
 
     @classmethod
     def of(cls, analysis: Analysis) -> Study:
-        source, auxiliary = analysis.source, analysis.auxiliary
+        source, auxiliary = after_filters(analysis.source, analysis.variables), analysis.auxiliary
         if isinstance(analysis, Regression) and analysis.offset is not None and np.ptp(analysis.offset) > 0:
             source, name = source.with_variable("offset", analysis.offset)
             auxiliary += (name,)

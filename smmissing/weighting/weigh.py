@@ -7,6 +7,7 @@ from functools import singledispatch
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.identification import require_complete_rows, sound_advice
 from smmissing.analysis.longitudinal import Longitudinal
+from smmissing.data.checks import require_exact_values
 from smmissing.data.subset import columns_of
 from smmissing.data.visits.previous import read_terms
 from smmissing.results.weighted import WeightingOptions
@@ -19,6 +20,7 @@ from smmissing.weighting.response import fit_response
 @singledispatch
 def weigh(analysis: Analysis, options: WeightingOptions) -> InverseWeights:
     """Return the fitted weights, whose own ``analysis`` is the form to which they apply."""
+    require_exact_values(analysis.source, analysis.incomplete)
     with sound_advice(analysis):
         require_complete_rows(analysis)
         return fit_response(

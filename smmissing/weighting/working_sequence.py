@@ -71,7 +71,8 @@ def _fit_one(
     """Fit the model for `name`, which is part of the outcome of `regression` if that is given."""
     values = study.source.variable(name).values
     rows = np.flatnonzero(
-        ~study.source.any_missing([name, *(written[name].variables if name in written else seen)])
+        study.source.variable(name).answered
+        & ~study.source.any_missing(written[name].variables if name in written else seen)
     )
     observed = values[rows]
     if len(rows) < 2 or np.ptp(observed) == 0:

@@ -45,6 +45,8 @@ def closed_form(sequential: SequentialModel) -> ClosedLikelihood | None:
         law, possible = factor.law, factor.possible
         if not (isinstance(law, Location) and law.is_plain and factor.regression.free.all()):
             return None
+        if factor.skipped is not None or factor.limits is not None:
+            return None
         if possible.lower > law.scale.lower or possible.upper < law.scale.upper:
             return None
         scales.append(law.scale)

@@ -10,6 +10,7 @@ from smmissing.data.expression import Values
 from smmissing.distributions.location import Location
 from smmissing.distributions.mixture import Mixture
 from smmissing.distributions.regression import Observations
+from smmissing.joint.integration.brackets import scores_within
 from smmissing.joint.sequential import Factor, SequentialModel
 from smmissing.numerics.quadrature import DETAILED, ROUGH, SMOOTH, STEPPED
 
@@ -49,6 +50,10 @@ class Unknowns:
         # A missing value that nothing observed depends on integrates to one.
         for k in reversed(range(len(factors))):
             self.present[k] |= self.present[sequential.children[k]].any(axis=0) | (factors[k].target in kept)
+            if (limits := factors[k].limits) is not None:
+                self.present[k] |= limits.restricted
+            if (skipped := factors[k].skipped) is not None:
+                self.present[k] &= ~skipped
         unknown = missing & self.present
         self.touched = unknown.copy()
         for k, children in enumerate(sequential.children):
@@ -90,17 +95,17 @@ class Unknowns:
         rows = factor.missing_rows
         cases = factor.cases(rows, stand_ins(self.sequential, rows, factor.parents), np.empty(0))
         reach = factor.law.quantile(np.full(len(rows), 6.0), *factor.regression.predictors(params, cases))
-        top = 2 * np.nanmax(np.r_[reach, factor.observed]) + 10
+        top = 2 * np.nanmax(np.r_[reach, factor.examples]) + 10
         return np.arange(top) if top <= _MOST_COMBINATIONS[0] else None
 
     def _texture(self, position: int) -> int:
         """Judge the integrand by the variable's distribution, and by curves and steps in its terms."""
         factor, law = self.sequential.factors[position], self.sequential.factors[position].law
-        if law.is_count or law.support is not None:
+        if law.is_count or law.support is not None or (factor.limits and factor.limits.requirements):
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
         texture = ROUGH if isinstance(law, Mixture) else texture
-        levels = np.unique(np.nanquantile(factor.observed, np.linspace(0, 1, 33), method="nearest"))
+        levels = np.unique(np.quantile(factor.examples, np.linspace(0, 1, 33), method="nearest"))
         rows = np.linspace(0, self.sequential.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
         for child in (self.sequential.factors[k] for k in self.sequential.children[position]):
             values = stand_ins(self.sequential, rows, child.parents)
@@ -138,22 +143,35 @@ class Unknowns:
                 normal = scores[units, :, axis[units]].ravel()
                 cases = _cases(factor, rows, values, units, size)
                 eta, shape = factor.regression.predictors(params[k], cases)
-                is_split = self.summed[k, rows[units]]
+                is_split, own = self.summed[k, rows[units]], rows[units].repeat(size)
+                if factor.limits is not None:
+                    at = factor.limits.bracketed[own] & ~is_split.repeat(size)
+                    ends, log_chance = (
+                        (factor.limits.lower[own[at]], factor.limits.upper[own[at]]),
+                        0 * normal,
+                    )
+                    normal[at], log_chance[at] = scores_within(
+                        factor.law, normal[at], *ends, eta[:, at], shape
+                    )
+                    total[units] += log_chance.reshape(-1, size)
                 drawn = np.empty(len(normal)) if is_split.all() else factor.law.quantile(normal, eta, shape)
                 if is_split.any():
                     split, at = units[is_split], is_split.repeat(size)
                     parts = digits[k][split].repeat(size)
                     drawn[at], log_chance = factor.law.quantile_within(parts, normal[at], eta[:, at], shape)
                     total[split] += log_chance.reshape(-1, size)
-                is_possible = np.isfinite(drawn) & factor.possible.contains(drawn)
+                is_possible = np.isfinite(drawn) & factor.allows(drawn, own)
                 if not is_possible.all():
-                    drawn[~is_possible] = np.nanmax(factor.observed)
+                    drawn[~is_possible] = factor.examples.max()
                     total[units] += np.where(is_possible, 0, -np.inf).reshape(-1, size)
                 values[factor.target][units] = drawn.reshape(-1, size)
                 axis[units] += 1
             if len(units := np.flatnonzero(self.touched[k, rows] & ~self.drawn[k, rows])):
                 cases = _cases(factor, rows, values, units, size)
                 total[units] += factor.regression.log_density(params[k], cases).reshape(-1, size)
+                if factor.limits is not None:
+                    is_possible = factor.limits.contains(cases.y, rows[units].repeat(size))
+                    total[units] += np.where(is_possible, 0, -np.inf).reshape(-1, size)
         total[~np.isfinite(total)] = -np.inf
         return {name: column.ravel() for name, column in values.items()}, total
 
@@ -168,6 +186,6 @@ def stand_ins(sequential: SequentialModel, rows: np.ndarray, names: Collection[s
     values = {}
     for factor in sequential.factors:
         if factor.target in names and len(factor.missing_rows):
-            column, seen = factor.observed[rows], factor.observed[~np.isnan(factor.observed)]
+            column, seen = factor.observed[rows], factor.examples
             values[factor.target] = np.where(np.isnan(column), seen[rows % len(seen)], column)
     return values
