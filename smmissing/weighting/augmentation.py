@@ -30,7 +30,8 @@ from smmissing.weighting.working_sequence import WorkingModel, fit_working
 _VALUES_PER_CHUNK = 2**20
 _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
-_SHARES = (1.0, 0.5, 0.25, 0.0625)
+_SHARES = (1.0, 0.5, 0.25, 0.05)
+_MOST_INFLATION = 2.0  # of a variance, over that under ipw
 
 
 @singledispatch
@@ -44,10 +45,13 @@ def augment(
     """Fit the working models, and solve the augmented equations from the weighted `fit`."""
     assert isinstance(weights, Response)
     working = fit_working(weights, options.working)
-    # Any share of the augmentation is consistent if the response model is right, as a default one nearly is.
-    shares = _SHARES if options.response is None else _SHARES[:1]
+    # Any share of the augmentation is consistent if the response model is right. So default working models
+    # that spoil the estimate are given less weight (compare Cao, Tsiatis and Davidian 2009).
+    shares, count = _SHARES if options.working is None else _SHARES[:1], len(analysis.names)
+    most = _MOST_INFLATION * np.diag(weighted_estimate(weights, fit, cov_type).cov)[:count]
     for share in shares:
-        if estimate := _augmented_estimate(weights, working, fit, cov_type, share):
+        estimate = _augmented_estimate(weights, working, fit, cov_type, share)
+        if estimate and (share == shares[-1] or (np.diag(estimate.cov)[:count] <= most).all()):
             return estimate
     raise ConvergenceError(
         f"The augmented equations have no solution near the weighted one (largest weight "
@@ -96,7 +100,9 @@ def _augmented_estimate(
         f"{m.block.name}: it was separated, and so fitted with a weak prior." for m in fitted if m.repaired
     ]
     if share < 1:
-        notes.append(f"The augmented equations had no solution, so {share:.0%} of the augmentation was used.")
+        notes.append(
+            f"The working models made the estimate unstable, so they were given a weight of {share:g}."
+        )
     either = share == 1 and not model.by_pattern and not (model.delta and len(fitted) > 1)
     needed = "either the response model or the working models are" if either else "the response model is"
     return WeightedEstimate(target.transform @ solution.x, cov, needed, helpers, notes)

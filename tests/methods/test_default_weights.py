@@ -127,3 +127,15 @@ def test_a_node_at_which_a_working_term_is_undefined_gets_no_weight():
     design = Study.of(smm.glm("y ~ x + z", data).analysis()).design("np.log(x - z)")
     columns, is_defined = Inputs(design, np.arange(3)).at_nodes(np.arange(3), {"x": np.array([1.0, 0.5, 2])})
     assert is_defined.tolist() == [True, False, True] and np.isfinite(columns).all()
+
+
+def test_a_poor_default_working_model_cannot_cost_much_precision():
+    rng = np.random.default_rng(0)
+    x, z = rng.normal(size=(2, 8000))
+    y = x + 0.5 * x * z + rng.normal(size=8000)
+    model = smm.ols(
+        "y ~ x * z", {"y": y, "z": z, "x": np.where(rng.random(8000) < expit(y - 0.5), np.nan, x)}
+    )
+    result = model.fit("dr")
+    assert (result.bse < 1.42 * model.fit("ipw").bse).all() and "unstable" in result.description.notes[-1]
+    assert result.description.assumption.endswith("the response model is right.")

@@ -122,7 +122,7 @@ def test_influence_is_the_numerical_effect_of_a_row(
 
     many = pd.concat([holed] * copies, ignore_index=True)
     fit(many)
-    influence = found[0]
+    influence = found[-1]
     for row in (holed.dropna().index[0], *(holed.index[holed[name].isna()][-1] for name in gaps[:2])):
         effect = (fit(pd.concat([many, many.iloc[[row]]])) - fit(many.drop(index=row))) / 2
         assert_allclose(effect / influence.std(axis=0), influence[row] / influence.std(axis=0), atol=2e-3)

@@ -8,7 +8,6 @@ import numpy as np
 
 from smmissing.data.expression import Values
 from smmissing.distributions.location import Location
-from smmissing.distributions.mixture import Mixture
 from smmissing.distributions.regression import Observations
 from smmissing.joint.integration.brackets import scores_within
 from smmissing.joint.sequential import Factor, SequentialModel
@@ -104,7 +103,6 @@ class Unknowns:
         if law.is_count or law.support is not None or (factor.limits and factor.limits.requirements):
             return STEPPED
         texture = DETAILED if isinstance(law, Location) and not law.has_normal_errors else SMOOTH
-        texture = ROUGH if isinstance(law, Mixture) else texture
         levels = np.unique(np.quantile(factor.examples, np.linspace(0, 1, 33), method="nearest"))
         rows = np.linspace(0, self.sequential.nobs - 1, _ROWS_TO_PROBE).astype(np.intp).repeat(len(levels))
         for child in (self.sequential.factors[k] for k in self.sequential.children[position]):

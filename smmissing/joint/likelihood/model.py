@@ -229,12 +229,14 @@ def choose_model(analysis: Regression, models: Models) -> JointModel | Misfit:
     law = _own_law(analysis, node, chosen.observed[~np.isnan(chosen.observed)])
     if {term.factors for term in chosen.terms} != set(node.terms):
         return Misfit(
-            f"The data show that {analysis.outcome.name!r} depends on more than the formula's terms."
+            f"The data indicate that {analysis.outcome.name!r} depends on more than the formula's terms."
         )
     if (chosen.law.name, chosen.law.shape_names) != (law.name, law.shape_names):
         if len(nodes) == 1:  # Then only the outcome's mean matters.
             return build_model(analysis, models, None, None)
-        return Misfit(f"The data show that the distribution of {analysis.outcome.name!r} is not {law.name}.")
+        return Misfit(
+            f"The data indicate that the distribution of {analysis.outcome.name!r} is not {law.name}."
+        )
     return _assemble(analysis, order, planned, choice, None)
 
 
