@@ -105,6 +105,8 @@ class _Migration:
         kind, state = find_class(_RENAMED.get(old.kind, old.kind), old.home), self.convert(old.state())
         if old.kind == "Description":
             state["version"] = "0.3.0"
+        if old.kind == "Missingness":
+            state["_source"] = None
         if is_dataclass(kind):
             return make_record(kind, state)
         if issubclass(kind, tuple):
