@@ -19,7 +19,7 @@ from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.data.subset import columns_of, restrict
 from smmissing.data.visits.layout import Visits, read_visits
-from smmissing.data.visits.panel import Panel
+from smmissing.data.visits.panel import Panel, rearranged
 from smmissing.errors import IdentificationError
 from smmissing.results.prediction import Predictor
 from smmissing.results.records import Description
@@ -91,7 +91,7 @@ class LongData:
     def resample(self, rows: np.ndarray, groups: np.ndarray | None) -> LongData:
         """Return the data at some positions among the rows that have a subject."""
         rows = np.flatnonzero(self.subjects >= 0)[rows]
-        source = Source(self.source.frame.iloc[rows].reset_index(drop=True))
+        source = self._with_frame(self.source.frame.iloc[rows].reset_index(drop=True))
         source.namespace = self.source.namespace.frozen()
         arguments = {
             role: given
@@ -115,9 +115,14 @@ class LongData:
             subjects = self.subjects[self.subjects >= 0]
             if frame[label][self.subjects >= 0].groupby(subjects).nunique().max() > 1:
                 frame[label] = frame[label].mask(hidden)
-        source = Source(frame)
-        source.namespace = self.source.namespace
-        return replace(self, source=source)
+        return replace(self, source=self._with_frame(frame))
+
+    def _with_frame(self, frame: pd.DataFrame) -> Source:
+        source = rearranged(
+            self.source, frame, {name: self.source.variable(name) for name in self.source.rules}
+        )
+        source.rules = self.source.rules
+        return source
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -34,6 +34,7 @@ class MMRMFit(Fit):
     structure: str
     failed: Sequence[str]
     arms: Sequence[str]
+    text: str
 
     @property
     def params(self) -> np.ndarray:
@@ -59,7 +60,7 @@ class MMRMFit(Fit):
             f"The {' and '.join(map(structure_name, self.failed))} covariance could not be estimated, so the "
             f"{structure_name(self.structure)} one was used."
         )
-        return description.adding(notes=[note] * bool(self.failed))
+        return description.adding(helpers={COVARIANCE_LABEL: self.text}, notes=[note] * bool(self.failed))
 
 
 def by_arm(sigma: np.ndarray, n_arms: int) -> np.ndarray:
@@ -115,7 +116,7 @@ class NormalVisits(Longitudinal):
                 solution = fit_repeated(X, endog, subject, cell, structure, reml=self.reml, names=names)
             except (FlatLikelihoodError, NoMaximumError):
                 continue
-            return MMRMFit(solution, name, self.structures[:tried], labels)
+            return MMRMFit(solution, name, self.structures[:tried], labels, self._in_words(name))
         raise IdentificationError(self._failure(structure, together, pair, labels))
 
     def _arm_labels(self, codes: np.ndarray) -> list[str]:
@@ -157,10 +158,15 @@ class NormalVisits(Longitudinal):
     def _has_lags(self) -> bool:
         return any(name.endswith(("ar1", "toeplitz")) for name in self.structures)
 
+    def _in_words(self, used: str | None = None) -> str:
+        order = ", ".join(map(structure_name, self.structures))
+        if len(self.structures) > 1:
+            order = f"the first that could be estimated of: {order}"
+            order = order if used is None else f"{structure_name(used)} ({order})"
+        return order + f", separately for each {self.cov_by}" * (self.cov_by is not None)
+
     def describe(self, method: str) -> Description:
-        text = ", or failing that ".join(map(structure_name, self.structures))
-        text += f", separately for each {self.cov_by}" * (self.cov_by is not None)
-        description = super().describe(method).adding(helpers={COVARIANCE_LABEL: text})
+        description = super().describe(method).adding(helpers={COVARIANCE_LABEL: self._in_words()})
         return self.describe_lags(description) if self._has_lags else description
 
     def checked(self) -> Self:

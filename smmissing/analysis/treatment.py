@@ -37,6 +37,11 @@ class Treatment(Outcome):
                 f"its values in {seen.shape[-1]} rows are {shown}. Name the treated, as in I({self.name} == "
                 f"...), or write C({self.name}) to compare each value with the first."
             )
+        if expression.recipes:
+            raise DataError(
+                f"The treatment {self.name!r} is derived from incomplete columns. Write the computation in "
+                "the formula, inside I(), or complete the data first with smm.impute(data, rules=...)."
+            )
         self.event = None if expression.levels is None else self.levels[1]
 
     @property

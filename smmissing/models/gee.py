@@ -14,7 +14,8 @@ from smmissing.analysis.identification import require_enough_complete
 from smmissing.analysis.longitudinal import LongData, Longitudinal
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
-from smmissing.data.intake import Intake
+from smmissing.data.intake import FlatIntake
+from smmissing.data.rules import Rules
 from smmissing.data.sampling import Sampling
 from smmissing.data.visits.layout import read_visits
 from smmissing.errors import IdentificationError, SizeLimitError
@@ -338,6 +339,7 @@ def gee(
     family: Any = "gaussian",
     cov_struct: Any = "independence",
     auxiliary: str | Sequence[str] | None = None,
+    rules: Rules = None,
     offset: Any = None,
     exposure: Any = None,
 ) -> GEEModel:
@@ -361,6 +363,8 @@ def gee(
         Columns outside the formula that predict dropout or the missing values.
     offset, exposure : str, Series or array, optional
         Added to the linear predictor; the exposure as its logarithm.
+    rules : dict, optional
+        Facts about columns, such as `smmissing.between` or `smmissing.missing_codes`.
 
     Returns
     -------
@@ -375,7 +379,10 @@ def gee(
     >>> model.fit(method="ipw").nobs
     280
     """
-    intake, offsets = Intake(data, auxiliary=auxiliary), {"offset": offset, "exposure": exposure}
+    intake, offsets = (
+        FlatIntake(data, auxiliary=auxiliary, rules=rules),
+        {"offset": offset, "exposure": exposure},
+    )
     long = LongData(formula, intake.source, groups, time, offsets)
     analysis = GEE.compile(
         formula,

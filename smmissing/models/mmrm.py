@@ -15,8 +15,9 @@ from smmissing.analysis.events import EventOptions
 from smmissing.analysis.longitudinal import LongData, Longitudinal
 from smmissing.analysis.mmrm import COVARIANCE_LABEL, NormalVisits, structure_name
 from smmissing.data.design import ALL_ROWS
-from smmissing.data.intake import Intake
+from smmissing.data.intake import FlatIntake
 from smmissing.data.outcome import compile_formula
+from smmissing.data.rules import Rules
 from smmissing.data.visits.layout import read_visits
 from smmissing.errors import DataError
 from smmissing.methods.conditional_mean import AT_RANDOM, Delta, fit_conditional_mean
@@ -215,6 +216,7 @@ def mmrm(
     cov_struct: str | Sequence[str] = "unstructured",
     cov_by: str | None = None,
     auxiliary: str | Sequence[str] | None = None,
+    rules: Rules = None,
 ) -> MMRMModel:
     """Set up a mixed model for repeated measures: normal outcomes with a covariance over visits.
 
@@ -236,6 +238,8 @@ def mmrm(
         A covariate, such as the arm, each of whose levels has its own covariance.
     auxiliary : list of str, optional
         Columns outside the formula that predict dropout or the missing values. REML and ML do not read them.
+    rules : dict, optional
+        Facts about columns, such as `smmissing.between` or `smmissing.missing_codes`.
 
     Returns
     -------
@@ -250,7 +254,7 @@ def mmrm(
     >>> len(result.contrasts("treatment"))
     4
     """
-    intake = Intake(data, auxiliary=auxiliary)
+    intake = FlatIntake(data, auxiliary=auxiliary, rules=rules)
     long = LongData(formula, intake.source, groups, time)
     if not long.available.any():
         raise DataError(

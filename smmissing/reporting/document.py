@@ -8,10 +8,16 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from smmissing.results.formats import escape_markdown, format_cell
 from smmissing.results.summary import Summary
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from smmissing.reporting.compare_table import Comparison
 
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 54rem;
@@ -31,12 +37,18 @@ figcaption { font-size: 0.9rem; color: #555 }
 class Plot(NamedTuple):
     """A figure that is drawn only if the report is shown as HTML."""
 
-    draw: Callable[[], Any]
+    draw: Callable[[], Figure]
     caption: str
 
 
-#: A paragraph, a bulleted list, some tables, or a figure.
-Block = str | list[str] | Summary | Plot
+class Heading(NamedTuple):
+    """The title of a part of a section."""
+
+    text: str
+
+
+#: A paragraph, a bulleted list, some tables, a figure, or a heading.
+Block = str | list[str] | Summary | Plot | Heading
 
 
 class Report:
@@ -48,12 +60,19 @@ class Report:
         The methods paragraph, as plain text.
     comparison : Comparison or None
         The table of results, for ``as_latex()`` and the like.
+    dropout : DataFrame or None
+        For repeated outcomes, the subjects observed and lost in each arm at each visit.
     """
 
     def __init__(
-        self, title: str, sections: Mapping[str, Sequence[Block]], methods: str, comparison: Any
+        self,
+        title: str,
+        sections: Mapping[str, Sequence[Block]],
+        methods: str,
+        comparison: Comparison | None,
+        dropout: pd.DataFrame | None = None,
     ) -> None:
-        self.title, self.methods, self.comparison = title, methods, comparison
+        self.title, self.methods, self.comparison, self.dropout = title, methods, comparison, dropout
         self._sections = {heading: blocks for heading, blocks in sections.items() if blocks}
 
     def as_markdown(self) -> str:
@@ -93,7 +112,9 @@ class Report:
     __repr__ = as_markdown
 
 
-def _markdown(block: str | list[str] | Summary) -> str:
+def _markdown(block: str | list[str] | Summary | Heading) -> str:
+    if isinstance(block, Heading):
+        return f"### {_markdown(block.text)}"
     if isinstance(block, list):
         return "\n".join(f"- {_markdown(item)}" for item in block)
     return escape_markdown(format_cell(block)) if isinstance(block, str) else block.as_markdown()
@@ -102,6 +123,8 @@ def _markdown(block: str | list[str] | Summary) -> str:
 def _html(block: Block) -> str:
     if isinstance(block, Plot):
         return _figure(block)
+    if isinstance(block, Heading):
+        return f"<h3>{html.escape(block.text)}</h3>"
     if isinstance(block, list):
         return f"<ul>{''.join(f'<li>{html.escape(item)}</li>' for item in block)}</ul>"
     return f"<p>{html.escape(block)}</p>" if isinstance(block, str) else block.as_html()

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 
-from smmissing.errors import SmmissingError
-from smmissing.explore.describe import Missingness, describe
+from smmissing.errors import IdentificationError, SmmissingError
+from smmissing.explore.describe import Missingness, describe_source
 from smmissing.explore.describe_layout import comparison_table, count_tables, visit_tables
 from smmissing.models.base import Model, Subject
+from smmissing.models.details.labels import flattened
 from smmissing.reporting.compare_table import Comparison, Style
-from smmissing.reporting.document import Block, Plot, Report
-from smmissing.reporting.prose import counts, methods_paragraph
+from smmissing.reporting.document import Block, Heading, Plot, Report
+from smmissing.reporting.dropout import FollowUp, reference_of
+from smmissing.reporting.prose import counts, listed, methods_paragraph
+from smmissing.reporting.references import cited_in
 from smmissing.results import layout
 from smmissing.results.base import Results
 from smmissing.results.formats import format_number
@@ -27,12 +30,13 @@ _MOST_PLOTTED = 30
 
 
 def report(
-    result: Any,
+    result: Results,
     *,
     title: str | None = None,
     exponentiate: bool | None = None,
     alpha: float = 0.05,
-    also: Any = (),
+    by: str | None = None,
+    also: object = (),
 ) -> Report:
     """Write up a fit: what was missing, the methods, the results beside complete cases, and diagnostics.
 
@@ -45,8 +49,12 @@ def report(
         Show ratios. The default is to do so where they have a name, such as odds ratios.
     alpha : float
         The intervals have level 1 - alpha.
-    also : list, optional
-        Further analyses to append: results, margins, comparisons, tipping points or bounds.
+    by : str, optional
+        For repeated outcomes, the arm by which to show dropout and differences. The default is the one that
+        the fit names, or the formula's only baseline factor whose effect varies by visit.
+    also : list or dict, optional
+        Further analyses to append: results, margins, comparisons, tipping points or bounds. The keys of a
+        dict are their headings.
 
     Returns
     -------
@@ -69,7 +77,12 @@ def report(
     found = None if subject is None else _describe(subject)
     ratios = result.description.exponentiated is not None if exponentiate is None else exponentiate
     comparison = _beside_naive(result, subject, found, Style(ratios, ("ci",), (), alpha, 3))
-    methods, further = methods_paragraph(result, subject, found), _further(also)
+    methods, follow_up, others = (
+        methods_paragraph(result, subject, found),
+        FollowUp.of(result, by),
+        _named(also),
+    )
+    differences = _differences({"Main analysis": result, **others}, follow_up and follow_up.by, alpha)
     results: list[Block] = [result.summary(alpha, exponentiate=ratios)]
     if comparison is not None:
         is_plotted = len(result.estimates.names) <= _MOST_PLOTTED
@@ -78,25 +91,26 @@ def report(
             *[Plot(comparison.plot, "The estimates, with their intervals.")] * is_plotted,
         ]
     sections: dict[str, list[Block]] = {
-        "Missing data": _missing_data(result, found),
+        "Missing data": [*_missing_data(result, found), *_dropout(follow_up)],
         "Methods": [methods],
-        "Results": results,
+        "Results": [*differences, *results],
         "Diagnostics": [*_imputation_checks(result), *_weight_checks(result), *_chain_checks(result)],
-        "Further analyses": further,
-        "For the authors to add": [_reminders(bool(further))],
+        "Further analyses": [block for each in others.items() for block in _further(*each)],
+        "For the authors to add": [_reminders(bool(others))],
+        "References": [works] if (works := cited_in(methods)) else [],
     }
-    return Report(title or layout.title(result.description), sections, methods, comparison)
+    title = title or layout.title(result.description)
+    return Report(title, sections, methods, comparison, None if follow_up is None else follow_up.table)
 
 
 def _describe(subject: Subject) -> Missingness:
     """Describe the fit's own columns; no other is read."""
-    source, variables = subject.source, list(dict.fromkeys(subject.variables))
-    frame = source.frame[[source.label(name) for name in dict.fromkeys([*variables, *subject.auxiliary])]]
+    source = subject.source.whole()
     names = {role: given if isinstance(given, str) else f"({role})" for role, given in subject.visits.items()}
-    frame = frame.assign(
-        **{names[role]: source.argument(v, role).array for role, v in subject.visits.items()}
-    )
-    return describe(frame, [name for name in variables if name not in names.values()], **names)
+    for role, given in subject.visits.items():
+        source = source.with_column(names[role], source.argument(given, role))
+    variables = [name for name in dict.fromkeys(subject.variables) if name not in names.values()]
+    return describe_source(source, variables, subject.auxiliary, **names)
 
 
 def _beside_naive(
@@ -120,7 +134,7 @@ def _missing_data(result: Results, found: Missingness | None) -> list[Block]:
     blocks.append(Summary(None, [*count_tables(found), *visit_tables(found)]))
     if len(found.incomplete) > 1:
         blocks.append(Plot(found.plot_patterns, "Which variables are missing together."))
-    if found.visits is not None and found.visits.shape[1]:
+    if found.visits is not None and found.visits.shape[1] > 1:
         blocks.append(Plot(found.plot_visits, "Missing values over the visits."))
     if len(found.comparison):
         note = (
@@ -131,8 +145,52 @@ def _missing_data(result: Results, found: Missingness | None) -> list[Block]:
     return blocks
 
 
+def _dropout(follow_up: FollowUp | None) -> list[Block]:
+    if follow_up is None or not np.isnan(follow_up.outcomes).any():
+        return []
+    table = follow_up.table
+    table["lost so far (%)"] = table["lost so far (%)"].map("{:.1f}".format)
+    title = f"Dropout by {listed([str(name) for name in table.index.names])}"
+    caption = (
+        "Mean outcomes of the subjects who were last seen at each visit. Lines that lie apart speak against "
+        "dropout completely at random."
+    )
+    return [
+        follow_up.sentence,
+        Summary(None, [Table(flattened(table), title)]),
+        Plot(follow_up.plot, caption),
+    ]
+
+
+def _differences(analyses: Mapping[str, object], by: str | None, alpha: float) -> list[Block]:
+    """Compare the arms at each visit in the first analysis, and at the last visit in all of its model's."""
+    main, *_ = fitted = [each for each in analyses.values() if isinstance(each, Results)]
+    if by is None or main.analysis is None or by not in main.analysis.covariates:
+        return []
+    reference = next((reference_of(each)[by] for each in fitted if by in reference_of(each)), None)
+    try:
+        tables = {
+            name: each.contrasts(by, reference=reference, alpha=alpha)
+            for name, each in analyses.items()
+            if isinstance(each, Results) and each.model is main.model
+        }
+    except IdentificationError:  # a covariate is unknown at missed visits, so there are no adjusted means
+        return []
+    first, *others = tables.values()
+    time, last = first.index.names[0], first.index[-1][0]
+    shown = {f"Adjusted differences in the mean of {main.description.outcome}, by {time}": first}
+    if others:
+        shown[f"The difference at {time} = {last} in each analysis"] = pd.concat(
+            {name: table.loc[last] for name, table in tables.items()}
+        )
+    return [
+        Summary(None, [layout.coefficients(flattened(table), alpha, "estimate", title)])
+        for title, table in shown.items()
+    ]
+
+
 def _numbers(frame: pd.DataFrame, title: str) -> Table:
-    cells = frame.map(lambda value: format_number(value, 3) if isinstance(value, float) else value)
+    cells = flattened(frame).map(lambda value: format_number(value, 3) if isinstance(value, float) else value)
     return Table(
         cells.rename(columns=lambda name: str(name).replace("_", " ").replace("smd", "std. diff.")), title
     )
@@ -160,7 +218,7 @@ def _imputation_checks(result: Results) -> list[Block]:
             Plot(imputations.plot_distributions, "Observed and imputed values."),
         ]
         if imputations.provenance.traces is not None:
-            blocks.append(Plot(imputations.plot_trace, "The sampler's chains. Short ones differ by chance."))
+            blocks.append(Plot(imputations.plot_trace, "The Markov chains. Short ones differ by chance."))
     return blocks
 
 
@@ -189,19 +247,26 @@ def _chain_checks(result: Results) -> list[Block]:
     return [text, Plot(result.plot_trace, "The draws of each chain.")]
 
 
-def _further(also: Any) -> list[Block]:
-    blocks: list[Block] = []
-    for analysis in also if isinstance(also, Sequence) else [also]:
-        summary = analysis.summary() if hasattr(analysis, "summary") else analysis
-        if not isinstance(summary, Summary):
-            raise TypeError(
-                f"also= takes results, comparisons, tipping points or bounds of smmissing, not "
-                f"{type(analysis).__name__}. Put other packages' fits in smm.compare([...]) first."
-            )
-        blocks.append(summary)
-        if hasattr(analysis, "plot"):
-            blocks.append(Plot(analysis.plot, summary.title or "The estimates, with their intervals."))
-    return blocks
+def _named(also: object) -> dict[str, object]:
+    if isinstance(also, Mapping):
+        return {str(name): analysis for name, analysis in also.items()}
+    analyses = also if isinstance(also, Sequence) else [also]
+    return {f"Further analysis {number}": analysis for number, analysis in enumerate(analyses, 1)}
+
+
+def _further(name: str, analysis: object) -> list[Block]:
+    summary = analysis.summary() if hasattr(analysis, "summary") else analysis
+    if not isinstance(summary, Summary):
+        raise TypeError(
+            f"also= takes results, comparisons, tipping points or bounds of smmissing, not "
+            f"{type(analysis).__name__}. Put other packages' fits in smm.compare([...]) first."
+        )
+    plots = (
+        [Plot(analysis.plot, summary.title or "The estimates, with their intervals.")]
+        if hasattr(analysis, "plot")
+        else []
+    )
+    return [Heading(name), summary, *plots]
 
 
 def _reminders(has_further: bool) -> list[str]:

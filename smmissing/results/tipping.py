@@ -35,7 +35,8 @@ class TippingResults:
         For each parameter alone, the values nearest to zero at which ``significance`` and ``sign`` change.
         NaN if they do not change within the grid's range.
     boundary : DataFrame or None
-        In two dimensions, those values of the first parameter at each value of the second.
+        In two dimensions, those values of the first parameter at each value of the second. Its
+        significance is that of an effect in the direction of the estimate.
     labels : mapping
         Each parameter's column in `table`, and its meaning.
     baseline : Results

@@ -277,12 +277,13 @@ def _results(
     kinds = ["significance", "sign"]
     at_zero = Inference.unpack(refits((0.0,) * len(grids))[None])
     # A significant result is lost where the limit that faces the null value reaches it.
-    sides = [-1 if at_zero.effect[0] > 0 else 1] if at_zero.margin(alpha)[0] > 0 else [-1, 1]
+    facing = [-1 if at_zero.effect[0] > 0 else 1]
+    sides = facing if at_zero.margin(alpha)[0] > 0 else [-1, 1]
     alone = [tipping_values(curve, *span, alpha, sides) for curve, span in zip(curves, spans, strict=True)]
     boundary = None
     if len(grids) == 2:
         lines = [
-            tipping_values(partial(_line, surface, 0, other), *spans[0], alpha, sides) for other in grids[1]
+            tipping_values(partial(_line, surface, 0, other), *spans[0], alpha, facing) for other in grids[1]
         ]
         boundary = pd.DataFrame(lines, pd.Index(grids[1], name=names[1]), kinds)
     if error is not None:

@@ -5,13 +5,13 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.dummy import DummyRegressor
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import smmissing as smm
 from smmissing.errors import DataError, IdentificationError
-from tests.validation.learners import CLASSIFIER, LEARNERS, curved_study
+from tests.validation.learners import CLASSIFIER, LEARNERS, REGRESSOR, curved_study
 
 DATA = curved_study(2000, 0)
 PLAIN = {
@@ -87,3 +87,23 @@ def test_a_row_or_its_cluster_has_no_say_in_its_own_prediction():
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         effect(**options)
+
+
+@pytest.mark.parametrize("column", ["full", "a"])
+def test_doubly_robust_regression_with_either_learner_right(column):
+    data, formula = DATA.assign(**{column: DATA[column].where(DATA.y.notna())}), "full ~ a + x"
+    model, truth = smm.ols(formula, data, auxiliary="z"), smm.ols(formula, DATA).fit("cc")
+    assert ((model.fit("cc").params - truth.params).abs() / truth.bse).max() > 2
+    for learners in ((CLASSIFIER, DummyRegressor()), (DummyClassifier(), REGRESSOR)):
+        result = model.fit(
+            "dr", learners=dict(zip(("response", "working"), learners, strict=True)), repeats=1, rng=0
+        )
+        assert ((result.params - truth.params).abs() / truth.bse).max() < 1.3
+
+
+def test_regression_needs_one_pattern_or_an_assumption():
+    model = smm.ols("y ~ a + x", DATA.assign(a=DATA.a.mask(DATA.index % 9 == 0)))
+    options = {"learners": {"response": DummyClassifier(), "working": LinearRegression()}, "rng": 0}
+    with pytest.raises(IdentificationError, match="by_pattern=False"):
+        model.fit("dr", **options)
+    assert model.fit("dr", by_pattern=False, **options).nobs == len(DATA)

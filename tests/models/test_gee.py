@@ -246,3 +246,20 @@ def test_a_covariate_unknown_after_dropout():
 def test_refusals(change, options, error, match):
     with pytest.raises(error, match=match):
         fit(change(DATA), **options)
+
+
+def test_the_true_selection_coefficient_removes_the_bias_of_dropout():
+    data, rng = trial(6000), np.random.default_rng(1)
+    stays = (rng.logistic(size=len(data)) < 2.2 - 0.6 * data.full) | (data.visit == 0)
+    data["y"] = data.full.where(stays.groupby(data.id).cummin())
+    assert errors_in_se(fit(data, "ipw", delta={"y": -0.6})).max() < 3 < errors_in_se(fit(data, "ipw")).max()
+
+
+def test_rules_give_codes_and_bounds():
+    data = DATA.assign(y=DATA.y.clip(-1.5, 2))
+    rules = {"y": [smm.missing_codes(-99), smm.between(-1.5, 2)]}
+    for make in (smm.gee, smm.mmrm):
+        completed = (
+            make(FORMULA, data.fillna(-99), rules=rules, **LAYOUT).fit("mi", m=2, rng=0).imputations[0]
+        )
+        assert completed.y.between(-1.5, 2).all() and completed.y[data.y.isna()].nunique() > 50

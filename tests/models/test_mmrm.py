@@ -179,6 +179,16 @@ def test_bad_layouts_are_named(change, error, message):
         (["day 7", "day -7", "day 0"], ["day -7", "day 0", "day 7"]),
         (["12 months", "1 month", "3 months"], ["1 month", "3 months", "12 months"]),
         (pd.Categorical(["post", "pre"], ["pre", "post"]), ["pre", "post"]),
+        (pd.Categorical(["Week 2", "Week 10"], ordered=True), ["Week 2", "Week 10"]),
+        (
+            pd.Categorical(["Week 4", "Week 2", "Week 10"], ["Week 4", "Week 2", "Week 10"]),
+            ["Week 2", "Week 4", "Week 10"],
+        ),
+        (
+            pd.Categorical(["1 day left", "2 days left"], ["2 days left", "1 day left"], True),
+            ["2 days left", "1 day left"],
+        ),
+        (pd.Categorical(["Baseline", "Week 2", "Week 10"], ordered=True), None),
         (["pre", "post"], None),
         (["week 2", "month 1"], None),
     ],

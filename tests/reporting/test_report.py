@@ -95,3 +95,19 @@ def test_a_failed_complete_case_fit_is_explained():
 def test_only_a_fit_can_be_reported():
     with pytest.raises(TypeError, match="also="):
         smm.report(OZONE)
+
+
+def test_a_trial_has_dropout_by_arm_and_each_analysis_at_the_last_visit():
+    model = smm.mmrm("bdi ~ drug + treatment * C(month)", TRIAL.dropna(), groups="id", time="month")
+    jump = model.fit("mi", assume="jump_to_reference", reference={"treatment": "TAU"}, **FEW)
+    report = smm.report(jump, also={"At <b>random</b>": model.fit()})
+    observed = TRIAL.groupby(["treatment", "month"]).bdi.count()
+    np.testing.assert_array_equal(report.dropout["observed"], observed)
+    np.testing.assert_array_equal(report.dropout.loc["TAU"]["newly lost"], [0, 9, 7, 4])
+    assert "Of 388 scheduled visits, 280 (72.2%) were complete" in report.methods
+    assert "(jump to reference; Carpenter et al. 2013)" in report.methods
+    page = report.as_html(figures=False)
+    assert (
+        "Carpenter JR" in page and "At &lt;b&gt;random&lt;/b&gt;, BtheB - TAU" in page and "<b>" not in page
+    )
+    assert smm.report(jump, by="length").dropout.index.names == ["length", "month"]

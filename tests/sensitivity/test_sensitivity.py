@@ -8,6 +8,7 @@ from scipy.special import expit, logit
 import smmissing as smm
 from smmissing.errors import DataError, FormulaError
 from smmissing.joint.sampling.shift import full_conditional
+from tests import trials
 
 
 def trial(family="gaussian", n=400, shift=0.0, seed=0):
@@ -208,6 +209,62 @@ def test_repeated_measures():
     assert result.shifted({"bdi": {arm: tipping.sign}}).params["treatment[T.TAU]"] == pytest.approx(
         0, abs=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (smm.mmrm, {"method": "conditional_mean", "assume": "jump_to_reference", "reference": {"arm": 0}}),
+        (
+            smm.mmrm,
+            {"method": "mi", "m": 3, "rng": 0, "assume": "jump_to_reference", "reference": {"arm": 0}},
+        ),
+        (smm.mmrm, {"method": "ipw"}),
+        (smm.gee, {"method": "ipw"}),
+    ],
+)
+def test_the_last_visits_difference_from_any_fit(make, options):
+    def last(fit):
+        return fit.contrasts("arm").loc[3]
+
+    model = make("y ~ x + arm * C(visit)", trials.trial(100), **trials.LAYOUT)
+    tipping = smm.tipping_point(model.fit(**options), last, "y", subgroup="arm == 1", null=0.4)
+    at_tip = last(model.fit(**options, delta={"y": {"arm == 1": tipping.significance}})).iloc[0]
+    assert at_tip["conf_low"] == pytest.approx(0.4, abs=0.02)
+    assert ("jump to reference" in " ".join(str(tipping).split())) == ("assume" in options)
+
+
+def test_a_responder_rate():
+    data = trials.trial(200)
+    result = smm.gee("y ~ x + arm * C(visit)", data, **trials.LAYOUT).fit(m=4, rng=0)
+
+    def gain(fit):
+        return fit.responders("y > x", "arm").loc[3, "1 - 0"]
+
+    rates = [
+        frame.query("visit == 3").eval("r = y > x").groupby("arm").r.mean() for frame in result.imputations
+    ]
+    assert gain(result)["estimate"] == pytest.approx(np.mean([rate[1] - rate[0] for rate in rates]))
+    tipping = smm.tipping_point(result, gain, "y", subgroup="arm == 1")
+    assert abs(gain(result.shifted({"y": {"arm == 1": tipping.significance}}))["conf_low"]) < 0.02
+
+
+def test_a_ratio_and_a_margin():
+    data = trial("binomial", 1000)[1]
+    model = smm.ate("y ~ z", "arm ~ z", data, "binomial")
+    tipping = smm.tipping_point(
+        model, lambda fit: fit.effects().loc["risk ratio"], "y", method="ipw", subgroup="arm == 1"
+    )
+    at_tip = model.fit("ipw", delta={"y": {"arm == 1": tipping.significance}}).effects()
+    assert tipping.null == 1 and at_tip.conf_low["risk ratio"] == pytest.approx(1, abs=0.002)
+    model = smm.glm("y ~ arm + z", data, "binomial")
+    tipping = smm.tipping_point(
+        model, lambda fit: fit.get_margeff(variables="arm"), "y", method="ipw", subgroup="arm == 1"
+    )
+    at_tip = model.fit("ipw", delta={"y": {"arm == 1": tipping.significance}}).get_margeff(variables="arm")
+    assert at_tip.pvalues["arm"] == pytest.approx(0.05, abs=0.002)
+    with pytest.raises(FormulaError, match="2 rows"):
+        smm.tipping_point(model, lambda fit: fit.get_margeff(), "y", method="ipw")
 
 
 def test_a_search_that_finds_nothing_says_where_it_stopped():

@@ -104,8 +104,7 @@ class Panel:
             [np.repeat(np.arange(self.n_subjects), self.n_visits), visit],
             verify_integrity=False,
         )
-        self.source = Source(pd.DataFrame(columns, index=index))
-        self.source.namespace = source.namespace
+        self.source = rearranged(source, pd.DataFrame(columns, index=index), {v.name: v for v in variables})
         self._learn_courses([name for name in columns if name not in measured])
 
     def _lay_out(self, outcome: tuple[str, ...], names: list[str]) -> None:
@@ -247,6 +246,16 @@ class Panel:
                 donors = np.where(np.isnan(cells), -1, self.rows).max(axis=axis, keepdims=True)
                 return np.broadcast_to(donors, cells.shape)
         return np.full(cells.shape, -1)
+
+
+def rearranged(source: Source, frame: pd.DataFrame, origins: Mapping[str, Variable]) -> Source:
+    """Return a source for another layout of the data, whose columns keep the bounds of their `origins`."""
+    new = Source(frame)
+    new.namespace = source.namespace
+    for name, origin in origins.items():
+        if origin.bounds != (None, None) and name in new:
+            new = new.holding(replace(new.variable(name), bounds=origin.bounds))
+    return new
 
 
 def as_column(variable: Variable, values: np.ndarray) -> Any:

@@ -13,7 +13,7 @@ from smmissing.data.columns import Variable
 from smmissing.data.design import TermCode, quote
 from smmissing.data.expression import Expression, Values
 from smmissing.data.source import Source
-from smmissing.data.visits.panel import Course, Panel, as_column
+from smmissing.data.visits.panel import Course, Panel, as_column, rearranged
 
 
 class AtVisit(Expression):
@@ -26,6 +26,7 @@ class AtVisit(Expression):
         self._long, self._visit, self._courses = long.take(np.arange(0)), visit, courses
         self.name = name
         self.variables = tuple(dict.fromkeys(c.base for c in courses.values() if c.base is not None))
+        self.columns = self.variables
         self.is_raw = long.is_raw and all(wide.is_copy(column, visit) for column in courses)
         self.observed = long.observed[..., visit :: wide.n_visits].copy()
         gained = self.is_undefined(self.observed) & ~wide.source.any_missing(self.variables)
@@ -64,7 +65,8 @@ class Wide:
         self.spread: dict[str, list[str]] = {}
         self.expressions: dict[str, Expression] = {}
         columns: dict[str, object] = {}
-        for variable in variables:
+        origins = {variable.name: variable for variable in variables}
+        for variable in origins.values():
             cells, course = variable.values.reshape(panel.rows.shape), panel.courses.get(variable.name)
             if course is None:
                 self._spread_out(variable, cells, columns, panel.source)
@@ -73,8 +75,8 @@ class Wide:
             if course.base is not None:
                 base = panel.source.variable(course.base)
                 columns[course.base] = as_column(base, panel.cells(course.base)[:, 0])
-        self.source = Source(pd.DataFrame(columns, index=panel.ids))
-        self.source.namespace = panel.source.namespace
+        origins |= {wide: origins[name] for name, names in self.spread.items() for wide in names}
+        self.source = rearranged(panel.source, pd.DataFrame(columns, index=panel.ids), origins)
 
     def _spread_out(
         self, variable: Variable, cells: np.ndarray, columns: dict[str, object], long: Source

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from smmissing.analysis.regression import Regression
-from smmissing.data.checks import find_derived_column, require_pairs_observed
+from smmissing.data.checks import require_pairs_observed
 from smmissing.data.columns import Variable
+from smmissing.data.screening import require_imputable
 from smmissing.data.visits.panel import Panel
 from smmissing.data.visits.wide import Wide
 from smmissing.errors import DataError, FormulaError, IdentificationError
@@ -42,8 +43,7 @@ def plan_repeated(
 ) -> RepeatedPlan:
     """Return the plan for mi. Strategies other than missing at random need one that `is_fixed` as linear."""
     require_pairs_observed(analysis.source, analysis.variables)
-    if derived := find_derived_column(analysis.source, analysis.design.variables + analysis.auxiliary):
-        raise DataError(derived)
+    require_imputable(analysis.source, analysis.design.variables + analysis.auxiliary, targets=())
     planner = _Planner(panel, analysis, read_models(analysis.source, models), arm, is_fixed)
     planner.add_baseline()
     for visit in range(panel.n_visits):
@@ -64,7 +64,7 @@ def _choose_outcome(panel: Panel, analysis: Regression) -> tuple[Variable, str |
         )
     raw = source.variable(varying[-1])
     if np.array_equal(raw.values, outcome.observed, equal_nan=True):
-        return Variable(raw.name, raw.values), None
+        return Variable(raw.name, raw.values, bounds=raw.bounds), None
     if (raw.missing == np.isnan(outcome.observed)).all():
         return Variable(source.with_variable("outcome", outcome.observed)[1], outcome.observed), raw.name
     if not analysis.family.linear or raw.levels is not None or outcome.event is not None:
