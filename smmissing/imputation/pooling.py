@@ -14,6 +14,7 @@ from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
 from smmissing.data.fixed_effects import resampled_levels
 from smmissing.data.sampling import Sampling
+from smmissing.data.usable_columns import outcome_columns
 from smmissing.errors import SmmissingError
 from smmissing.imputation.calibration import Calibration, calibrate
 from smmissing.imputation.layout import Layout
@@ -187,6 +188,12 @@ class AnalysedImputations:
             description.notes,
             self.seed,
             *(() if self.run is None else (self.run.traces, self._trace_names(self.run), self.run.spacing)),
+        )
+        provenance = replace(
+            provenance,
+            variables=self.setup.analysis.variables + self.setup.analysis.auxiliary,
+            outcomes=outcome_columns(description.formula, self.layout.source),
+            rules=self.layout.source.rules,
         )
         cells, source = partial(self._cells, departure), self.layout.source
         analysis = self.setup.analysis

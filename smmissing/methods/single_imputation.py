@@ -17,7 +17,7 @@ from smmissing.data.expression import Values
 from smmissing.data.source import Source
 from smmissing.errors import IdentificationError
 from smmissing.methods.cc import ordinary_fit
-from smmissing.numerics.matching import Column, Frame, random_donors, regress
+from smmissing.numerics.chained.basis import Column, Frame, least_squares
 from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
 from smmissing.results.imputations import Imputations, Provenance
@@ -39,45 +39,33 @@ def impute_once(
     method: str, variables: Sequence[Variable], nominal: Collection[str], rng: Seed
 ) -> tuple[dict[str, np.ndarray], Provenance]:
     """Return the cells of each incomplete variable. Numbers named in `nominal` are treated as levels."""
-    columns, levels = [], []
-    for variable in variables:
-        distinct = np.unique(variable.values[~variable.missing])
-        is_nominal = variable.levels is not None or variable.name in nominal
-        codes = np.where(variable.missing, np.nan, np.searchsorted(distinct, variable.values))
-        columns.append(Column(codes, len(distinct)) if is_nominal else Column(variable.values))
-        levels.append(distinct if is_nominal else None)
     seeds, seed = resolve_seed(rng) if method == "hotdeck" else (None, None)
-    if method == "hotdeck":
-        cells = random_donors(columns, np.random.default_rng(seeds))
-    else:
-        typical = [c.rarest_first[-1] if c.n_levels else c.values[c.observed].mean() for c in columns]
-        cells = [np.full(len(c.missing), float(value)) for c, value in zip(columns, typical, strict=True)]
-    if method == "regression" and columns:
-        cells = _predictions(Frame(columns, cells))
-    filled = {
-        variable.name: imputed if distinct is None else distinct[imputed.astype(np.intp)]
-        for variable, imputed, distinct in zip(variables, cells, levels, strict=True)
-        if len(imputed)
-    }
+    generator, columns, values = np.random.default_rng(seeds), [], []
+    gaps = [np.flatnonzero(variable.missing) for variable in variables]
+    is_nominal = [variable.levels is not None or variable.name in nominal for variable in variables]
+    for variable, rows, has_levels in zip(variables, gaps, is_nominal, strict=True):
+        columns.append(column := Column(seen := variable.values[~variable.missing], has_levels))
+        values.append(variable.values.copy())
+        typical = column.rarest_first[-1] if has_levels else column.centre
+        values[-1][rows] = generator.choice(seen, len(rows)) if method == "hotdeck" else typical
+    frame, incomplete = Frame(columns, values), [k for k, rows in enumerate(gaps) if len(rows)]
+    if method == "regression":
+        for k in incomplete * (_REGRESSION_SWEEPS if len(incomplete) > 1 else 1):
+            frame.store(k, gaps[k], _predictions(frame, k, variables[k].missing, is_nominal[k]))
+    filled = {variables[k].name: frame.values[k][gaps[k]] for k in incomplete}
     return filled, Provenance(NAMES[method].capitalize(), notes=[IMPROPER], seed=seed)
 
 
-def _predictions(frame: Frame) -> list[np.ndarray]:
-    """Replace each variable's cells in turn by their linear prediction, or by the likeliest level."""
-    incomplete = [k for k, column in enumerate(frame.columns) if len(column.missing)]
-    for position in incomplete * (_REGRESSION_SWEEPS if len(incomplete) > 1 else 1):
-        column, predictors = frame.columns[position], frame.others([position])
-        lacking, products = frame.split(position)
-        slopes = np.array([regress(products, predictors, target)[0] for target in frame.spans[position]])
-        predicted = lacking[:, predictors] @ slopes.T
-        if column.n_levels:
-            cells = column.rarest_first[np.c_[predicted, 1 - predicted.sum(axis=1)].argmax(axis=1)] * 1.0
-        else:
-            # Staying in the observed range keeps logarithms and the outcome's family defined.
-            seen = column.values[column.observed]
-            cells = np.clip(column.decode(predicted[:, 0]), seen.min(), seen.max())
-        frame.store(position, cells, lacking, products)
-    return frame.cells
+def _predictions(frame: Frame, position: int, missing: np.ndarray, is_nominal: bool) -> np.ndarray:
+    """Return a variable's linear prediction from the others in its missing rows, or the likeliest level."""
+    column, seen = frame.columns[position], frame.values[position][~missing]
+    design = frame.design(frame.main_terms(k for k in range(len(frame.columns)) if k != position))
+    targets = seen == column.distinct[:, None] if is_nominal else column.standardised(seen)
+    predicted = least_squares(design[:, ~missing], targets.astype(np.float32)) @ design[:, missing]
+    if is_nominal:
+        return column.distinct[predicted.argmax(axis=0)]
+    # Staying in the observed range keeps logarithms and the outcome's family defined.
+    return np.clip(column.centre + column.spread * predicted.astype(float), seen.min(), seen.max())
 
 
 def stored_cells(source: Source, draws: Sequence[dict[str, np.ndarray]], number: int) -> Cells:

@@ -328,7 +328,9 @@ class Results(ResultsWrapper):
             raise TypeError(f"This result ({layout.title(self.description)}) has no formula to predict from.")
         return self.predictor.given(self.extras)
 
-    def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series | pd.DataFrame:
+    def predict(
+        self, exog: Any = None, *, which: str = "mean", impute: bool = False, **inputs: Any
+    ) -> pd.Series | pd.DataFrame:
         """Predict the mean of each row; NaN where one of its inputs is missing.
 
         Parameters
@@ -337,6 +339,9 @@ class Results(ResultsWrapper):
             New rows, with the raw columns that the formula reads. The default is the model's data.
         which : {"mean", "linear"}
             The outcome's scale or the link's.
+        impute : bool
+            Answer for incomplete rows too, by averaging over `Imputations.transform` of them. Their outcome
+            is never used.
         **inputs
             ``offset`` or ``exposure`` for the new rows.
 
@@ -345,10 +350,14 @@ class Results(ResultsWrapper):
         Series
             With the index of the rows.
         """
+        if impute:
+            from smmissing.imputation.chained.new_rows import predict_imputed
+
+            return predict_imputed(self, exog, which, inputs)
         return self._predictor().predict(self.estimates, exog, which, **inputs)
 
     def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> Prediction:
-        """As `predict`, with standard errors and intervals: see ``summary_frame()`` of the answer."""
+        """As `predict` but for ``impute``, with errors and intervals: see its ``summary_frame()``."""
         return self._predictor().prediction(self.estimates, exog, which, **inputs)
 
     def get_margeff(

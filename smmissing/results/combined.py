@@ -71,8 +71,14 @@ class CombinedResults(PooledResults):
     def margins(self, request: MarginsRequest) -> Results:
         """Pool each fit's margins."""
         seed = self.description.seed
-        margins = [fit.model.margins(fit, request) for fit in self.fits]
+        margins = [(fit.origin or fit.model).margins(fit, request) for fit in self.fits]
         return CombinedResults(margins, self.given, None, seed if isinstance(seed, int) else None)
+
+    def __getattr__(self, name: str) -> Any:
+        is_test = name in ("compare_lr_test", "lr_test_terms") and vars(self).get("completions") is None
+        if is_test or name in ("llf", "aic", "bic"):
+            raise AttributeError(f"These pooled fits have no {name}. Use wald_test, or see each of fits.")
+        return super().__getattr__(name)
 
     def _rows(self, exog: Any) -> Any:
         """The predictor's own rows are those of the first data set, which must not stand for all."""

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from smmissing.data.cleaning import as_polars
 from smmissing.data.columns import read_column
-from smmissing.data.completion import Cells, as_polars, complete_frame
+from smmissing.data.completion import Cells, complete_frame
 from smmissing.data.long_form import read_columns, read_long, write_long
 from smmissing.errors import DataError
-from smmissing.parallel import map_seeded
+from smmissing.parallel import Seed, map_seeded
 from smmissing.results.records import Table
 
 if TYPE_CHECKING:
@@ -218,6 +219,38 @@ class Imputations(Sequence[pd.DataFrame]):
         """
         frame, cells = read_columns(data, columns)
         return cls(frame, len(cells), cells.__getitem__, Provenance("Imputations read from columns"))
+
+    def transform(self, data: Any, *, m: int | None = None, rng: Seed = 0) -> Imputations:
+        """Complete new rows from these imputations, without their outcome.
+
+        Each missing value is drawn given the row's other columns, by regressions that are fitted to the
+        completed data sets alone. A column that the new rows lack altogether is neither used nor added, and
+        neither is the outcome of a formula.
+
+        Parameters
+        ----------
+        data : DataFrame
+        m : int, optional
+            The number of completed frames; by default, one for each imputation.
+        rng : int or Generator
+            The seed. It is fixed by default, so that predictions can be repeated.
+
+        Returns
+        -------
+        Imputations
+            Of the new rows, as pandas frames.
+
+        Examples
+        --------
+        >>> import smmissing as smm
+        >>> data = smm.datasets.load("airquality")
+        >>> completed = smm.impute(data[:100], m=5, rng=0).transform(data[100:])
+        >>> completed[0].shape, int(completed[0].isna().sum().sum())
+        ((53, 6), 0)
+        """
+        from smmissing.imputation.chained.new_rows import complete_new_rows
+
+        return complete_new_rows(self, data, self._m if m is None else m, rng)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the imputations, with every column of `data`, to a file that `smmissing.load` opens."""

@@ -6,9 +6,8 @@ import pytest
 from scipy.special import expit
 
 import smmissing as smm
-from smmissing.errors import DataError, DataWarning, IdentificationError, SizeLimitError
+from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.models.glm import GLM
-from smmissing.numerics.matching import match
 from smmissing.numerics.separation import SeparationError
 from smmissing.results.imputations import Imputations
 from smmissing.results.records import Estimate
@@ -113,7 +112,7 @@ def test_unusable_columns_are_left_alone_and_recorded():
     assert imputations.columns == ["x", "same"]
     assert imputations[0].drop(columns=["x", "same"]).equals(data.drop(columns=["x", "same"]))
     text = " ".join(imputations.notes)
-    assert all(name in text for name in ("id", "remark", "day", "nothing", "same", "twice", "twin"))
+    assert all(name in text for name in ("id", "remark", "day", "nothing", "same", "twin"))
     assert Imputations.from_long(imputations.to_long())[1].equals(imputations[1])
     assert smm.impute(data, columns=["x", "y"], m=2, rng=0).columns == ["x"]
 
@@ -136,12 +135,6 @@ def test_matching_is_proper_where_predictors_say_nothing():
     assert total == pytest.approx(data.y.var() / 120, rel=0.15)
 
 
-def test_tied_donors_share_equally():
-    rng = np.random.default_rng(0)
-    chosen = match(np.repeat([0.0, 1.0], 200), np.zeros(4000), rng)
-    assert chosen.max() < 200 and len(set(chosen)) > 110
-
-
 def test_levels_follow_their_own_predictors():
     rng, n = np.random.default_rng(3), 6000
     z = rng.normal(size=(n, 2))
@@ -155,9 +148,14 @@ def test_levels_follow_their_own_predictors():
 
 def test_copies_of_one_column_do_not_hold_each_other_still():
     full, data = linear(1000)
-    imputations = smm.impute(data.assign(inches=data.x / 2.54), m=10, rng=0)
+    inches = data.x / 2.54 + np.random.default_rng(1).normal(0, 0.01, 1000)
+    imputations = smm.impute(
+        data.assign(inches=inches.mask(data.index % 50 == 0), x=data.x.mask(data.index % 50 == 1)),
+        m=10,
+        rng=0,
+    )
     assert imputations.provenance.spacing < 8
-    assert np.corrcoef(imputations[0].x, imputations[0].inches)[0, 1] > 0.999
+    assert np.corrcoef(imputations[0].x, imputations[0].inches)[0, 1] > 0.995
     assert np.mean([ols(frame)[0][1] for frame in imputations]) == pytest.approx(ols(full)[0][1], abs=0.07)
 
 
@@ -257,7 +255,7 @@ def test_failed_analyses_are_counted(monkeypatch):
         return Estimate(np.zeros(2), np.eye(2))
 
     monkeypatch.setattr(GLM, "estimate", estimate)
-    with pytest.raises(IdentificationError, match=r"2 of the 28 completed data sets.*Separation by 'x'"):
+    with pytest.raises(IdentificationError, match=r"2 of the \d+ completed data sets.*Separation by 'x'"):
         smm.glm("y ~ x", linear()[1]).fit(rng=0)
 
 
@@ -270,7 +268,7 @@ def test_the_summary_says_when_m_stopped_at_its_limit(monkeypatch):
 def test_bad_requests():
     data = linear(60)[1]
     with pytest.raises(TypeError, match="needs a formula"):
-        smm.impute(data, groups="z")
+        smm.impute(data, weights="z")
     with pytest.raises(TypeError, match="imputes once"):
         smm.impute(data, method="mean", m=5)
     with pytest.raises(DataError, match="at least 2"):
@@ -279,5 +277,5 @@ def test_bad_requests():
         smm.impute(data, m=10**6)
     with pytest.raises(DataError, match="read as text"):
         smm.impute(data.assign(w=["1.5", "2.5", "."] * 20))
-    with pytest.warns(DataWarning, match="function of"):
+    with pytest.raises(DataError, match="derived"):
         smm.impute(data.assign(square=data.x**2), m=2, rng=0)

@@ -1,0 +1,1 @@
+"""Imputation without a formula: chained equations that keep curves and interactions."""
