@@ -14,7 +14,7 @@ from smmissing.data.findings import Finding
 from smmissing.data.rules import Derived, MissingCodes, OnlyIf, Rule, show_rules
 from smmissing.data.skips import find_skips
 from smmissing.data.source import Source
-from smmissing.errors import DataError, DataWarning, warn
+from smmissing.errors import DataError, DataWarning, FormulaError, warn
 
 _MOST_DESCRIBED = 6
 _ADVICE = {
@@ -101,6 +101,12 @@ def require_imputable(
 
     `nominal` names the numeric columns that are used as categories.
     """
+    for name in names if targets is not None else ():
+        if outside := [each for each in source.inputs([name]) if each not in names]:
+            raise FormulaError(
+                f"{name!r} has a value only for some values of the outcome {outside[0]!r}, so it cannot help to "
+                "predict it. Leave it out."
+            )
     # A bootstrap resample is not screened again: its repeated rows would make chance look telling.
     if np.bincount(source.rows).max() == 1:
         findings = gap_findings(source, names, targets, nominal)

@@ -172,7 +172,7 @@ def test_margins_and_predictions_are_in_the_columns_that_the_formula_names():
 def test_estimating_equations_read_a_derived_column():
     _, full, data, rules = make(studies.ratio)
     model = smm.estimating_equations(
-        lambda frame, mean: [frame.obese - mean[0]], data, ["obese"], ["share"], auxiliary="y", rules=rules
+        lambda frame, mean: [frame.obese - mean[0]], data, variables="obese", start={"share": 0.5}, auxiliary="y", rules=rules
     )
     result = model.fit("mi", m=8, rng=0)
     assert result.params["share"] == pytest.approx(np.mean([f.obese.mean() for f in result.imputations]), 1e-3)
