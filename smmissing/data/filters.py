@@ -76,6 +76,8 @@ def apply_only_if(source: Source, name: str, rule: OnlyIf) -> Source:
     parts = compile_condition(rule.condition, source)
     state, condition, recorded = truth(parts), Condition(tuple(parts)), ~source.variable(name).missing
     source.variable(name).require_well_read()
+    if isinstance(rule.otherwise, str) and source.variable(name).levels is None:
+        raise DataError(f"Column {name!r} holds numbers, so its rule needs one too: {rule}.")
     if rule.otherwise is not None:
         source = source.with_column(
             name, filled(source.column(name), (state == 0) & ~recorded, rule.otherwise)
@@ -104,10 +106,14 @@ def apply_only_if(source: Source, name: str, rule: OnlyIf) -> Source:
     source = _require(source, name, condition.fails, condition.inputs, fails)
 
     skipped, values = (state == 0) | fails, variable.values
+    least = float(values[recorded & ~is_otherwise].min(initial=np.inf))
     if rule.otherwise is None or np.isnan(otherwise):
         answers = np.sort(values[recorded])
         otherwise = answers[len(answers) // 2] if len(answers) else 0.0
         values = np.where(skipped, otherwise, values)
+    elif variable.levels is None and not is_answer and otherwise < least < np.inf:
+        # No smoker reports zero cigarettes, so none is given zero.
+        variable = replace(variable, bounds=(otherwise + 1e-6 * (least - otherwise), None))
     # Where the rows that skip cannot be told from the rest, the column's own model covers them all.
     variable = replace(variable, values=values, skipped=None if is_ambiguous else skipped)
     source = source.holding(replace(variable, stays_blank=rule.otherwise is None))
@@ -150,8 +156,6 @@ def _code(variable: Variable, rule: OnlyIf) -> float:
         return np.nan
     if variable.levels is not None:
         return variable.levels.index(rule.otherwise) if rule.otherwise in variable.levels else np.nan
-    if isinstance(rule.otherwise, str):
-        raise DataError(f"Column {variable.name!r} holds numbers, so its rule needs one too: {rule}.")
     return float(rule.otherwise)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Design, Rows, TermCode, parse_formula
 from smmissing.data.expression import Expression, Values
 from smmissing.data.source import Source
+from smmissing.data.terms import is_monotone
 from smmissing.errors import DataError, FormulaError, IdentificationError, SizeLimitError
 from smmissing.numerics.families import Family
 
@@ -89,6 +90,19 @@ class Outcome:
     def on(self, source: Source) -> np.ndarray:
         """Return the outcome of other data."""
         return self._as_number(self.expression.evaluate_source(source))
+
+    def bounds(self, source: Source) -> tuple[float | None, float | None]:
+        """Return the limits that follow from those of its one column, if it rises or falls with that."""
+        variable, expression = source.variable(self.variables[0]), self.expression
+        if len(self.variables) > 1 or expression.levels is not None or variable.bounds == (None, None):
+            return None, None
+        if not is_monotone(expression, variable.values):
+            return None, None
+        seen = variable.values[variable.answered]
+        points = np.array([*variable.bounds, seen.min(), seen.max()], dtype=float)
+        mapped = expression.evaluate({variable.name: points})[0]
+        low, high = (float(end) if np.isfinite(end) else None for end in mapped[:2])
+        return (low, high) if mapped[2] < mapped[3] else (high, low)
 
     def take(self, rows: np.ndarray) -> Self:
         taken = copy.copy(self)

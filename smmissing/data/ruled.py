@@ -264,7 +264,8 @@ def _mark_limits(source: Source, name: str, rule: Between) -> Source:
         for end, same in zip(ends, is_common, strict=True)
     )
     own = [np.isfinite(end) for end, same in zip(ends, is_common, strict=True) if not same]
-    variable = replace(variable, bounds=(low, high))
+    lows = [end for end in (low, variable.bounds[0]) if end is not None]
+    variable = replace(variable, bounds=(max(lows, default=None), high))
     if own and (rows := variable.missing & np.any(own, axis=0)).any():
         start = np.full(len(source), np.nan)
         start[rows] = values_within(ends[0][rows], ends[1][rows], variable.values[variable.answered])

@@ -32,13 +32,14 @@ def default_term(name: str, source: Source, expressions: Iterable[Expression]) -
             if (
                 expression.levels is None
                 and len(expression.observed) == 1
-                and _is_monotone(expression, values)
+                and is_monotone(expression, values)
             ):
                 return expression.name
     return quote(name)
 
 
-def _is_monotone(expression: Expression, values: np.ndarray) -> bool:
+def is_monotone(expression: Expression, values: np.ndarray) -> bool:
+    """Whether a numeric factor only rises, or only falls, with the `values` of its column."""
     rows = np.flatnonzero(~np.isnan(values))[:2000]
     if not len(rows):
         return False

@@ -84,7 +84,9 @@ def test_terms_agree_with_statsmodels(term):
     pd.testing.assert_series_equal(terms(f"y ~ {term}", D), smf.ols(f"y ~ {term}", D).fit().params)
 
 
-@pytest.mark.parametrize("condition", ["i == 1 and not j", "30 <= age < 50 or g in ['a']", "g not in ('a', 'b')"])
+@pytest.mark.parametrize(
+    "condition", ["i == 1 and not j", "30 <= age < 50 or g in ['a']", "g not in ('a', 'b')"]
+)
 def test_conditions_are_read_as_pandas_reads_them(condition):
     marked = D.assign(j=D.j == 1).eval(condition)
     np.testing.assert_allclose(terms(f"y ~ I({condition})", D), terms("y ~ marked", D.assign(marked=marked)))

@@ -59,7 +59,9 @@ def test_filters_of_each_kind(by, applies, condition):
 
 def test_a_covariate_never_measured_at_one_site():
     dose, site = SITE + Z, np.where(np.arange(N) % 3 > 0, SITE % 4, SITE)
-    data = pd.DataFrame({"y": dose + NOISE, "dose": np.where(site == 4, np.nan, dose), "site": site.astype(str)})
+    data = pd.DataFrame(
+        {"y": dose + NOISE, "dose": np.where(site == 4, np.nan, dose), "site": site.astype(str)}
+    )
     with pytest.raises(DataError, match=r"'dose' is never observed where site == '4': \d+ rows"):
         fit("y ~ dose + site", data)
     assert fit("y ~ dose + site", data, rules={"dose": smm.missing_codes(None)}).nobs == N
@@ -108,7 +110,8 @@ def test_unmistakable_codes_show_their_rule(values, codes):
 
 
 @pytest.mark.parametrize(
-    ("values", "codes"), [(SITE + 1, [8, 9]), (np.arange(N) % 50 + 18, [99]), (np.array(list("abcde"))[SITE], ["NA"])]
+    ("values", "codes"),
+    [(SITE + 1, [8, 9]), (np.arange(N) % 50 + 18, [99]), (np.array(list("abcde"))[SITE], ["NA"])],
 )
 def test_likely_codes_warn(values, codes):
     with pytest.warns(DataWarning, match=re.escape(str(smm.missing_codes(*codes)))):
@@ -146,6 +149,7 @@ def test_random_gaps_raise_no_alarm(seed):
 
 
 def test_a_unit_with_no_value_among_many_is_imputed():
-    unit = np.arange(N) // 20
-    data = D.assign(unit=unit, x=np.where(unit == 3, np.nan, X + unit))
-    assert fit("y ~ x + C(unit)", data).nobs == N
+    unit = np.arange(N) // 40
+    data = D.assign(unit=[f"firm {k}" for k in unit], x=np.where(unit == 3, np.nan, X + unit))
+    assert smm.describe(data).findings.empty
+    assert not smm.describe(data[unit < 5]).findings.empty
