@@ -104,8 +104,8 @@ def require_imputable(
     for name in names if targets is not None else ():
         if outside := [each for each in source.inputs([name]) if each not in names]:
             raise FormulaError(
-                f"{name!r} has a value only for some values of the outcome {outside[0]!r}, so it cannot help to "
-                "predict it. Leave it out."
+                f"{name!r} has a value only for some values of the outcome {outside[0]!r}, so it cannot "
+                "help to predict it. Leave it out."
             )
     # A bootstrap resample is not screened again: its repeated rows would make chance look telling.
     if np.bincount(source.rows).max() == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,11 @@ from smmissing.data.findings import Finding
 from smmissing.data.names import columns_read
 from smmissing.data.ruled import apply_rules
 from smmissing.data.rules import Rule, Rules
+from smmissing.data.sample import read_sampling
+from smmissing.data.sampling import Sampling
 from smmissing.data.screening import all_findings, suggested_rules
 from smmissing.data.source import Source
+from smmissing.data.survey import Survey
 from smmissing.errors import DataError
 from smmissing.explore.describe_columns import DescribedColumn, compare_rows, read, suggest_auxiliaries
 from smmissing.explore.describe_visits import VisitGrid, read_labels
@@ -37,7 +41,7 @@ class Missingness:
         Of all cells.
     variables : DataFrame
         The observed and missing counts, and the percent missing, of each variable. Under `only_if` it also
-        counts the rows that are ``skipped``, which are neither.
+        counts the rows that are ``skipped``, which are neither. Weights add ``weighted_percent``.
     incomplete : list of str
         The variables with missing values, most often observed first.
     by_group : dict
@@ -52,8 +56,9 @@ class Missingness:
         others: Sequence[DescribedColumn],
         visits: VisitGrid | None,
         source: Source | None = None,
+        sampling: Sampling | None = None,
     ) -> None:
-        self._source = source
+        self._source, self._sampling = source, sampling
         self._columns, self._others, self._visits = list(columns), list(others), visits
         self._repeated = [] if visits is None else [column.name for column in visits.repeated(columns)]
         self._mask = np.array([column.missing for column in columns])
@@ -75,6 +80,9 @@ class Missingness:
         if skipped.any():
             self.variables["observed"] -= skipped
             self.variables.insert(1, "skipped", skipped)
+        if sampling is not None:
+            shares = [np.average(mask, weights=sampling.row_weights) for mask in self._mask]
+            self.variables["weighted_percent"] = 100 * np.array(shares)
         self._ranked = np.argsort(missing, kind="stable")
         self._incomplete = self._ranked[missing[self._ranked] > 0]
         self.incomplete = list(self.variables.index[self._incomplete])
@@ -84,6 +92,7 @@ class Missingness:
             [column.take(rows) for column in self._columns],
             [column.take(rows) for column in self._others],
             self._visits and self._visits.take(rows),
+            sampling=None if self._sampling is None else self._sampling.take(rows),
         )
         part._repeated = self._repeated
         return part
@@ -133,7 +142,7 @@ class Missingness:
     @cached_property
     def comparison(self) -> pd.DataFrame:
         """Complete against incomplete rows on each variable; differences are incomplete minus complete."""
-        return compare_rows(self._columns + self._others, self._per_row == 0)
+        return compare_rows(self._columns + self._others, self._per_row == 0, self._sampling)
 
     @cached_property
     def auxiliaries(self) -> pd.DataFrame:
@@ -284,6 +293,8 @@ def describe(
     time: str | None = None,
     groups: str | None = None,
     rules: Rules = None,
+    weights: Any = None,
+    design: Survey | None = None,
 ) -> Missingness:
     """Count and compare what is missing.
 
@@ -301,6 +312,9 @@ def describe(
         The subject column of long data. With it, an absent row counts as a missed visit.
     rules : dict, optional
         Facts about columns, as for `glm`. A skipped value is not counted as missing, and a code is.
+    weights, design : optional
+        Sampling weights or a survey design, as for `glm`. They give weighted shares missing, and weighted
+        means whose differences have standard errors.
 
     Returns
     -------
@@ -322,11 +336,14 @@ def describe(
         *_names(source, [name for name in (by, time, groups) if name is not None]),
         *source.limit_columns,
     )
+    roles += (weights,) if isinstance(weights, str) else ()
     free = [name for name in _names(source, list(source.frame.columns)) if name not in roles]
     names = free if columns is None else _names(source, columns)
     if not names:
         raise DataError("There is no column to describe. Name at least one, apart from by, time and groups.")
-    return describe_source(source, names, free, by=by, time=time, groups=groups)
+    return describe_source(
+        source, names, free, by=by, time=time, groups=groups, weights=weights, design=design
+    )
 
 
 def describe_source(
@@ -337,13 +354,21 @@ def describe_source(
     by: str | None = None,
     time: str | None = None,
     groups: str | None = None,
+    weights: Any = None,
+    design: Survey | None = None,
 ) -> Missingness:
     """Describe the columns `names` of a whole frame, and search those in `free` for auxiliaries."""
     chosen = [read(source, name) for name in names]
     others = [read(source, name) for name in free if name not in names]
     empty = np.logical_and.reduce([column.missing for column in chosen])
     visits = None if time is None else VisitGrid.read(source, time, groups, empty)
-    found = Missingness(chosen, [column for column in others if column.variable is not None], visits, source)
+    sampling = None
+    if weights is not None or design is not None:
+        sampling = read_sampling(source, ~empty, weights, None, design)
+        sampling = replace(sampling, weights=np.nan_to_num(sampling.row_weights))
+    found = Missingness(
+        chosen, [column for column in others if column.variable is not None], visits, source, sampling
+    )
     if by is not None:
         _split(found, source, by, visits, empty & source.frame.isna().all(axis=1).to_numpy())
     return found

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.columns import Variable, read_column
+from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.errors import DataError
 
@@ -76,29 +77,45 @@ def read(source: Source, name: str) -> DescribedColumn:
     )
 
 
-def _moments(values: np.ndarray, binary: bool) -> tuple[float, float]:
+def _moments(values: np.ndarray, weights: np.ndarray, binary: bool) -> tuple[float, float]:
+    mean = float(np.average(values, weights=weights))
     if len(values) < 2:
-        return (float(values[0]) if len(values) else np.nan), np.nan
-    return float(values.mean()), float(values.var(ddof=0 if binary else 1))
+        return mean, np.nan
+    variance = float(np.average((values - mean) ** 2, weights=weights))
+    return mean, variance if binary else variance * len(values) / (len(values) - 1)
 
 
-def compare_rows(columns: Sequence[DescribedColumn], complete: np.ndarray) -> pd.DataFrame:
-    """Means in complete and incomplete rows, and their difference over the root mean variance."""
-    rows, labels = [], []
+def compare_rows(
+    columns: Sequence[DescribedColumn], complete: np.ndarray, sampling: Sampling | None = None
+) -> pd.DataFrame:
+    """Means in complete and incomplete rows, and their difference over the root mean variance.
+
+    Under a `sampling` design the means are weighted, and their difference gets a linearised standard error.
+    """
+    weights = np.ones(len(complete)) if sampling is None else sampling.row_weights
+    rows, labels, errors = [], [], []
     for column in columns:
         absent = column.missing if column.variable is None else column.missing | column.variable.blank
-        sides = [np.flatnonzero(side & ~absent) for side in (complete, ~complete)]
+        sides = [np.flatnonzero(side & ~absent & (weights > 0)) for side in (complete, ~complete)]
         for label, values in column.features() if len(sides[0]) and len(sides[1]) else ():
             binary = bool(((values == 0) | (values == 1) | absent).all())
-            (first, first_var), (second, second_var) = (_moments(values[side], binary) for side in sides)
+            (first, first_var), (second, second_var) = (
+                _moments(values[s], weights[s], binary) for s in sides
+            )
             spread = np.sqrt((first_var + second_var) / 2)
             constant = np.nanmin(values) == np.nanmax(values)
             with np.errstate(divide="ignore"):
                 difference = 0.0 if constant else (second - first) / spread
             rows.append((len(sides[0]), first, len(sides[1]), second, difference))
             labels.append(label)
+            if sampling is not None:
+                influence = np.zeros((len(values), 1))
+                for side, mean, sign in zip(sides, (first, second), (-1, 1), strict=True):
+                    influence[side, 0] = sign * weights[side] * (values[side] - mean) / weights[side].sum()
+                errors.append(np.sqrt(sampling.meat(influence).item()))
     names = ["n_complete", "mean_complete", "n_incomplete", "mean_incomplete", "std_difference"]
-    return pd.DataFrame(rows, index=labels, columns=names)
+    table = pd.DataFrame(rows, index=labels, columns=names)
+    return table if sampling is None else table.assign(se_difference=errors)
 
 
 def _pairwise(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

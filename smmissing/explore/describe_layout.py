@@ -26,7 +26,8 @@ def _percent(value: float) -> str:
 
 
 def _with_percent(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.assign(percent=frame["percent"].map(_percent)).rename(columns={"percent": "%"})
+    shown = {name: frame[name].map(_percent) for name in ("percent", "weighted_percent") if name in frame}
+    return frame.assign(**shown).rename(columns={"percent": "%", "weighted_percent": "weighted %"})
 
 
 def _some(names: list[str]) -> str:
@@ -81,6 +82,9 @@ def comparison_table(comparison: pd.DataFrame) -> Table:
             "std. difference": comparison["std_difference"].map("{:.2f}".format, na_action="ignore"),
         }
     )
+    if "se_difference" in comparison:
+        frame["SE of difference"] = comparison["se_difference"].map(lambda error: format_number(error, 3))
+        return Table(frame, "Weighted means and proportions in complete and incomplete rows")
     return Table(frame, "Means and proportions in complete and incomplete rows")
 
 

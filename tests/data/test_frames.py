@@ -1,4 +1,4 @@
-"""Frames as the readers of Stata, SPSS and SAS files and polars deliver them; formulas as statsmodels takes them."""
+"""Frames from Stata, SPSS, SAS and polars, and formulas that statsmodels takes."""
 
 import io
 from decimal import Decimal

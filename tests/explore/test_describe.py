@@ -116,3 +116,19 @@ def test_plots_draw_the_tables(pbc, trial):
 def test_long_free_text_is_counted():
     notes = [f"note {number}" for number in range(25_000)] + [" ", None]
     assert smm.describe(pd.DataFrame({"note": notes})).n_missing == 2
+
+
+def test_a_survey_design_weights_the_shares_and_the_comparison():
+    rng, n = np.random.default_rng(0), 300
+    data = pd.DataFrame({"z": rng.normal(size=n), "w": rng.uniform(1, 5, n), "psu": np.arange(n) // 10})
+    data["x"] = np.where(rng.random(n) < data.w / 8, np.nan, 1.0)
+    design = smm.survey(weights="w", psu="psu")
+    found = smm.describe(data, ["x", "z"], design=design)
+    assert found.variables.weighted_percent["x"] == pytest.approx(
+        100 * data.w[data.x.isna()].sum() / data.w.sum()
+    )
+    fit = smm.glm("z ~ gap", data.assign(gap=data.x.isna() * 1), design=design).fit("cc")
+    row = found.comparison.loc["z"]
+    assert row.mean_incomplete - row.mean_complete == pytest.approx(fit.params["gap"])
+    assert row.se_difference == pytest.approx(fit.bse["gap"])
+    assert "weighted %" in found.as_text()
