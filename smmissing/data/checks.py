@@ -7,7 +7,6 @@ from itertools import combinations
 
 import numpy as np
 
-from smmissing.data.computed import find_computed
 from smmissing.data.source import Source
 from smmissing.errors import IdentificationError
 
@@ -34,8 +33,3 @@ def require_exact_values(source: Source, names: Sequence[str]) -> None:
                 "between which it was never observed exactly, so no complete row stands for them. Use "
                 "method='mi' or 'ml'."
             )
-
-
-def find_derived_column(source: Source, names: Sequence[str]) -> str | None:
-    """Describe a column that is computed from an incomplete one."""
-    return next((finding.text for finding in find_computed(source, names)), None)

@@ -257,11 +257,13 @@ def _misread(
         )
     tokens = ", ".join(repr(token) for token in text[culprits][:3])
     rows = name_rows(index, np.append(culprits, False)[codes])
-    return (
-        f"Column {name!r} looks numeric but was read as text, because of {tokens} in {rows}. If that means "
-        f"missing, pass rules={{{name!r}: smm.missing_codes({tokens})}}. Otherwise read the file again with "
-        f"decimal=',' or thousands=, or correct these cells. {remedy}"
-    )
+    if text[culprits].str.contains(r"\d").any():
+        advice = "Read the file again with decimal=',' or thousands=, or correct these cells."
+    else:
+        codes_shown = ", ".join(repr(token.strip()) for token in text[culprits][:10])
+        advice = f"If that means missing, pass rules={{{name!r}: smm.missing_codes({codes_shown})}}."
+    fault = f"Column {name!r} looks numeric but was read as text, because of {tokens} in {rows}."
+    return f"{fault} {advice} {remedy}"
 
 
 def _from_levels(name: str, codes: np.ndarray, cells: list[Any], ordered: bool) -> Variable:

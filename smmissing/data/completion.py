@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from smmissing.data.cleaning import as_polars as as_polars
 from smmissing.data.expression import Values
 from smmissing.data.outcome import Outcome
 from smmissing.data.recipes import Skip, fill_gaps

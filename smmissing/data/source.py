@@ -116,6 +116,8 @@ class Source:
             return "The columns were not split: read the file again with the right sep=."
         if dotted := [column for column in columns if column.startswith((f"{name}.", f"{name}-"))]:
             return f"In a formula, write the column {dotted[0]} as Q({dotted[0]!r})."
+        if any(column.strip() == name for column in columns):
+            return "Its name has spaces around it: remove them with data.rename(columns=str.strip)."
         by_case = {column.casefold(): column for column in columns}
         if close := difflib.get_close_matches(str(name).casefold(), by_case, n=1, cutoff=0.5):
             return f"Did you mean {by_case[close[0]]!r}?"
