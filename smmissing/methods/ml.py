@@ -11,8 +11,8 @@ from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import Regression
 from smmissing.errors import ConvergenceWarning, warn
 from smmissing.joint.formula_plan import Models
-from smmissing.joint.likelihood.maximum import Peak, climb, guard_precision, robust_covariance
-from smmissing.joint.likelihood.model import JointModel, Misfit, build_model, choose_model
+from smmissing.joint.likelihood.maximum import Peak, climb, guard_precision, is_affordable, robust_covariance
+from smmissing.joint.likelihood.model import JointModel, Misfit, build_model, choose_model, is_named
 from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.joint.likelihood.search import Search, search
 from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
@@ -52,18 +52,21 @@ def fit_ml(
     """Maximise the observed-data likelihood of a joint model that contains the formula."""
     cov_type = analysis.read_cov_type(cov_type, ("HC0", "HC1", "nonrobust"))
     require_identified(analysis)
-    model = (
-        build_model(analysis, models, selection, fixed)
-        if selection or fixed
-        else choose_model(analysis, models)
-    )
-    if not isinstance(model, Misfit):
-        return _results(model, search(model), cov_type)
+    if selection or fixed:
+        selected = build_model(analysis, models, selection, fixed)
+        return _results(selected, search(selected), cov_type)
+    model = choose_model(analysis, models)
+    if isinstance(model, Misfit):
+        reason = model.reason
+    elif is_named(model.plan, models) or is_affordable(model):
+        return _fit_from_start(cov_type, model)
+    else:
+        reason = "The rows lack too many values at once for numerical integration."
     filled = Filled.draw(analysis, models, cov_type=cov_type, rng=0)
     use = "The estimates average the completed data's maxima, and their errors follow Rubin's rules."
     result = FilledLikelihoodResults(
         filled.pooled.estimates,
-        replace(filled.describe("ml", model.reason, use), seed=None),
+        replace(filled.describe("ml", reason, use), seed=None),
         filled.error,
         partial(_fit_own_model, analysis, models, cov_type),
         **joint_parts(analysis, JointMaximumDetails),

@@ -149,7 +149,7 @@ class LikelihoodResults(Results):
 
 
 class FilledLikelihoodResults(LikelihoodResults):
-    """A fit whose missing values were simulated, because the outcome does not follow the formula's model.
+    """A fit whose missing values were simulated, and not integrated under the formula's own joint model.
 
     The log-likelihood and all that goes with it are those of that model at its own maximum, which `own_model`
     finds when it is first needed. `error` is the Monte Carlo error of the estimates, in standard errors.
@@ -177,11 +177,11 @@ class FilledLikelihoodResults(LikelihoodResults):
     bic = property(attrgetter("own.bic"))
 
     def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
-        """Test a smaller model under the formula's own likelihood, with a warning that it does not hold."""
+        """Test a smaller model under the formula's own likelihood, with a warning that it may not hold."""
         test = self.own.compare_lr_test(restricted)
         warn(
             f"The likelihood-ratio test assumes that {self.description.outcome!r} follows the formula's "
-            "model, which the data contradict. Use wald_test.",
+            "model, which this fit did not rely on. Use wald_test.",
             DataWarning,
         )
         return test

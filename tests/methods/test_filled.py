@@ -11,6 +11,7 @@ from scipy.special import expit
 
 import smmissing as smm
 from smmissing.errors import DataWarning, IdentificationError
+from smmissing.joint.likelihood import maximum as climbing
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=1000)
@@ -83,3 +84,12 @@ def test_an_outcome_that_follows_the_model_is_not_simulated():
         rng = np.random.default_rng(seed)
         data = pd.DataFrame({"x": DATA.x, "y": 1 + X + rng.normal(size=1000)})
         assert smm.glm("y ~ x", data).fit("ml").completions is None
+
+
+def test_a_costly_integral_is_simulated_unless_the_models_are_named(monkeypatch):
+    monkeypatch.setattr(climbing, "_FEW_NODES_PER_ROW", 1)
+    monkeypatch.setattr(climbing, "_LITTLE_WORK", 0)
+    model = smm.logit("y ~ x", {"x": DATA.x, "y": np.random.default_rng(1).binomial(1, expit(X))})
+    simulated, exact = model.fit("ml"), model.fit("ml", models={"x": "1"})
+    assert "numerical integration" in simulated.description.notes[0] and exact.completions is None
+    assert ((simulated.params - exact.params).abs() < 0.5 * exact.bse).all()

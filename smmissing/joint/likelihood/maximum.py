@@ -11,6 +11,8 @@ from smmissing.data.sampling import Sampling
 from smmissing.errors import SizeLimitError
 from smmissing.joint.integration.likelihood import ACCURACY, IntegratedLikelihood
 from smmissing.joint.integration.linear_normal import ClosedLikelihood, closed_form
+from smmissing.joint.integration.nodes import first_sections
+from smmissing.joint.integration.unknowns import Unknowns
 from smmissing.joint.likelihood.model import JointModel
 from smmissing.joint.likelihood.undetermined import Guard, UndeterminedError, blame, explain, guards_of
 from smmissing.joint.sampling.parameters import inverse_root
@@ -25,6 +27,7 @@ _MOST_INFLATION, _MOST_VARIANCE = 1e4, 1e4
 _STEEPEST_SELECTION = 25.0
 _MOST_EM_STEPS = 8
 _MOST_RENEWALS, _SETTLED = 4, 0.3  # the second in standard errors
+_FEW_NODES_PER_ROW, _LITTLE_WORK = 40, 5e6  # the second in nodes times parameters
 Likelihood = ClosedLikelihood | IntegratedLikelihood
 
 
@@ -108,6 +111,16 @@ def likelihood_of(model: JointModel, theta: np.ndarray) -> Likelihood:
     # A selection model's likelihood is nearly flat, which magnifies errors of integration.
     accuracy = ACCURACY / 10 if len(model.selection_slopes) else ACCURACY
     return closed_form(sequential) or IntegratedLikelihood(sequential, theta, accuracy)
+
+
+def is_affordable(model: JointModel) -> bool:
+    """Whether quadrature would take no more than a few times as long as simulating the missing values."""
+    if closed_form(model.sequential) is not None:
+        return True
+    with np.errstate(all="ignore"):
+        sections = first_sections(Unknowns(model.sequential, model.state.params), ACCURACY)
+    nodes = sum(len(section.level) * len(section.rules[0]) for section in sections)
+    return nodes <= _FEW_NODES_PER_ROW * model.sequential.nobs or nodes * len(model.start) <= _LITTLE_WORK
 
 
 def climb(model: JointModel) -> Peak:

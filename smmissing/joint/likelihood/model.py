@@ -210,13 +210,17 @@ def _own_law(analysis: Regression, node: Node, observed: np.ndarray) -> Law:
     return law_of_family(analysis.family, observed, centred=() in node.terms, adaptive=False)
 
 
+def is_named(plan: Plan, models: Models) -> bool:
+    """Whether the user has stated every model, and so must get exactly those."""
+    return models is not None and not any(node.may_change_law for node in plan.nodes)
+
+
 def choose_model(analysis: Regression, models: Models) -> JointModel | Misfit:
     """Return the joint model, unless the outcome clearly departs from it and the user has left a choice."""
     order = canonical_order(analysis)
     planned = plan_likelihood(analysis.take(order), models)
     plan = planned.plan
-    is_named = models is not None and not any(node.may_change_law for node in plan.nodes)
-    if is_named or not analysis.incomplete:
+    if is_named(plan, models) or not analysis.incomplete:
         return build_model(analysis, models, None, None)
     if misfit := _fractional(analysis, has_selection=False):
         return misfit
