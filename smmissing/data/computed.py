@@ -210,9 +210,8 @@ def _linear(target: np.ndarray, parts: Columns) -> str:
         shift = 0.0 if np.abs(rest).max() <= tolerance else float(f"{rest.mean():.{digits}g}")
         if np.abs(rest - shift).max() <= tolerance:
             break
-    terms = [
-        code if slope == 1 else f"{slope:.12g} * {code}" for slope, code in zip(slopes, parts, strict=True)
-    ]
+    ranked = sorted(zip(slopes, parts, strict=True), key=lambda pair: pair[0] < 0)
+    terms = [code if slope == 1 else f"{slope:.12g} * {code}" for slope, code in ranked]
     return " + ".join([*terms, *[f"{shift:.12g}"] * (shift != 0)]).replace("-1 * ", "-").replace("+ -", "- ")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -71,23 +72,36 @@ def find_skips(
     ]
     if not variables:
         return []
-    filters = [_Filter.of(source.variable(name), name in nominal) for name in names]
-    limit, found = np.log(_LEVEL / len(variables) / len(filters)), []
+    ends = {name: None if name in nominal else _extreme_rows(source.variable(name)) for name in names}
+    filters = cache(lambda name: _Filter.of(source.variable(name), name in nominal))
+    limit, found = np.log(_LEVEL / len(variables) / len(names)), []
     for target in variables:
-        answered, lacking = (
-            np.flatnonzero(~np.isnan(target.provisional) & ~_skipped(target)),
-            np.isnan(target.provisional),
+        lacking = np.isnan(target.provisional)
+        has_answer = ~lacking & ~_skipped(target)
+        answered = np.flatnonzero(has_answer)
+        suspects = (
+            filters(name)
+            for name, rows in ends.items()
+            if name != target.name and (rows is None or not has_answer[rows].any(axis=1).all())
         )
         gaps = [
             gap
-            for by in filters
-            if by.variable.name != target.name
+            for by in suspects
             for gap in _gaps(by, by.codes[answered], by.codes[lacking])
             if gap.log_chance < limit and not _may_borrow(target, gap, answered)
         ]
         if gaps:
             found.append(_describe(source, target, _clearest(gaps), lacking))
     return found
+
+
+def _extreme_rows(variable: Variable) -> np.ndarray | None:
+    """Return the lowest and the highest few rows of a measurement, whose gaps can lie only at its ends."""
+    rows = np.flatnonzero(~(variable.missing | variable.blank))
+    if variable.levels is not None or len(np.unique(variable.values[rows[:1000]])) <= _MOST_CODES:
+        return None
+    order = np.argpartition(variable.values[rows], [_FEWEST_ROWS - 1, len(rows) - _FEWEST_ROWS])
+    return rows[np.array([order[:_FEWEST_ROWS], order[-_FEWEST_ROWS:]])]
 
 
 def _clearest(gaps: Sequence[_Gap]) -> _Gap:

@@ -162,6 +162,14 @@ class Source:
         own = (self.recipes[name].inputs if name in self.recipes else [name] for name in names)
         return tuple(dict.fromkeys(name for inputs in own for name in inputs))
 
+    def require_raw(self, name: str, option: str) -> None:
+        """Refuse an `option` about the imputation of a column that is derived, and so not imputed."""
+        if name not in (inputs := self.inputs([name])):
+            raise DataError(
+                f"{option} names {name!r}, which is not imputed but derived from {', '.join(inputs)}. Name "
+                "those columns instead."
+            )
+
     @property
     def limit_columns(self) -> tuple[str, ...]:
         """The columns that rules name as another's limits."""

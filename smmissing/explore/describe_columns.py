@@ -63,7 +63,11 @@ def _is_free_text(name: str, raw: pd.Series) -> bool:
 
 def read(source: Source, name: str) -> DescribedColumn:
     """Read a column as models do. One that no model could use still has its missing values counted."""
-    raw = source.column(name)
+    raw = (
+        source.column(name)
+        if source.label(name) in source.frame
+        else source.to_series(source.variable(name).values)
+    )
     try:
         if name not in source.rules and _is_free_text(name, raw):
             return DescribedColumn(name, (raw.isna() | raw.astype(str).str.strip().eq("")).to_numpy(bool))

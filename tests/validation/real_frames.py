@@ -10,6 +10,7 @@ import contextlib
 import io
 import re
 import sys
+import time
 import traceback
 import warnings
 from collections import Counter
@@ -56,7 +57,7 @@ def plausible_formula(data, rng):
 
 def attempt(label, call, tally):
     """Run `call`, pasting the rules that its errors show, and print whatever else than success happens."""
-    rules, outcome = {}, "done"
+    rules, outcome, began = {}, "done", time.process_time()
     for _ in range(4):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -77,6 +78,8 @@ def attempt(label, call, tally):
         break
     else:
         outcome = "refused"
+    if (seconds := time.process_time() - began) > 5:
+        print(f"slow {label}: {seconds:.0f} CPU seconds")
     tally[label.split()[1], outcome] += 1
 
 
