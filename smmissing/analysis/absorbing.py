@@ -20,7 +20,7 @@ from smmissing.data.fixed_effects import FixedEffect, read_effects, resampled_le
 from smmissing.data.panel_checks import require_treatment_times
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
-from smmissing.errors import DataError, FormulaError
+from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.numerics.absorption import Projection, is_nested, require_variation
 from smmissing.numerics.families import Family
 from smmissing.results.prediction import Prediction, Predictor
@@ -121,6 +121,11 @@ class Absorbing(Regression):
         """A row outside a subpopulation has no effect to be scored against, so nothing is calibrated."""
         fit = super().fit_completed(values, start)
         return _Unscored(fit) if self.effects and self.subset is not None else fit
+
+    def maximum(self, rows: Rows, values: Values) -> float:
+        raise IdentificationError(
+            "The likelihood-ratio test does not hold with absorbed effects or instruments. Use wald_test."
+        )
 
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         for effect in self.effects:

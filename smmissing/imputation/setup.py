@@ -120,5 +120,4 @@ def regression_setup(analysis: Regression, planned: AnalysisPlan) -> Setup:
     )
     kind = PanelLayout if isinstance(analysis.source, PanelSource) else Layout
     layout = kind(analysis.source, hidden=hidden, columns=analysis.variables + analysis.auxiliary)
-    no_shift = "Imputed values cannot be shifted while lags tie them to other rows." if plan.ties else None
-    return Setup(analysis, plan, layout, translate, planned.notes, no_shift=no_shift)
+    return Setup(analysis, plan, layout, translate, planned.notes)

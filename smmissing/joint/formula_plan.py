@@ -107,6 +107,8 @@ def _add_covariates(
     forbidden = [name for name in analysis.outcome.variables if name not in names]
     for name in older_shifts(plan.ties):
         plan = add_variables(plan, [name], given, {name: wishes.get(name, Covariate(law="plain"))})
+        # One row of a cluster cannot tell an intercept from the error.
+        plan = replace(plan, nodes=(*plan.nodes[:-1], replace(plan.nodes[-1], random_intercepts=False)))
         given, targets = [*given, name], [other for other in targets if other != name]
     return add_variables(plan, targets, given, wishes, forbidden=forbidden, cluster_level=cluster_level)
 

@@ -31,7 +31,7 @@ from smmissing.results.records import Description, Extra
 AbsorbingT = TypeVar("AbsorbingT", bound=Absorbing)
 
 
-class EffectDetails(Details):
+class AbsorbedDetails(Details):
     """The absorbed effects."""
 
     @property
@@ -96,7 +96,7 @@ class AbsorbedLinear(Absorbing):
     """The within estimator."""
 
     title = "Linear model with fixed effects"
-    details = (EffectDetails,)
+    details = (AbsorbedDetails,)
 
     def fit(
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
@@ -135,7 +135,7 @@ class AbsorbedPoisson(Absorbing):
     """Poisson pseudo-likelihood, whose slopes are consistent in short panels too (Wooldridge 1999)."""
 
     title = "Poisson model with fixed effects"
-    details = (EffectDetails,)
+    details = (AbsorbedDetails,)
 
     def fit(
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None

@@ -18,7 +18,7 @@ from smmissing.data.sampling import Sampling
 from smmissing.errors import FormulaError, IdentificationError
 from smmissing.imputation.setup import Setup, set_up
 from smmissing.joint.formula_plan import Models
-from smmissing.models.absorbed import AbsorbingModel, Demeaned, EffectDetails
+from smmissing.models.absorbed import AbsorbedDetails, AbsorbingModel, Demeaned
 from smmissing.models.base import SCORE_METHODS, constructor
 from smmissing.models.details.instruments import InstrumentDetails
 from smmissing.numerics.scaling import column_names, gram, whiten
@@ -33,7 +33,7 @@ class Instrumented(Absorbing):
     """`design` has the controls and the endogenous terms; `first` has the controls and the instruments."""
 
     title = "Two-stage least squares"
-    details = (InstrumentDetails, EffectDetails)
+    details = (InstrumentDetails, AbsorbedDetails)
 
     first: Design
 

@@ -127,17 +127,26 @@ class Comparison(Summary):
         return self.results[label]
 
     def _estimate_rows(self) -> pd.DataFrame:
-        blank = [""] * (1 + len(self._style.show))
-        index = [line for label in self._terms.values() for line in (label, *blank[1:])]
+        """Coefficients of different columns that have one label share a row."""
+        blank, rows = [""] * (1 + len(self._style.show)), list(dict.fromkeys(self._terms.values()))
+        index = [line for label in rows for line in (label, *blank[1:])]
         cells = {
             label: ["not fitted", "(see note)", *[""] * len(index)][: len(index)] for label in self.errors
         }
-        for label, tidy in self._tidy.items():
-            rows = (
-                self._style.cells(tidy.loc[name]) if name in tidy.index else blank for name in self._terms
-            )
-            cells[label] = [cell for row in rows for cell in row]
+        for label in self._tidy:
+            shown = self._shown(label)
+            lines = (self._style.cells(shown.loc[row]) if row in shown.index else blank for row in rows)
+            cells[label] = [cell for line in lines for cell in line]
         return pd.DataFrame(cells, index=index)[self._labels]
+
+    def _shown(self, label: str) -> pd.DataFrame:
+        """Return one column's tidy frame, for the chosen terms under their labels."""
+        tidy = self._tidy[label]
+        shown = tidy.loc[[name for name in self._terms if name in tidy.index]].rename(index=self._terms)
+        if not shown.index.is_unique:
+            twice = shown.index[shown.index.duplicated()][0]
+            raise ValueError(f"terms gives two coefficients of {label!r} the label {twice!r}. Rename one.")
+        return shown
 
     @property
     def _ratio(self) -> str:
@@ -159,8 +168,8 @@ class Comparison(Summary):
         return notes + [f"{label} was not fitted: {why}" for label, why in self.errors.items()]
 
     def _wide(self, column: str) -> pd.DataFrame:
-        frame = pd.DataFrame({label: tidy[column] for label, tidy in self._tidy.items()})
-        return frame.reindex(index=list(self._terms), columns=self._labels).rename(index=self._terms)
+        frame = pd.DataFrame({label: self._shown(label)[column] for label in self._tidy})
+        return frame.reindex(index=list(dict.fromkeys(self._terms.values())), columns=self._labels)
 
     @property
     def params(self) -> pd.DataFrame:
@@ -179,8 +188,7 @@ class Comparison(Summary):
         """
         parts = {label: pd.DataFrame({"error": [why]}) for label, why in self.errors.items()}
         for label, result in self.results.items():
-            tidy = self._tidy[label]
-            shown = tidy.loc[[name for name in self._terms if name in tidy.index]].rename(index=self._terms)
+            shown = self._shown(label)
             counts = {name: getattr(result, name) for name in ("nobs_supplied", "nobs_complete", "nobs")}
             parts[label] = shown.reset_index().assign(**{k: n for k, n in counts.items() if n is not None})
         frame = pd.concat([parts[label].assign(method=label) for label in self._labels], ignore_index=True)
@@ -198,8 +206,8 @@ class Comparison(Summary):
         from smmissing.plots.forest import plot_forest
 
         frames = [self._wide(name)[list(self.results)] for name in ("estimate", "conf_low", "conf_high")]
-        keep = [intercept or name != "Intercept" or len(self._terms) == 1 for name in self._terms]
-        estimate, low, high = (frame[keep] for frame in frames)
+        keep = intercept or len(self._terms) == 1 or frames[0].index != self._terms.get("Intercept")
+        estimate, low, high = (frame if keep is True else frame[keep] for frame in frames)
         ratios = self._style.exponentiate
         label = f"{self._ratio if ratios else 'Estimate'} with {100 * (1 - self._style.alpha):g}% interval"
         return plot_forest(estimate, low, high, label=label, ratios=ratios, ax=ax)

@@ -24,6 +24,7 @@ _LATEX = {
     '"': r"\texttt{\char34}",
     "\N{MINUS SIGN}": "$-$",
     "\N{GREEK SMALL LETTER OMICRON}": "o",
+    "²": "$^2$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
     "≠": r"$\neq$",

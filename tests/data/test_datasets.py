@@ -7,6 +7,7 @@ ROWS = {
     "airquality": 153,
     "btheb": 400,
     "card": 3010,
+    "jtrain": 471,
     "mroz": 753,
     "nhanes2009": 8591,
     "nhefs": 1629,

@@ -37,6 +37,15 @@ def test_one_mistyped_cell_leaves_a_variable_to_its_cluster():
     assert result.imputations[0].budget.equals(full.budget)
 
 
+def test_clusters_that_lack_a_persistent_variable_mix_quickly():
+    rng, firm = np.random.default_rng(0), np.repeat(range(150), 3)
+    x = rng.normal(size=150)[firm] + 0.1 * rng.normal(size=450)
+    data = pd.DataFrame({"firm": firm, "x": np.where(firm < 40, np.nan, x), "y": x + rng.normal(size=450)})
+    result = smm.ols("y ~ x | firm", data).fit(m=10, rng=0)
+    assert result.description.statistics["Sweeps between imputations"] < 15
+    assert np.mean([each.x[firm < 40].std() for each in result.imputations]) == pytest.approx(1, abs=0.2)
+
+
 def test_equal_slopes_stay_equal():
     full, gaps = schools(0.0)
     result = smm.ols("y ~ x", full.assign(y=full.y.mask(gaps)), groups="school").fit(m=2, rng=0)

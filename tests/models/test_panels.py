@@ -143,6 +143,18 @@ def test_refusals(formula, data, method, message):
         smm.ols(formula, data, panel=PANEL).fit(method)
 
 
+@pytest.mark.parametrize("formula", ["y ~ lag(x)", "y ~ x + lag(x)"])
+def test_a_lagged_series_is_not_shifted(formula):
+    with pytest.raises(smm.DataError, match="other rows read them"):
+        smm.ols(formula, blank(GAPS, "x"), panel=PANEL).fit("mi", delta={"x": 1})
+
+
+def test_a_subpopulation_keeps_its_lags():
+    made = GAPS.assign(last=by_hand(GAPS, "x", 1))
+    result = smm.ols("y ~ lag(x)", GAPS, panel=PANEL, subset="year >= 2004").fit("cc")
+    assert_allclose(result.to_frame(), smm.ols("y ~ last", made[made.year >= 2004]).fit("cc").to_frame())
+
+
 def test_attrition_weights_restore_the_last_wave():
     full, rng = series(4000, 4), np.random.default_rng(3)
     leaves = pd.Series(rng.random(len(full)) < expit(-1.5 + 0.6 * full.x))

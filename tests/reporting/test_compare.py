@@ -62,7 +62,11 @@ def test_mistakes_are_errors(model, comparison):
 
 
 def test_a_method_that_cannot_be_fitted_says_why(air):
-    model = smm.glm(FORMULA, air.assign(Solar_R=air.Solar_R.where(air.Month != 9)))
+    model = smm.glm(
+        FORMULA,
+        air.assign(Solar_R=air.Solar_R.where(air.Month != 9)),
+        rules={"Solar_R": smm.missing_codes(None)},
+    )
     table = smm.compare(model, ["cc", "mi"], rng=0, m=3)
     assert list(table.results) == ["mi"] and "Month" in table.errors["cc"]
     assert "cc was not fitted" in str(table) and "not fitted" in list(table.table["cc"])

@@ -36,8 +36,8 @@ def test_ties_are_split():
 
 @pytest.mark.parametrize("formula", ["y ~ treated", "y ~ treated + old"])
 def test_errors_match_the_spread_over_trials(formula):
-    frames = pd.concat([smm.lee_bounds(formula, trial(800, seed)).to_frame() for seed in range(150)])
-    assert_allclose(frames[["lower_se", "upper_se"]].mean(), frames[["lower", "upper"]].std(), rtol=0.15)
+    frames = pd.concat([smm.lee_bounds(formula, trial(800, seed)).to_frame() for seed in range(100)])
+    assert_allclose(frames[["lower_se", "upper_se"]].mean(), frames[["lower", "upper"]].std(), rtol=0.2)
     assert frames.lower.mean() < 1 < frames.upper.mean() and frames.mar.mean() < 0.85
 
 

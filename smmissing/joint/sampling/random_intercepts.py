@@ -15,13 +15,36 @@ from smmissing.data.design import ALL_ROWS
 from smmissing.joint.sampling.level_effects import Effects, LevelEffects
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
+from smmissing.joint.ties import older_shifts
+
+
+class InitialValues:
+    """Where each cluster's lagged series starts, for the intercepts to be regressed on (Wooldridge 2005)."""
+
+    def __init__(self, model: SequentialModel, position: int, blocks: Sequence[GibbsBlock]) -> None:
+        self._block, self._rows = blocks[position], np.flatnonzero(model.counted(position))
+        self.effects = Effects.zeros(1, model.level_sets[0])
+        self._clusters = model.level_sets[0][self._rows]
+        self.refresh()
+
+    def refresh(self) -> None:
+        values, size = self._block.cases.y[self._rows], self.effects.values.shape[1]
+        scaled = (values - values.mean()) / (values.std() or 1.0)
+        self.effects.values[0] = np.bincount(self._clusters, scaled, size) / np.bincount(
+            self._clusters, minlength=size
+        ).clip(1)
 
 
 class RandomIntercepts:
     """Samples a block's intercepts for every set of levels, and any slopes. Their sum is in its offset."""
 
     def __init__(
-        self, model: SequentialModel, position: int, block: GibbsBlock, effects: Mapping[int, Effects]
+        self,
+        model: SequentialModel,
+        position: int,
+        block: GibbsBlock,
+        effects: Mapping[int, Effects],
+        initial: Sequence[InitialValues],
     ) -> None:
         self.block, self.effects, self._model, self._position = block, effects[position], model, position
         layout, counted = block.factor.columns, model.counted(position).astype(float)
@@ -29,6 +52,8 @@ class RandomIntercepts:
         targets = {factor.target for factor in model.factors if len(factor.missing_rows)}
         is_complete = np.array([targets.isdisjoint(term.variables) for term in terms])
         families = [[each.sets[j] for each in effects.values()] for j in range(len(model.level_sets))]
+        self._initial = initial
+        families[0] += [each.effects for each in initial]
         families[0] += [slopes for each in effects.values() for slopes in each.varying.values()]
         self._sets = [
             LevelEffects(block, own, family, codes, counted, is_complete)
@@ -59,6 +84,8 @@ class RandomIntercepts:
 
     def draw(self, rng: np.random.Generator, adapt: bool = False) -> None:
         eta = self.block.eta
+        for each in self._initial:
+            each.refresh()
         for k in range(len(self.effects.sd)):
             point = self._sets[0].evaluate(k, eta)
             for levels in (each for each in self._sets if k < len(each.effects.sd)):
@@ -92,4 +119,8 @@ def random_intercepts(
     for position, own in started.items():
         names = model.factors[position].varying_columns
         own.varying = {name: own.varying.get(name) or Effects.zeros(1, model.groups) for name in names}
-    return {position: RandomIntercepts(model, position, blocks[position], started) for position in started}
+    initial = [InitialValues(model, model.position(name), blocks) for name in older_shifts(model.ties)]
+    return {
+        position: RandomIntercepts(model, position, blocks[position], started, initial)
+        for position in started
+    }

@@ -12,6 +12,7 @@ from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.distributions.regression import Observations
 from smmissing.joint.sampling.level_effects import Effects
+from smmissing.joint.sampling.level_shifts import level_shifts
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
 from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
@@ -90,6 +91,7 @@ class Sampler:
         for tie in chain.ties:
             self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
         self.intercepts = random_intercepts(chain, self.blocks, state.effects)
+        self._level_shifts = level_shifts(chain, self.blocks, self.intercepts, self.values)
 
     def row_slopes(self, position: int, rows: np.ndarray) -> dict[int, np.ndarray]:
         """Return a factor's random slopes on `rows`, by column."""
@@ -122,7 +124,7 @@ class Sampler:
             if position in self.intercepts:
                 self.intercepts[position].draw(rng, adapt)
             block.draw(rng, adapt)
-        self.update_cells(rng, adapt, also)
+        self.update_cells(rng, adapt, [*also, *self._level_shifts])
 
     def settle(self, rng: np.random.Generator) -> None:
         """Move every factor to its posterior for the current completed data, and tune its proposals."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,40 @@ from smmissing.distributions.regression import Observations
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 from smmissing.joint.ties import Tie
+
+
+def readers_of(model: SequentialModel, names: Sequence[str]) -> list[int]:
+    """Return the positions of the factors that model or read any of `names`."""
+    return [k for k, f in enumerate(model.factors) if not {f.target, *f.parents}.isdisjoint(names)]
+
+
+class Reevaluated:
+    """A block on some `rows`, at proposed `values`. Its target changes only where it is `counted`."""
+
+    def __init__(
+        self, block: GibbsBlock, counted: np.ndarray, rows: np.ndarray, values: Mapping[str, np.ndarray]
+    ) -> None:
+        self._block, self._rows, self._counted = block, rows, counted[rows]
+        factor, offset, y = block.factor, block.cases.offset, block.cases.y[rows]
+        self.y = np.where(self._counted, values.get(factor.target, y), y)
+        self._columns = factor.columns.build(rows, values, len(factor.terms))
+        cases = Observations(self.y, self._columns, y, None if offset is None else offset[..., rows])
+        self.eta = block.regression.predictors(block.params, cases)[0]
+
+    @cached_property
+    def _density(self) -> np.ndarray:
+        return self._block.law.log_density(self.y, self.eta, self._block.shape)
+
+    def gain(self) -> np.ndarray:
+        """Return each row's gain in log density; NaN if a term is undefined."""
+        difference = self._density - self._block.log_density[self._rows]
+        return np.where(self._counted, difference, 0 * self.eta[0])
+
+    def adopt(self, taken: np.ndarray) -> None:
+        block, rows = self._block, self._rows[taken]
+        wholes = block.cases.y, block.cases.columns, block.eta, block.log_density
+        for whole, part in zip(wholes, (self.y, self._columns, self.eta, self._density), strict=True):
+            whole[..., rows] = part[..., taken]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +79,7 @@ class TiedUpdater:
     ) -> None:
         self._names, self._values = tie.names, values
         own = [blocks[model.position(name)] for name in tie.names]
-        self._readers = [
-            (block, model.counted(position))
-            for position, block in enumerate(blocks)
-            if not {block.factor.target, *block.factor.parents}.isdisjoint(tie.names)
-        ]
+        self._readers = [(blocks[k], model.counted(k)) for k in readers_of(model, tie.names)]
         self.rows = own[0].factor.missing_rows
         # Outside the rows that it describes, an older shift's model must not meet a value that it rules out.
         for block, leads in zip(own[1:], tie.leads[1:], strict=True):
@@ -86,22 +117,10 @@ class TiedUpdater:
         values = {name: column[rows] for name, column in self._values.items()}
         for shift, name in enumerate(self._names):
             values[name] = np.where(batch.shifts == shift, proposal[owners], values[name])
-        gain, changes = np.zeros(len(proposal)) + hastings, []
-        for block, counted in self._readers:
-            factor, offset = block.factor, block.cases.offset
-            y = np.where(counted[rows], values.get(factor.target, block.cases.y[rows]), block.cases.y[rows])
-            columns = factor.columns.build(rows, values)
-            cases = Observations(y, columns[: factor.width], y, None if offset is None else offset[..., rows])
-            eta = block.regression.predictors(block.params, cases)[0]
-            density = block.law.log_density(y, eta, block.shape)
-            difference = np.where(counted[rows], density - block.log_density[rows], 0 * columns.sum(axis=0))
-            gain += np.bincount(owners, difference)
-            changes.append((y, cases.columns, eta, density))
+        changes = [Reevaluated(block, counted, rows, values) for block, counted in self._readers]
+        gain = hastings + np.bincount(owners, sum(change.gain() for change in changes))
         taken = ((gain > -rng.standard_exponential(len(gain))) & is_possible)[owners]
         for name in self._names:
             self._values[name][rows[taken]] = values[name][taken]
-        for (block, _), new in zip(self._readers, changes, strict=True):
-            for whole, part in zip(
-                (block.cases.y, block.cases.columns, block.eta, block.log_density), new, strict=True
-            ):
-                whole[..., rows[taken]] = part[..., taken]
+        for change in changes:
+            change.adopt(taken)
