@@ -45,8 +45,6 @@ class Law(ABC):
     is_count: bool = False
     #: The values of a continuous law that have a probability of their own.
     heaps: tuple[float, ...] = ()
-    #: What choosing it is charged beyond its fitted parameters, in parameters.
-    charge: float = 0.0
     #: One unit of the first predictor, on the scale of the user's linear predictor.
     unit: float = 1.0
 

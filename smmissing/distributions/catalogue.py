@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
@@ -11,18 +12,19 @@ from scipy.special import ndtri
 from smmissing.distributions.base import Law
 from smmissing.distributions.bins import Bins, cell_edges, with_tails
 from smmissing.distributions.censored import censored_laws
-from smmissing.distributions.counts import LognormalCount, NegativeBinomial, Poisson, count_laws
+from smmissing.distributions.counts import LognormalCount, NegativeBinomial, Poisson
 from smmissing.distributions.discrete import Discrete
 from smmissing.distributions.family import Logistic
 from smmissing.distributions.location import Location
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.scales import Scale
-from smmissing.distributions.ties import commonest, is_count, is_lumpy, is_well_filled
+from smmissing.distributions.ties import commonest, is_count, is_lumpy
 from smmissing.distributions.two_part import Heaped, TwoPart
 from smmissing.errors import DataError
 from smmissing.numerics.families import Family
 
-_FEWEST_FOR_TAIL = 5
+#: The summaries of a value on which the predictors of a density-ratio model may act.
+STATISTICS = ("value", "commonest value", "rank", "squared rank")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,14 @@ class ObservedVariable:
     is_ordered: bool = True
     domain: tuple[float, float] = (-np.inf, np.inf)
     reach: PossibleValues | None = None
+
+    @cached_property
+    def cells(self) -> Bins:
+        """The support of a density-ratio model."""
+        edges = None if self.labels else cell_edges(self.observed)
+        return (
+            Bins(self.observed, edges) if self.reach is None else with_tails(self.observed, edges, self.reach)
+        )
 
 
 def normal(target: ObservedVariable) -> Location:
@@ -73,28 +83,31 @@ def multinomial(target: ObservedVariable) -> Law:
     return Logistic(distinct) if len(distinct) == 2 else Discrete.multinomial(target.observed, target.labels)
 
 
-def tilted(target: ObservedVariable, richness: int = 1) -> Discrete:
-    """The observed distribution, tilted by the value and, when richer, by further summaries of it."""
-    observed, edges = target.observed, None if target.labels else cell_edges(target.observed)
-    cells = Bins(observed, edges) if target.reach is None else with_tails(observed, edges, target.reach)
+def density_ratio(target: ObservedVariable, statistics: Sequence[str] = ("value",)) -> Discrete:
+    """The observed distribution, times a log-linear function of some `STATISTICS` (Rathouz and Gao 2009).
+
+    Those that add nothing to the earlier ones are left out.
+    """
+    observed, cells = target.observed, target.cells
     share = cells.counts / cells.counts.sum()
     scores = ndtri(np.cumsum(share) - share / 2)
-    offered = {"value": cells.means}
-    if share.max() > 0.25 or (edges is not None and is_lumpy(observed)):
-        offered["commonest value"] = np.arange(len(cells)) == cells.locate(commonest(observed))
-    offered |= {"rank": scores, "squared rank": scores**2}
-    names = tuple(offered)[: min(richness, len(cells) - 1)]
+    is_commonest = (np.arange(len(cells)) == cells.locate(commonest(observed))) * 1.0
+    offered = dict(zip(STATISTICS, (cells.means, is_commonest, scores, scores**2), strict=True))
     # Orthonormal statistics nest each model in the next, and suit one prior.
-    weighted = np.sqrt(share)[:, None] * np.column_stack(
-        [np.ones(len(cells)), *(offered[name] for name in names)]
-    )
-    weighted[:, 1:] -= np.outer(weighted[:, 0], weighted[:, 0] @ weighted[:, 1:])
-    basis, triangle = np.linalg.qr(weighted)
-    statistics = (basis * np.where(np.diag(triangle) < 0, -1, 1))[:, 1:] / np.sqrt(share)[:, None]
-    kind = (
-        "ordinal" if target.labels else "observed values" + " with smooth tails" * (cells.basis is not None)
-    )
-    return Discrete(cells, statistics, names, f"{kind}, tilted by {' and '.join(names)}")
+    basis, names = np.ones((len(cells), 1)), []
+    for name in statistics:
+        centred = offered[name] - offered[name] @ share
+        own = centred - basis @ (centred * share @ basis)
+        if own**2 @ share > 1e-6 * (centred**2 @ share):
+            basis, names = np.column_stack([basis, own / np.sqrt(own**2 @ share)]), [*names, name]
+    kind = "ordinal" if target.labels else "density ratio"
+    return Discrete(cells, basis[:, 1:], tuple(names), f"{kind} in the {' and '.join(names)}")
+
+
+def _richer_density_ratio(target: ObservedVariable) -> Discrete:
+    counts = target.cells.counts
+    has_point_mass = counts.max() > counts.sum() / 4 or (target.cells.is_binned and is_lumpy(target.observed))
+    return density_ratio(target, ("value", "commonest value" if has_point_mass else "rank"))
 
 
 def two_part(target: ObservedVariable) -> TwoPart:
@@ -153,26 +166,6 @@ def hurdle(target: ObservedVariable) -> Law:
     return Heaped(least, NegativeBinomial(rest), least + 1)
 
 
-def smooth_rivals(target: ObservedVariable) -> list[Law]:
-    """Laws for counts and heaps, which need far fewer parameters than a tilt of the observed values."""
-    observed, laws = target.observed, []
-    if target.labels or len(np.unique(observed)) < _FEWEST_FOR_TAIL:
-        return []
-    if is_count(observed) and not is_well_filled((observed == observed.max()).sum(), len(observed)):
-        laws += count_laws(observed, 0.0)
-        least = float(observed.min())
-        if (observed == least).sum() > 1.5 * (observed == least + 1).sum() > 0:
-            laws += [
-                Heaped(least, law, least + 1) for law in count_laws(observed[observed > least], least + 1)
-            ]
-    heap = commonest(observed)
-    is_at_end = heap in (observed.min(), observed.max())
-    rest = observed[observed != heap]
-    if is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest):
-        laws.append(two_part(target))
-    return [*laws, *censored_laws(observed)] if is_lumpy(observed) else laws
-
-
 def plain(target: ObservedVariable) -> Law:
     """Logistic for two values, multinomial for categories, else normal."""
     return multinomial(target) if target.labels or len(np.unique(target.observed)) == 2 else normal(target)
@@ -182,7 +175,7 @@ def automatic(target: ObservedVariable) -> Law:
     """The simplest law that suits the kind of values. The data may then call for a richer one."""
     if len(np.unique(target.observed)) == 2 or not target.is_ordered:
         return multinomial(target)
-    return tilted(target) if target.labels or is_lumpy(target.observed) else normal(target)
+    return density_ratio(target) if target.labels or is_lumpy(target.observed) else normal(target)
 
 
 def outside_family(target: ObservedVariable, family: Family, has_offset: bool) -> Law | None:
@@ -207,8 +200,8 @@ LAWS: dict[str, Callable[[ObservedVariable], Law]] = {
     "normal": normal,
     "lognormal": lognormal,
     "flexible": normal,
-    "ordinal": tilted,
-    "tilted": lambda target: tilted(target, richness=2),
+    "ordinal": density_ratio,
+    "tilted": _richer_density_ratio,
     "multinomial": multinomial,
     "two_part": two_part,
     "censored": lambda target: censored(target, on_log_scale=False),

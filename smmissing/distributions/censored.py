@@ -16,16 +16,12 @@ from smmissing.distributions.ties import is_lumpy, is_well_filled
 class Censored(Location):
     """Values at or beyond the two `limits` are recorded as the two `codes`. An open end is infinite."""
 
-    can_vary = False
-
     def __init__(self, scale: Scale, limits: tuple[float, float], codes: tuple[float, float]) -> None:
         super().__init__(scale)
         self._limits, self._codes = limits, codes
         self.heaps = tuple(code for code in codes if np.isfinite(code))
         self.name += ", censored at " + " and ".join(f"{code:g}" for code in self.heaps)
         self.is_plain = False
-        # Zeros are seldom censored values, and where a two-part law fits as well its longer tail is safer.
-        self.charge = 6.0 if self.heaps == (0,) and scale.is_linear else 1.0
 
     def _side(self, y: np.ndarray) -> np.ndarray:
         """Return 1 for a value censored from below, -1 for one from above, and otherwise 0."""

@@ -109,14 +109,3 @@ class LognormalCount(Law):
         self, y: np.ndarray, size: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray | float]:
         return count_walk(y, self._least, self._spread, size, rng)
-
-
-def count_laws(counts: np.ndarray, origin: float) -> list[Law]:
-    """Return the laws that could give counts of this dispersion. A Poisson law starts at `origin`."""
-    dispersion = counts.var() / (counts.mean() - counts.min())
-    suits = {
-        Poisson(counts, origin): dispersion < 3,
-        NegativeBinomial(counts): dispersion > 1.3,
-        LognormalCount(counts): dispersion > 2,
-    }
-    return [law for law in suits if suits[law]]

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
-from scipy.special import betaln, digamma, gammainccinv, gammaincinv, gammaln, ndtr, polygamma, stdtrit
-
-from smmissing.numerics.links import bounded_exp
+from scipy.special import ndtr
 
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 _GRID_POINTS = 400
-_SCORES = np.linspace(-10, 10, 1001)
 # What differentiating a cubic 0, 1 or 2 times multiplies its remaining coefficients by.
 _FALLING = [np.array(factors)[:, None] for factors in ([1.0, 1, 1, 1], [1.0, 2, 3], [2.0, 6])]
 
@@ -21,8 +16,6 @@ class NormalErrors:
 
     name = "normal"
     size = 0
-    #: What choosing this density is charged beyond its `size`, in parameters.
-    charge = 0.0
 
     def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return -0.5 * error * error - _LOG_ROOT_TWO_PI
@@ -44,77 +37,6 @@ class NormalErrors:
         return np.empty(0)
 
 
-class FixedErrors(NormalErrors):
-    """Another density of mean 0 and variance 1. It bends the normal one at far less cost than a spline."""
-
-    charge = 0.7
-
-    def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self._bend(error), *super().curvatures(error, weights)[1:]
-
-    def quantile(self, normal: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.sinh(np.interp(normal, _SCORES, self._table))
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        """The quantiles' asinh, which is smooth in the normal score. Exact ones are many times slower."""
-        return np.arcsinh(self._exact_quantile(_SCORES))
-
-    def _bend(self, error: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def _exact_quantile(self, normal: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-
-class StudentErrors(FixedErrors):
-    """Student's t."""
-
-    def __init__(self, df: int) -> None:
-        self.df, self.name = df, f"t({df})"
-        self._constant = -betaln(0.5, df / 2) - np.log(df - 2) / 2
-
-    def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return self._constant - (self.df + 1) / 2 * np.log1p(error * error / (self.df - 2))
-
-    def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return -(self.df + 1) * error / (self.df - 2 + error * error)
-
-    def _bend(self, error: np.ndarray) -> np.ndarray:
-        return (self.df + 1) * (error * error - self.df + 2) / np.square(self.df - 2 + error * error)
-
-    def _exact_quantile(self, normal: np.ndarray) -> np.ndarray:
-        return np.copysign(stdtrit(self.df, ndtr(-np.abs(normal))), normal) * np.sqrt(1 - 2 / self.df)
-
-
-class LogGammaErrors(FixedErrors):
-    """The logarithm of a gamma variate, which has a long left tail.
-
-    On the log scale this gives the generalised gamma family, with the Weibull and half-normal laws in it.
-    """
-
-    def __init__(self, shape: float) -> None:
-        self.name = f"log-gamma({shape:g})"
-        self._shape, self._mean = shape, digamma(shape)
-        self._sd = np.sqrt(polygamma(1, shape))
-        self._constant = np.log(self._sd) - gammaln(shape)
-
-    def log_density(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        logarithm = self._mean + self._sd * error
-        return self._constant + self._shape * logarithm - bounded_exp(logarithm)
-
-    def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return self._sd * (self._shape - bounded_exp(self._mean + self._sd * error))
-
-    def _bend(self, error: np.ndarray) -> np.ndarray:
-        return -(self._sd**2) * bounded_exp(self._mean + self._sd * error)
-
-    def _exact_quantile(self, normal: np.ndarray) -> np.ndarray:
-        tail = ndtr(-np.abs(normal))
-        gamma = np.where(normal < 0, gammaincinv(self._shape, tail), gammainccinv(self._shape, tail))
-        return (np.log(gamma) - self._mean) / self._sd
-
-
 class SplineErrors:
     """A density whose logarithm is a natural cubic spline: any skew, tail weight or number of modes.
 
@@ -123,8 +45,8 @@ class SplineErrors:
 
     name = "flexible"
 
-    def __init__(self, knots: np.ndarray, tail_widths: tuple[float, float], charge: float) -> None:
-        self.knots, self.size, self.charge = knots, len(knots) - 1, charge
+    def __init__(self, knots: np.ndarray, tail_widths: tuple[float, float]) -> None:
+        self.knots, self.size = knots, len(knots) - 1
         # An even grid in asinh resolves a sharp centre and still reaches far into the tails.
         unit = 2 * np.diff(knots).min()
         centre = knots[np.diff(knots).argmin()]

@@ -23,16 +23,11 @@ class Location(Law):
         Whether a second linear predictor models the log of the error's spread.
     """
 
-    #: Whether `varied` can give it other errors or a varying spread.
-    can_vary = True
-
     def __init__(
         self, scale: Scale, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
     ) -> None:
         self.scale, self.errors, self.varying_spread = scale, errors or NormalErrors(), varying_spread
         self.unit = scale.spread
-        # On a log scale a wrong choice would cut short the long tail, often the part that is missing.
-        self.charge = self.errors.charge * (1 if scale.is_linear else 2)
         self.predictors = ("mean", "log sd") if varying_spread else ("mean",)
         self.shape_names = ("log sd", *(f"log density at knot {k + 1}" for k in range(self.errors.size)))
         self.has_normal_errors = type(self.errors) is NormalErrors
@@ -44,8 +39,8 @@ class Location(Law):
     def varied(
         self, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
     ) -> Location:
-        """Return the law on the same scale, with other errors and spread, if it can have them."""
-        return Location(self.scale, errors, varying_spread) if self.can_vary else self
+        """Return the law on the same scale, with other errors and spread."""
+        return Location(self.scale, errors, varying_spread)
 
     def fixed(self) -> tuple[list[int], list[int]]:
         # A spline density has its own location and spread.

@@ -19,8 +19,6 @@ _MEANS = np.array([[1.0, 0, 0, 0, 0], [1, 1, 0, 0, 0]])
 class Mixture(Location):
     """Means ``eta[0]`` and ``eta[0] + eta[1]``, log sds `shape`, and log-odds ``eta[2]`` of the second."""
 
-    can_vary = False
-
     def __init__(self, scale: Scale) -> None:
         super().__init__(scale)
         self.predictors = ("mean", "standardised gap to the second mean", "log-odds of the second")

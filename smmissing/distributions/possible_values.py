@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _FINEST_LATTICE = 1e5
-# No imputation lies more than this many ranges beyond the observed values. One that did could start a
-# cascade, each variable on a log scale multiplying the excess of the one before.
-_REACH = 6
+_MOST_RANGES = 6
 
 
 @dataclass(frozen=True)
@@ -25,9 +23,8 @@ class PossibleValues:
     def learn(cls, observed: np.ndarray) -> PossibleValues:
         """Infer a plausible range, a sign, the bound of a share, and the precision of recording."""
         low, high = observed.min(), observed.max()
-        reach = _REACH * (high - low)
-        lower = max(low - reach, 0.0 if low >= 0 else -np.inf)
-        upper = min(high + reach, 0.0 if high <= 0 else _whole(observed) if low >= 0 else np.inf)
+        lower = max(low - _reach(-observed), 0.0 if low >= 0 else -np.inf)
+        upper = min(high + _reach(observed), 0.0 if high <= 0 else _whole(observed) if low >= 0 else np.inf)
         return cls(lower, upper, float(low), _lattice_step(np.unique(observed)))
 
     def contains(self, values: np.ndarray) -> np.ndarray:
@@ -40,6 +37,21 @@ class PossibleValues:
         snapped = self.origin + self.step * np.floor((values - self.origin) / self.step + nudge)
         # Sums of 0.1 must come out as the 0.3 that a file would hold.
         return np.round(snapped, min(6 - int(np.log10(self.step)), 22)) if self.step < 1 else snapped
+
+
+def _reach(observed: np.ndarray) -> float:
+    """Return how far above the observed values an imputation may lie: one range, or more for a long tail.
+
+    Without a limit, an outlying outcome could drag its covariate as far as it takes to explain it.
+    """
+    median, shoulder, top = np.quantile(observed, [0.5, 0.9, 1])
+    span = top - observed.min()
+    # The tail goes on lengthening at the rate that it has shown.
+    return float(
+        np.clip(
+            (top - shoulder) ** 2 / max(shoulder - median, 1e-9 * span, 1e-300), span, _MOST_RANGES * span
+        )
+    )
 
 
 def _whole(observed: np.ndarray) -> float:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from smmissing.distributions.base import Law, Scores
-from smmissing.numerics.newton import maximize
+from smmissing.errors import ConvergenceError
+from smmissing.numerics.newton import Solution, maximize
 from smmissing.numerics.scaling import gram
 
 _CELLS_PER_CHUNK = 2**21
@@ -151,10 +152,17 @@ class ConditionalModel:
         return total if self.prior is None else total + self.prior.precision
 
     def fit(self, cases: Observations, start: np.ndarray | None = None, tol: float = 1e-2) -> np.ndarray:
-        """Return the maximum of `evaluate`, to `tol` squared standard errors before a last step."""
+        """Return the parameters at the `maximum`, which must be found."""
+        solution = self.maximum(cases, start, tol)
+        if not solution.converged:
+            raise ConvergenceError(f"A nuisance model ({self.law.name}) did not converge. Use fewer terms.")
+        return solution.x
+
+    def maximum(self, cases: Observations, start: np.ndarray | None = None, tol: float = 1e-2) -> Solution:
+        """Climb `evaluate`, to within `tol` squared standard errors of its maximum before a last step."""
 
         def objective(params: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
             return *self.evaluate(params, cases), lambda: self.information(params, cases)
 
         with np.errstate(all="ignore"):
-            return maximize(objective, self.initial if start is None else start, tol=tol, max_iter=50).x
+            return maximize(objective, self.initial if start is None else start, tol=tol, max_iter=50)

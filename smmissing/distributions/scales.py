@@ -28,11 +28,14 @@ class Scale:
     def name(self) -> str:
         if self.is_linear:
             return "its own scale"
-        if self.upper == np.inf:
-            return "the log scale" if self.lower == 0 else f"the log of the distance from {self.lower:.4g}"
-        if self.lower == -np.inf:
-            return f"the log of the distance below {self.upper:.4g}"
-        return f"the logit scale between {self.lower:.4g} and {self.upper:.4g}"
+        if np.isfinite([self.lower, self.upper]).all():
+            return "a logit scale"
+        return "the log scale" if self.lower == 0 else "a shifted log scale"
+
+    @property
+    def fitted_bounds(self) -> int:
+        """The number of bounds that count as parameters, which zero does not."""
+        return sum(0 < abs(bound) < np.inf for bound in (self.lower, self.upper))
 
     def standardised(self, y: np.ndarray) -> Scale:
         """Return the same transformation, centred and scaled on `y`."""

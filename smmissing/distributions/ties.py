@@ -27,6 +27,14 @@ def is_lumpy(observed: np.ndarray) -> bool:
     return bool(counts[-1] >= max(6, 0.03 * len(observed), min(4 * typical, 0.15 * len(observed))))
 
 
+def has_point_mass_at_end(observed: np.ndarray) -> bool:
+    """Whether the least or the greatest value is very common, beside many that are not."""
+    mass = commonest(observed)
+    rest = observed[observed != mass]
+    is_at_end = mass in (observed.min(), observed.max())
+    return is_at_end and is_lumpy(observed) and len(np.unique(rest)) > 10 and not is_lumpy(rest)
+
+
 def is_crowded(values: np.ndarray) -> bool:
     """Whether many rows share the few values at one end, on each of which a spline density could spike."""
     counts = np.unique(values, return_counts=True)[1]

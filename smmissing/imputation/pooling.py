@@ -298,7 +298,9 @@ def _impute_and_analyse(
     progress: bool | None,
 ) -> tuple[Run, Calibration | None, list[Estimate]]:
     """Return `m` calibrated and analysed imputations, or as many as the Monte Carlo error calls for."""
-    run = draw_imputations(setup.plan, seeds, m=m, n_jobs=n_jobs, progress=progress)
+    run = draw_imputations(
+        replace(setup.plan, outcomes=setup.complete_outcomes), seeds, m=m, n_jobs=n_jobs, progress=progress
+    )
     calibration = calibrate(setup, analyse, run, seeds, n_jobs, progress)
     work = partial(_finish, run.model, calibration, analyse)
     finished: list[tuple[Draw, Attempt]] = []

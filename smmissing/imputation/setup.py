@@ -64,6 +64,15 @@ class Setup:
     #: Why the imputed values cannot be shifted, if they cannot.
     no_shift: str | None = None
 
+    @property
+    def complete_outcomes(self) -> tuple[str, ...]:
+        """The complete variables that the analysis explains, if the plan has the same rows."""
+        analysis = self.analysis
+        known = (*analysis.covariates, *analysis.incomplete)
+        has_outcomes = analysis.covariates and len(self.plan.source) == analysis.nobs
+        own = (name for name in analysis.variables if name not in known and name in self.plan.source)
+        return tuple(own) if has_outcomes else ()
+
 
 @dataclass(frozen=True, eq=False)
 class CompletedFit:

@@ -92,6 +92,15 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
     return AnalysisPlan(plan, target, hidden, notes), wishes, others * (pivot is not None) + varying
 
 
+def _is_time_to_event(analysis: Regression) -> bool:
+    """Whether a rate model has at most one event in a row, so that its exposure may end with the event.
+
+    That time is then part of the outcome, and the Poisson likelihood is its own (Holford 1980).
+    """
+    is_rate = analysis.family.name == "poisson" and analysis.family.link.name == "log"
+    return is_rate and not (np.nan_to_num(analysis.outcome.observed) > 1).any()
+
+
 def _add_covariates(
     plan: Plan,
     analysis: Regression,
@@ -100,7 +109,7 @@ def _add_covariates(
     cluster_level: Sequence[str] = (),
 ) -> Plan:
     given = [name for name in names if not plan.is_incomplete(name)]
-    if analysis.offset is not None and np.ptp(analysis.offset) > 0:
+    if analysis.offset is not None and np.ptp(analysis.offset) > 0 and not _is_time_to_event(analysis):
         source, name = plan.source.with_variable("offset", analysis.offset)
         plan, given = replace(plan, source=source), [*given, name]
     targets = [name for name in names if plan.is_incomplete(name)]

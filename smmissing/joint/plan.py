@@ -100,7 +100,9 @@ class Plan:
     groups : ndarray or None
         Cluster codes, if factors are to have random intercepts.
     finish : callable or None
-        As for `Chain`.
+        As for `SequentialModel`.
+    outcomes : tuple of str
+        Complete variables that describe the outcome, for models of who is missing.
     """
 
     source: Source
@@ -113,6 +115,7 @@ class Plan:
     crossed: tuple[np.ndarray, ...] = ()
     #: The targets that are lags or leads of one series.
     ties: tuple[Tie, ...] = ()
+    outcomes: tuple[str, ...] = ()
 
     def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
         """Return an intercept, and each of `names` on the scale that the user's formula gives it."""

@@ -1,28 +1,17 @@
-"""Fitting a continuous variable's richer laws: a transformed scale, flexible errors, a varying spread."""
+"""The parts of a flexible regression that are set before it is fitted: its scale and its errors' knots."""
 
 from __future__ import annotations
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from smmissing.distributions.errors import (
-    FixedErrors,
-    LogGammaErrors,
-    NormalErrors,
-    SplineErrors,
-    StudentErrors,
-)
+from smmissing.distributions.errors import SplineErrors
 from smmissing.distributions.regression import Observations
 from smmissing.distributions.scales import Scale
-from smmissing.joint.choice.score_tests import ENOUGH_FOR_TESTS, is_not_normal, penalty, standardised
+from smmissing.joint.choice.criterion import penalty
+from smmissing.joint.choice.score_tests import standardised
 
 _GAPS, _LONG_TAIL = 24, 3.2  # the second in sds
-_HEAVY_TAILED: list[FixedErrors] = [StudentErrors(df) for df in (3, 4, 6, 9)]
-_LEFT_SKEWED: list[FixedErrors] = [LogGammaErrors(shape) for shape in (0.5, 1, 2, 4)]
-# Enough for a skew and a tail weight beside the mean and the spread.
-_COARSE_KNOTS = 5
-#: The share of a bound's cost that a bound at zero is spared, since it was not fitted.
-ZERO_REBATE = 0.7
 
 
 def best_scale(cases: Observations, extremes: np.ndarray) -> Scale:
@@ -57,7 +46,7 @@ def best_scale(cases: Observations, extremes: np.ndarray) -> Scale:
     fit -= (
         (logs[0] @ weights)[:, None]
         + logs[1] @ weights
-        + penalty(count) * (is_finite - ZERO_REBATE * (lowers == 0)[:, None])
+        + penalty(count) * (is_finite - (lowers == 0)[:, None])
     )
     # A long tail that selection has thinned looks bounded, and a bound would cut off its missing values.
     is_long = np.abs(extremes[[0, -1]] - y.mean()) > _LONG_TAIL * spread
@@ -66,14 +55,12 @@ def best_scale(cases: Observations, extremes: np.ndarray) -> Scale:
     return Scale(float(lowers[low]), float(uppers[high])).standardised(y)
 
 
-def spline_errors(
-    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_coarse: bool = False
-) -> SplineErrors:
+def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> SplineErrors:
     """Return a spline density whose knots suit these standardised errors, more of them in a larger sample."""
     count = weights.sum()
     order = np.argsort(errors)
     reach = -ndtri(np.clip(3 / count, 0.001, 0.1))
-    size = _COARSE_KNOTS if is_coarse else int(np.clip(1.75 * np.log(count) - 2.5, 4, 12))
+    size = int(np.clip(2.2 * np.log(count) - 7, 4, 12))
     levels = ndtr(np.linspace(-reach, reach, size))
     knots = np.interp(levels, (np.cumsum(weights[order]) - weights[order] / 2) / count, errors[order])
     # Knots that nearly coincide would let the density spike on tied errors.
@@ -83,34 +70,7 @@ def spline_errors(
     # A long tail on a log scale is a power law on the variable's own, so it is given only to skewed errors.
     skewness = standardised(errors, weights) ** 3 @ weights / count
     is_long = scale.is_linear or (scale.upper == np.inf and skewness > 1)
-    # A coarse spline is spared some of its cost: it is near enough to the normal to do no harm.
-    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)), charge=-0.7 * is_coarse)
-
-
-def _fixed_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> FixedErrors | None:
-    """Return the fixed density that suits these errors best, if any suits them better than the normal."""
-    # A long right tail on a log scale would be absurd on the variable's own.
-    densities = _HEAVY_TAILED if scale.is_linear else _LEFT_SKEWED
-    standard, none = standardised(errors, weights), np.empty(0)
-    fits = [density.log_density(standard, none) @ weights for density in densities]
-    is_better = max(fits) > NormalErrors().log_density(standard, none) @ weights
-    return densities[np.argmax(fits)] if is_better else None
-
-
-def rival_errors(
-    errors: np.ndarray, weights: np.ndarray, scale: Scale, is_covariate: bool, is_lenient: bool
-) -> list[FixedErrors | SplineErrors]:
-    """Return the densities worth fitting in place of the normal. With `is_lenient`, a hint is enough."""
-    rivals: list[FixedErrors | SplineErrors] = []
-    is_rejected = is_not_normal(errors, weights)
-    if is_covariate and (is_rejected or is_lenient) and (fixed := _fixed_errors(errors, weights, scale)):
-        rivals.append(fixed)
-    is_small = is_covariate and scale.is_linear and weights.sum() < ENOUGH_FOR_TESTS
-    if is_small and is_not_normal(errors, weights, is_lenient):
-        rivals.append(spline_errors(errors, weights, scale, is_coarse=True))
-    if is_rejected:
-        rivals.append(spline_errors(errors, weights, scale))
-    return rivals
+    return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)))
 
 
 def effective(cases: Observations) -> Observations:

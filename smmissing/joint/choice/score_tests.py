@@ -1,8 +1,4 @@
-"""Score tests of a factor on completed data.
-
-If the factor is right, data completed under it follow it whatever the missingness depends on. So these
-tests, unlike tests on the observed rows, raise no false alarm when data are missing at random.
-"""
+"""Score tests, which find the additions to a conditional model that are worth fitting."""
 
 from __future__ import annotations
 
@@ -15,22 +11,11 @@ from scipy.special import chdtrc, ndtr
 
 from smmissing.data.design import TermCode
 from smmissing.data.splines import curve
+from smmissing.joint.choice.criterion import penalty
 
-_LEVEL, _LENIENT_LEVEL = 0.01, 0.2
-#: With fewer observed values than this, tests at the strict level can miss a misfit that matters.
-ENOUGH_FOR_TESTS = 1500
 _MOST_IN_PRODUCTS = 9
 _FEWEST_FOR_SPLINE = 20
 _ROWS_PER_COLUMN = 10
-
-
-def penalty(count: float) -> float:
-    """Return the log-likelihood that a parameter must earn in `count` rows.
-
-    It is lenient in small samples, where a richer model costs time and a poorer one bias. In large samples
-    it passes BIC's, so that misfits too slight to move an estimate are left alone.
-    """
-    return 1.5 + count / 1000 if count < 5000 else 6.5
 
 
 class Piece(NamedTuple):
@@ -104,11 +89,10 @@ def needed_terms(
             scaled = by_row[rows] / np.sqrt(variances[rows, None])
             total = scaled.sum(axis=1)
             statistics[k] = total @ np.linalg.solve(scaled @ scaled.T + 1e-9 * np.eye(len(rows)), total)
-        gains = statistics / 2 - penalty(weights.sum()) * np.diff(bounds)
-        significant = (chdtrc(np.diff(bounds), statistics) < 2 * _LEVEL / len(candidates)) & (gains > 0)
-        if not significant.any():
+        # The best of many gains about the log of their number by chance (Chen and Chen 2008).
+        gains = statistics / 2 - penalty(weights.sum()) * np.diff(bounds) - np.log(len(candidates) + 1)
+        if not gains[best := int(gains.argmax())] > 0:
             break
-        best = int(np.where(significant, gains, -np.inf).argmax())
         chosen.append(candidates[best])
         columns = extra[bounds[best] : bounds[best + 1]]
         width += len(columns)
@@ -123,8 +107,8 @@ def standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return centred / np.sqrt(np.square(centred) @ shares + 1e-24)[..., None]
 
 
-def is_not_normal(errors: np.ndarray, weights: np.ndarray, is_lenient: bool = False) -> bool:
-    """Test standardised errors for skewness, kurtosis and lumps."""
+def is_not_normal(errors: np.ndarray, weights: np.ndarray) -> bool:
+    """Test standardised errors for skewness, kurtosis and several modes."""
     count, z = weights.sum(), standardised(errors, weights)
     square = z * z
     skewness, kurtosis = square * z @ weights / count, square * square @ weights / count - 3
@@ -134,38 +118,16 @@ def is_not_normal(errors: np.ndarray, weights: np.ndarray, is_lenient: bool = Fa
         count * kurtosis**2 / 24,
         np.square(cells - count / 12).sum() / (count / 12),
     ]
-    return bool((chdtrc([1, 1, 10], statistics) < (_LENIENT_LEVEL if is_lenient else _LEVEL)).any())
+    return bool((chdtrc([1, 1, 10], statistics) < 0.02).any())
 
 
-def spread_predictors(
-    columns: np.ndarray, mean: np.ndarray, scores: np.ndarray, weights: np.ndarray, is_lenient: bool = False
-) -> np.ndarray:
-    """Mark the columns that the error's spread depends on, from the rows' `scores` in the log sd.
-
-    None is marked unless the spread follows the fitted `mean` or some one column beyond doubt, or
-    with `is_lenient` probably.
-    """
+def spread_predictors(columns: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Mark the columns that the error's spread depends on, from the rows' `scores` in the log sd."""
     # One row far out in a long tail must not earn a spread of its own.
-    tested = standardised(standardised(np.vstack([columns, mean]), weights).clip(-3, 3), weights)
+    tested = standardised(standardised(columns, weights).clip(-3, 3), weights)
     centred = weights * (scores - scores @ weights / weights.sum())
-    # Koenker's studentised form holds for errors of any shape.
+    # Koenker's (1981) studentised form holds for errors of any shape.
     variances = np.square(tested) @ weights * (centred @ centred / weights.sum())
-    statistics = np.square(tested @ centred) / np.where(variances > 1e-12, variances, np.inf)
-    pvalues = chdtrc(1, statistics)
-    level = _LENIENT_LEVEL if is_lenient else _LEVEL / 2
-    if pvalues[-1] > level and pvalues[:-1].min() > level / len(columns):
-        return np.zeros(len(columns), dtype=bool)
-    return (pvalues[:-1] < 0.1) | (statistics[:-1] == statistics[:-1].max())
-
-
-def dispersion_excess(pearson: np.ndarray, weights: np.ndarray) -> int:
-    """Return 1 or -1 if squared Pearson residuals are clearly above or below one on average, else 0."""
-    excess = pearson**2 - 1
-    mean = excess @ weights / weights.sum()
-    statistic = (excess @ weights) ** 2 / (np.square(weights * (excess - mean)).sum() + 1e-12)
-    return int(np.sign(mean)) if chdtrc(1, statistic) < 5 * _LEVEL else 0
-
-
-def score_test_rejects(gradient: np.ndarray, information: np.ndarray, added: int) -> bool:
-    """Whether `added` parameters are needed, from a larger model's derivatives at the smaller one's fit."""
-    return bool(chdtrc(added, gradient @ np.linalg.solve(information, gradient)) < 2 * _LEVEL)
+    gains = np.square(tested @ centred) / np.where(variances > 1e-12, 2 * variances, np.inf)
+    cost = penalty(weights.sum())
+    return (gains > cost) & (gains.max() > cost + np.log(max(len(columns) - 1, 1)))

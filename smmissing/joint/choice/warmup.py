@@ -9,10 +9,10 @@ import numpy as np
 
 from smmissing.distributions.location import Location
 from smmissing.joint.build import Builder
-from smmissing.joint.choice.comparison import Standings
-from smmissing.joint.choice.enrichment import Fitted
-from smmissing.joint.choice.revise import revise
+from smmissing.joint.choice.candidates import Chooser
+from smmissing.joint.choice.criterion import Fitted
 from smmissing.joint.plan import Plan
+from smmissing.joint.response_odds import ResponseOdds
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.stretch import leverage_share, stretches
@@ -20,7 +20,6 @@ from smmissing.joint.sequential import SequentialModel
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
-_REVISIONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +30,11 @@ class Choice:
     ----------
     share : float
         The largest imputed share of a variable.
-    ties : dict
-        By position, the standings of a factor whose law the data may have left in doubt.
     """
 
     chain: SequentialModel
     state: State
     share: float
-    ties: dict[int, Standings]
 
 
 def _imputed_share(sampler: Sampler) -> float:
@@ -64,29 +60,62 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
     builder = Builder(plan)
     chain = builder.chain()
     rows = _sample_rows(chain, rng)
-    contested: set[int] = set()
-    ties: dict[int, Standings] = {}
     with np.errstate(all="ignore"):
         filled = chain.fill(builder.placeholders, rows)
         sample = chain if len(rows) == chain.nobs else chain.take(rows)
         cells = {f.target: filled[f.target][f.missing_rows] for f in sample.factors if f.target in filled}
         params = [factor.regression.initial for factor in chain.factors]
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
-        for _ in range(_REVISIONS):
-            share = _adapt(sampler, rng)
-            revised = revise(builder, chain, sampler, rows, contested, ties, rng)
-            if not revised:
-                break
-            chain, state = _revised(chain, sampler.state(), revised)
-            sampler = settled(Sampler(chain if len(rows) == chain.nobs else chain.take(rows), state), rng)
-        else:
-            share = _adapt(sampler, rng)
+        share = _adapt(sampler, rng)
+        for positions, with_rivals in _rounds(plan):
+            choices = {k: _revise(builder, chain, sampler, rows, k, with_rivals) for k in positions}
+            if revised := {k: fitted for k, fitted in choices.items() if fitted is not None}:
+                chain, state = _revised(chain, sampler.state(), revised)
+                sampler = settled(Sampler(chain if len(rows) == chain.nobs else chain.take(rows), state), rng)
+                share = _adapt(sampler, rng)
         state = sampler.state()
     if len(rows) < chain.nobs:
         state = replace(state, cells=builder.placeholders, effects={}, is_settled=False)
-    # A leader that later tests enriched has left its rivals behind.
-    ties = {k: tie for k, tie in ties.items() if tie.leader.factor is chain.factors[k] and state.is_settled}
-    return Choice(chain, state, share, ties)
+    return Choice(chain, state, share)
+
+
+def _rounds(plan: Plan) -> list[tuple[list[int], bool]]:
+    """Return the positions to revise in each round, and whether other kinds of model compete in it.
+
+    Covariates imputed from a wrong model make a right outcome model look wrong, so the outcome waits for
+    them. It has a second round because values imputed under its first model hide part of that model's misfit.
+    """
+    is_open = {k: node for k, node in enumerate(plan.nodes) if node.may_add_terms or node.may_change_law}
+    covariates = [k for k, node in is_open.items() if isinstance(node.law, str)]
+    outcomes = [k for k in is_open if k not in covariates]
+    return [(covariates, True), (outcomes, True), (outcomes, False)]
+
+
+def _revise(
+    builder: Builder,
+    chain: SequentialModel,
+    sampler: Sampler,
+    rows: np.ndarray,
+    position: int,
+    with_rivals: bool,
+) -> Fitted | None:
+    """Return a better model for one target, judged on its observed rows, weighted to stand for all."""
+    block, plan = sampler.blocks[position], builder.plan
+    weights, is_missing = block.cases.weights, np.isnan(block.factor.observed)
+    if not weights[~is_missing].any():
+        return None
+    if weights[is_missing].any():
+        outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if not isinstance(node.law, str))]
+        read = [*block.factor.parents, *(chain.factors[k].target for k in chain.children[position])]
+        variables = [plan.source.variable(name) for name in dict.fromkeys([*read, *plan.outcomes])]
+        completed = {v.name: sampler.values.get(v.name, v.values[rows]) for v in variables}
+        odds = ResponseOdds.fit(is_missing, weights, variables, outcomes, completed)(completed)
+        # A few huge weights would let a few rows choose the model.
+        weights = weights * ~is_missing * np.minimum(1 + odds, 6 / (1 - is_missing.mean()))
+    intercepts = sampler.intercepts.get(position)
+    effects = None if intercepts is None else intercepts.effects.on_rows(sampler.chain)
+    chooser = Chooser(builder, plan.nodes[position], rows, sampler.values, weights, effects)
+    return chooser.revised(chain.factors[position], block.params, with_rivals)
 
 
 def _sample_rows(chain: SequentialModel, rng: np.random.Generator) -> np.ndarray:
@@ -145,8 +174,6 @@ def _revised(
                 cells,
                 np.clip(cells, factor.examples.min(), factor.examples.max()),
             )
-        if factor.target in state.cells and law.is_count:
-            state.cells[factor.target] = np.maximum(state.cells[factor.target], factor.examples.min())
         if position in state.effects and not isinstance(law, Location):
             del state.effects[position]
     return chain, state

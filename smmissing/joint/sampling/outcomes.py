@@ -21,15 +21,14 @@ def draw_covariate(block: GibbsBlock, rng: np.random.Generator) -> np.ndarray:
     """Return possible draws from a factor's own law, for its missing rows."""
     factor, rows = block.factor, block.factor.missing_rows
     drawn, pending = block.cases.y[rows], np.arange(len(rows))
-    # After many tries a row keeps its placeholder, which is an observed value and so a possible one.
     for _ in range(200):
         proposal = factor.possible.snap(block.law.draw(block.eta[:, rows[pending]], block.shape, rng))
-        accepted = factor.possible.contains(proposal)
-        drawn[pending[accepted]] = proposal[accepted]
-        pending = pending[~accepted]
+        drawn[pending] = proposal
+        pending = pending[~factor.possible.contains(proposal)]
         if not len(pending):
             break
-    return drawn
+    # Where the possible values are that far out in a tail, their distribution lies against the nearer bound.
+    return np.clip(drawn, factor.possible.lower, factor.possible.upper)
 
 
 @dataclass(frozen=True, eq=False)

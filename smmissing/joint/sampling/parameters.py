@@ -78,9 +78,10 @@ class GibbsBlock:
         self.log_density = self.law.log_density(self.cases.y, self.eta, self.shape)
 
     def settle(self, cases: Observations | None = None) -> None:
-        """Move to the posterior mode for `cases`, and learn the posterior's shape there."""
+        """Move towards the posterior mode for `cases`, and learn the posterior's shape there."""
         cases = self.cases if cases is None else cases
-        self.set(self.regression.fit(cases, self.params))
+        # Any point will do as a start, since the draws that follow are exact.
+        self.set(self.regression.maximum(cases, self.params).x)
         if not self.is_conjugate:
             # One leap is an independence proposal, which sticks where shape parameters skew the posterior.
             self.tuning.leaps = max(

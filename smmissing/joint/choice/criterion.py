@@ -1,0 +1,61 @@
+"""The one criterion by which conditional models compete: a weighted log-likelihood, less a penalty."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from smmissing.distributions.discrete import Discrete
+from smmissing.distributions.location import Location
+from smmissing.distributions.regression import Observations
+from smmissing.joint.sequential import Factor
+
+
+def penalty(count: float) -> float:
+    """Return the log-likelihood that a parameter must earn in `count` rows.
+
+    It is two thirds of Schwarz's (1978): a needless parameter costs time, but a missed one costs bias.
+    """
+    return float(np.log(max(count, 50)) / 3)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A factor on all rows, with its fit to some of them."""
+
+    factor: Factor
+    cases: Observations
+    params: np.ndarray
+    converged: bool = True
+
+    @cached_property
+    def merit(self) -> float:
+        fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
+        law = self.factor.law
+        size = len(self.params) + (law.scale.fitted_bounds if isinstance(law, Location) else 0)
+        is_sound = self.converged and np.isfinite(fit)
+        return float(fit - penalty(self.cases.weights.sum()) * size) if is_sound else -np.inf
+
+    def merit_beside(self, other: Fitted) -> float:
+        """Return the merit on the measure of `other`: a cell's probability may be spread over its width."""
+        law, cases = self.factor.law, other.off_point_masses.cases
+        if not isinstance(law, Discrete) or isinstance(other.factor.law, Discrete):
+            return self.merit
+        return self.merit - law.cells.log_widths()[law.cells.locate(cases.y)] @ cases.weights
+
+    def predictors(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.factor.regression.predictors(self.params, self.cases)
+
+    @property
+    def off_point_masses(self) -> Fitted:
+        """The same fit, on the rows in the continuous part of the distribution."""
+        if not (masses := self.factor.law.heaps):
+            return self
+        cases = self.cases.take(np.flatnonzero(~np.isin(self.cases.y, masses)))
+        return Fitted(self.factor, cases, self.params, self.converged)
+
+
+def better(old: Fitted, new: Fitted) -> Fitted:
+    return new if new.merit_beside(old) > old.merit_beside(new) else old
