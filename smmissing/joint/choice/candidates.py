@@ -90,7 +90,7 @@ class Chooser:
             if family.name == "poisson" and observed.max() > 1:
                 return [FamilyLaw(replace(resolve_family("negative_binomial"), link=family.link), observed)]
             is_amount = self._node.may_leave_family and family.link.name == "log" and not family.discrete
-            return [catalogue.lognormal(self._target)] * bool(is_amount and observed.min() > 0)
+            return [catalogue.lognormal(self._target)] if is_amount and observed.min() > 0 else []
         if not isinstance(law, Location):
             is_two_part = self._may_change_kind and has_point_mass_at_end(observed)
             return [catalogue.two_part(self._target)] if is_two_part else []
