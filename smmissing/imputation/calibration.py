@@ -33,7 +33,7 @@ from smmissing.parallel import map_seeded
 
 # Steps that a hidden value takes to forget where it started, and further steps that are averaged.
 _FORGETTING, _AVERAGED = 3, 2
-_CANDIDATES = 6
+_CANDIDATES = 4
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
 
@@ -78,11 +78,10 @@ class Calibrator:
                 continue
             hidden = {name: sets == number for number, names in enumerate(self.odds) for name in names}
             with np.errstate(all="ignore"):
-                steps = islice(
-                    redraws(self.model, draw, rows, hidden, rng), _FORGETTING, _FORGETTING + _AVERAGED
-                )
-                imputed = sum(self.scores(rows, step.values) for step in steps) / _AVERAGED
-                gap = self.scores(rows, self.model.fill(draw.state.cells, rows)) - imputed
+                steps = redraws(self.model, draw, rows, hidden, rng)
+                gap = self.scores(rows, next(steps).values)
+                for step in islice(steps, _FORGETTING, _FORGETTING + _AVERAGED):
+                    gap = gap - self.scores(rows, step.values) / _AVERAGED
             total[sets, rows] += gap * (odds[sets, rows] / chances[sets, rows])[:, None]
         return total * (self.sampling.row_weights / len(draws))[:, None]
 
@@ -213,7 +212,7 @@ def _odds(
     outcomes |= {node.name for node in setup.plan.nodes if not isinstance(node.law, str)}
     variables = [source.variable(name) for name in dict.fromkeys([*analysis.variables, *read])]
     variables = [v for v in variables if v.name in completed or not v.missing.any()]
-    variables = [replace(v, values=v.provisional) for v in variables if v.name not in source.evidence]
+    variables = [v for v in variables if v.name not in source.evidence]
     weights = {
         names: analysis.sampling.row_weights * open_rows(source, names[0], completed) for names in groups
     }
@@ -258,14 +257,12 @@ def calibrate(
 
 def _shrunk(calibrator: Calibrator, gaps: np.ndarray, draws: Sequence[Draw]) -> Calibration | None:
     """Return the gap's empirical Bayes posterior, under a prior that is alike for all coefficients."""
-    fit, groups = calibrator.fit, calibrator.sampling.groups
+    fit = calibrator.fit
     gaps = gaps.sum(axis=0)
     estimate, noise = gaps.sum(axis=0), _unexplained(gaps, calibrator.model, draws)
-    if groups is not None:
-        noise = np.array([np.bincount(groups, column) for column in noise.T]).T
     spread = fit.spread
     whitener = _whitener(spread)
-    variances, axes = np.linalg.eigh(whitener.T @ noise.T @ noise @ whitener)
+    variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
     signal = np.mean(np.square(estimate @ whitener) - variances)
     if not signal > 0:

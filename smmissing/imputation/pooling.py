@@ -239,7 +239,9 @@ class AnalysedImputations:
         assumption, notes = given.assumption or ASSUMPTION, [*given.notes, *self.run.notes]
         if departure.text:
             helpers["Shift of the imputed values"] = departure.text
-        if departure.shifts:
+        if departure.shifts and self.plan.finish is not None:
+            assumption += " The imputed values then move by exactly the stated shift."
+        elif departure.shifts:
             assumption = (
                 "Values are missing not at random: they differ by exactly the stated shift from what the "
                 "imputation models predict for similar rows, and in no other way."

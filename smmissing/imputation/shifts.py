@@ -139,7 +139,7 @@ class Departure:
                 amount = per_row[plan.source.variable(node.name).missing]
                 if amount.any():
                     shifts.append((quantity, Shift(node.name, quantity.scale, amount, quantity.level)))
-            phrases.append(f"{quantity.label} {_in_words(given)}")
+            phrases.append(f"{quantity.label} {shift_in_words(given)}")
         return cls(plan, layout, shifts, "; ".join(phrases))
 
     def take(self, rows: np.ndarray) -> Departure:
@@ -193,7 +193,7 @@ class Departure:
             )
 
 
-def _in_words(shift: Any) -> str:
+def shift_in_words(shift: Any) -> str:
     if isinstance(shift, dict):
         return " and ".join(f"by {amount:+g} where {rows}" for rows, amount in shift.items())
     if isinstance(shift, str):

@@ -31,7 +31,7 @@ class _Predictor:
     @classmethod
     def of(cls, variable: Variable, is_outcome: bool) -> _Predictor:
         """Numbers enter by polynomials of their normal scores, on which outliers have no hold."""
-        distinct, counts = np.unique(variable.values[~variable.missing], return_counts=True)
+        distinct, counts = np.unique(variable.examples, return_counts=True)
         if len(counts) <= 3 or (variable.levels is not None and not variable.ordered):
             commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS, None]
             table = (np.arange(len(counts)) == commonest) * _PRIOR_SDS[0]

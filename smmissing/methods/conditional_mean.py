@@ -16,7 +16,7 @@ from smmissing.data.design import ALL_ROWS, Design, quote
 from smmissing.data.terms import default_term
 from smmissing.data.visits.events import AfterEvent, Assume
 from smmissing.errors import DataError, IdentificationError, SizeLimitError, SmmissingError
-from smmissing.imputation.shifts import _in_words as shift_in_words
+from smmissing.imputation.shifts import shift_in_words as shift_in_words
 from smmissing.numerics.repeated import fit_repeated
 from smmissing.numerics.scaling import Whitening, whiten
 from smmissing.numerics.strategies import SubjectEvents, expected_residuals

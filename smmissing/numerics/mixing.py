@@ -8,7 +8,7 @@ import numpy as np
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
-_TOLERABLE_CORRELATION = 0.2
+_TOLERABLE_CORRELATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
     correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
     # The largest of many noisy correlations is well above the truth.
     noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
-    if np.arctanh(min(correlation, 0.999)) - noise <= 1.5 * _TOLERABLE_CORRELATION:
+    if np.arctanh(min(correlation, 0.999)) - noise <= _TOLERABLE_CORRELATION:
         return spacing
     return int(
         np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(min(correlation, 0.999)), 1.5, 5))

@@ -194,8 +194,8 @@ class Chooser:
         for name in factor.parents:
             code = default_term(name, source, written)
             expression = self._builder.expression(code)
-            values = self._values[name] if name in self._values else source.variable(name).values[self._rows]
-            encoded = expression.evaluate({name: values})
+            known = {v: source.variable(v).values[self._rows] for v in expression.variables}
+            encoded = expression.evaluate({**known, **self._values})
             if expression.levels is None:
                 pieces.append(score_tests.Piece(code, name, encoded[0], False))
             elif len(expression.levels) <= _MOST_LEVELS_IN_PRODUCTS:

@@ -102,9 +102,8 @@ def _revise(
     """Return a better model for one target, judged on its observed rows, weighted to stand for all."""
     block, plan = sampler.blocks[position], builder.plan
     weights, is_missing = block.cases.weights, np.isnan(block.factor.observed)
-    if not weights[~is_missing].any():
-        return None
-    if weights[is_missing].any():
+    # Values that are known by their brackets are not missing at random, so their imputations count instead.
+    if weights[is_missing].any() and weights[~is_missing].any() and block.factor.limits is None:
         outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if not isinstance(node.law, str))]
         read = [*block.factor.parents, *(chain.factors[k].target for k in chain.children[position])]
         variables = [plan.source.variable(name) for name in dict.fromkeys([*read, *plan.outcomes])]

@@ -101,7 +101,8 @@ def draw_imputations(
     # A fixed stream makes the choice of models a function of the data alone.
     choice = warm_up(plan, np.random.default_rng(0))
     model, share = choice.chain, choice.share
-    spacing = int(min(max(np.ceil(1.4 / (1 - share)), 3 * (plan.groups is not None)), 30))
+    # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
+    spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
     count = max(m or min(imputations_for(share), _MOST_AT_FIRST), FEWEST_IMPUTATIONS)
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.

@@ -27,7 +27,7 @@ def redraws(
     hidden: Mapping[str, np.ndarray],
     rng: np.random.Generator,
 ) -> Iterator[Redrawn]:
-    """Yield the steps of a Markov chain that starts at `draw`, on `rows`, which may repeat.
+    """Yield `draw` on `rows`, which may repeat, and then the steps of a Markov chain that starts there.
 
     `hidden` marks, for each target, which of `rows` to redraw it in. Use it under ``np.errstate``.
     """
@@ -48,7 +48,15 @@ def redraws(
         factors.append(
             replace(factor, observed=observed, offset=offset, row_slopes=slopes, per_cluster=False)
         )
-    sampler = Sampler(SequentialModel(tuple(factors)), State(draw.state.params, draw.state.tunings, cells))
+    # These values are where they belong already, so only those that seldom take fresh ones need to walk.
+    tunings = [replace(tuning, walks_always=tuning.rounds > 1) for tuning in draw.state.tunings]
+    sampler = Sampler(SequentialModel(tuple(factors)), State(draw.state.params, tunings, cells))
+    places = {
+        name: np.cumsum(np.isnan(model.factors[model.position(name)].observed)) - 1 for name in draw.means
+    }
+    yield Redrawn(
+        filled, {name: draw.means[name][at[rows]][hidden.get(name, [])] for name, at in places.items()}
+    )
     while True:
         sampler.update_cells(rng)
         leaves, means = draw_leaves(sampler, draw, rng)

@@ -11,6 +11,7 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.joint_values import JointUpdater
 from smmissing.joint.sampling.level_effects import Effects
 from smmissing.joint.sampling.level_shifts import level_shifts
 from smmissing.joint.sampling.missing_values import CellUpdater
@@ -88,6 +89,8 @@ class Sampler:
             for position, factor in enumerate(chain.factors)
             if chain.is_sampled(position) and len(factor.missing_rows) and position not in chain.tied
         }
+        free = [k for k in self.updaters if not chain.factors[k].per_cluster]
+        self._joint = JointUpdater(chain, free, self.blocks, self.values, self.matrices)
         for tie in chain.ties:
             self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
         self.intercepts = random_intercepts(chain, self.blocks, state.effects)
@@ -112,9 +115,11 @@ class Sampler:
         }
 
     def update_cells(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
-        """Update each variable's missing values, and then make the joint moves in `also`."""
+        """Update each variable's missing values, then each row's together, and then make the moves in `also`."""
         for updater in self.updaters.values():
             updater.update(rng, adapt)
+        if len(self._joint.rows):
+            self._joint.update(rng)
         for move in also:
             move(rng)
 
