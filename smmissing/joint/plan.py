@@ -88,6 +88,11 @@ class Node:
     #: The names of design columns whose slopes vary over `groups` too.
     random_slopes: tuple[str, ...] = ()
 
+    @property
+    def is_outcome(self) -> bool:
+        """Whether its distribution is the analysis's own."""
+        return not isinstance(self.law, str)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit, log_expit, ndtri
 
 from smmissing.data.columns import Variable
+from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
@@ -24,12 +25,13 @@ class _Predictor:
     """A variable with its columns at each of its `distinct` observed values, each times its prior sd."""
 
     name: str
-    values: np.ndarray
+    observed_positions: np.ndarray
+    missing: np.ndarray
     distinct: np.ndarray
     table: np.ndarray
 
     @classmethod
-    def of(cls, variable: Variable, is_outcome: bool) -> _Predictor:
+    def of(cls, variable: Variable, rows: Rows, is_outcome: bool) -> _Predictor:
         """Numbers enter by polynomials of their normal scores, on which outliers have no hold."""
         distinct, counts = np.unique(variable.examples, return_counts=True)
         if len(counts) <= 3 or (variable.levels is not None and not variable.ordered):
@@ -39,10 +41,19 @@ class _Predictor:
             z = ndtri((np.cumsum(counts) - counts / 2) / counts.sum()).clip(-2.5, 2.5)
             hermite = np.array([z, (z * z - 1) / 2**0.5, z * (z * z - 3) / 6**0.5])
             table = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
-        return cls(variable.name, variable.values, distinct, table - (table @ counts / counts.sum())[:, None])
+        values, centred = variable.values[rows], table - (table @ counts / counts.sum())[:, None]
+        return cls(variable.name, np.searchsorted(distinct[:-1], values), np.isnan(values), distinct, centred)
 
-    def positions(self, completed: Values, rows: slice = slice(None)) -> np.ndarray:
-        return np.searchsorted(self.distinct[:-1], completed.get(self.name, self.values)[rows])
+    def positions(self, completed: Values) -> np.ndarray:
+        """Return each row's place among the distinct values."""
+        if self.name not in completed:
+            return self.observed_positions
+        positions = self.observed_positions.copy()
+        positions[self.missing] = np.searchsorted(self.distinct[:-1], completed[self.name][self.missing])
+        return positions
+
+    def take(self, rows: np.ndarray) -> _Predictor:
+        return replace(self, observed_positions=self.observed_positions[rows], missing=self.missing[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +68,7 @@ class ResponseOdds:
     weights: np.ndarray
     #: The predictors, each with its part of the log-odds for a table.
     effects: tuple[_Predictor, ...]
+    intercept: float
 
     @classmethod
     def fit(
@@ -66,12 +78,13 @@ class ResponseOdds:
         variables: Sequence[Variable],
         outcomes: Collection[str],
         completed: Values,
+        rows: Rows = ALL_ROWS,
     ) -> ResponseOdds:
-        """Regress on `variables`, of which the `outcomes` get a richer form, under sampling `weights`."""
+        """Regress on `variables` at `rows`, under sampling `weights`. The `outcomes` get a richer form."""
         sample = slice(None, None, len(weights) // _ROWS_FOR_FIT + 1)
         events, counts = is_missing[sample], weights[sample] / weights.mean()
-        predictors = [_Predictor.of(variable, variable.name in outcomes) for variable in variables]
-        blocks = [each.table[:, each.positions(completed, sample)] for each in predictors]
+        predictors = [_Predictor.of(variable, rows, variable.name in outcomes) for variable in variables]
+        blocks = [each.table[:, each.positions(completed)[sample]] for each in predictors]
         design = np.vstack([*blocks, np.full(len(events), 10.0)])
 
         def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
@@ -86,16 +99,20 @@ class ResponseOdds:
         beta = maximize(objective, np.zeros(len(design)), tol=1e-2).x
         parts = np.split(beta, np.cumsum([len(block) for block in blocks], dtype=int))
         effects = (replace(each, table=b @ each.table) for each, b in zip(predictors, parts, strict=False))
-        return cls(is_missing, weights, tuple(effects))
+        return cls(is_missing, weights, tuple(effects), 10 * beta[-1])
+
+    def on_all_rows(self, completed: Values) -> np.ndarray:
+        start = np.full(len(self.weights), self.intercept)
+        return np.exp(sum((each.table[each.positions(completed)] for each in self.effects), start))
 
     def __call__(self, completed: Values) -> np.ndarray:
         """Return each row's odds of being missing, or zero if it is. They add up to the missing rows."""
-        odds = np.exp(sum(each.table[each.positions(completed)] for each in self.effects)) * ~self.is_missing
+        odds = self.on_all_rows(completed) * ~self.is_missing
         odds *= self.weights > 0
         # Truncation as in Ionides (2008) keeps any one row from ruling.
         odds = np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)))
         return odds * (self.weights @ self.is_missing) / (self.weights @ odds)
 
     def take(self, rows: np.ndarray) -> ResponseOdds:
-        effects = tuple(replace(each, values=each.values[rows]) for each in self.effects)
-        return ResponseOdds(self.is_missing[rows], self.weights[rows], effects)
+        effects = tuple(each.take(rows) for each in self.effects)
+        return ResponseOdds(self.is_missing[rows], self.weights[rows], effects, self.intercept)

@@ -64,7 +64,7 @@ def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
     # A value that is rarely imputed otherwise says nothing of mixing.
     moves = (np.diff(traces, axis=1) != 0).mean(axis=(0, 1)) > 0.2
     deviations = deviations[
-        ..., moves & (np.abs(deviations).max(axis=(0, 1)) > 1e-9 * np.abs(traces).max(axis=(0, 1)))
+        ..., moves & (np.abs(deviations).max(axis=(0, 1)) > 1e-5 * np.abs(traces).max(axis=(0, 1)))
     ]
     if not deviations.size:
         return spacing
@@ -72,8 +72,7 @@ def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
     correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
     # The largest of many noisy correlations is well above the truth.
     noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
-    if np.arctanh(min(correlation, 0.999)) - noise <= _TOLERABLE_CORRELATION:
+    correlation = np.tanh(np.arctanh(min(correlation, 0.999)) - noise)
+    if correlation <= _TOLERABLE_CORRELATION:
         return spacing
-    return int(
-        np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(min(correlation, 0.999)), 1.5, 5))
-    )
+    return int(np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(correlation), 2, 5)))

@@ -67,13 +67,13 @@ class Chooser:
         self._values = {name: column[kept] for name, column in values.items()}
         self._effects = None if effects is None else effects[:, kept]
 
-    def revised(self, factor: Factor, params: np.ndarray, with_rivals: bool) -> Fitted | None:
-        """Return a better model than `factor`, if there is one. `with_rivals` tries the other candidates."""
+    def revised(self, factor: Factor, params: np.ndarray) -> Fitted | None:
+        """Return a better model than `factor`, if there is one."""
         if len(self._rows) < _FEWEST_FOR_CHOICE:
             return None
         current = self._fit(factor, params)
         best = self._grown(current)
-        if with_rivals and self._node.may_change_law:
+        if self._node.may_change_law:
             for law in self._regressions(current):
                 best = better(best, self._grown(self._fit_law(factor, law)))
             if laws := self._density_ratios(best):
@@ -91,7 +91,7 @@ class Chooser:
                 return [FamilyLaw(replace(resolve_family("negative_binomial"), link=family.link), observed)]
             is_amount = self._node.may_leave_family and family.link.name == "log" and not family.discrete
             return [catalogue.lognormal(self._target)] if is_amount and observed.min() > 0 else []
-        if not isinstance(law, Location):
+        if type(law) is not Location:
             is_two_part = self._may_change_kind and has_point_mass_at_end(observed)
             return [catalogue.two_part(self._target)] if is_two_part else []
         scales = [Scale().standardised(observed), best_scale(current.cases, np.unique(observed))]
@@ -99,7 +99,9 @@ class Chooser:
         if observed.min() > 0 and np.isfinite(scales[-1].lower):
             scales.append(catalogue.lognormal(self._target).scale)
         distinct = {(scale.lower, scale.upper): scale for scale in scales}
-        distinct.pop((law.scale.lower, law.scale.upper), None)
+        distinct[law.scale.lower, law.scale.upper] = law.scale
+        if law.is_plain:
+            del distinct[law.scale.lower, law.scale.upper]
         return [Location(scale) for scale in distinct.values()]
 
     @property
@@ -114,7 +116,7 @@ class Chooser:
         law = best.factor.law
         is_textbook = law.is_plain if isinstance(law, Location) else law.name.startswith("poisson")
         is_binary = len(np.unique(self._target.observed)) == 2
-        is_amount = isinstance(self._node.law, Family) and not (
+        is_amount = self._node.is_outcome and not (
             law.is_count or is_lumpy(self._target.observed)
         )
         if not self._may_change_kind or is_textbook or is_binary or is_amount:

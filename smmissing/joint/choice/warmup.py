@@ -20,6 +20,9 @@ from smmissing.joint.sequential import SequentialModel
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
+_ROUNDS = 3
+# A choice that rested on more imputed rows than this is made again, once they are better imputed.
+_NEGLIGIBLE_SHARE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +70,24 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
         params = [factor.regression.initial for factor in chain.factors]
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
         share = _adapt(sampler, rng)
-        for positions, with_rivals in _rounds(plan):
-            choices = {k: _revise(builder, chain, sampler, rows, k, with_rivals) for k in positions}
-            if revised := {k: fitted for k, fitted in choices.items() if fitted is not None}:
+        opened = [k for k, node in enumerate(plan.nodes) if node.may_add_terms or node.may_change_law]
+        outcomes = [k for k in opened if plan.nodes[k].is_outcome]
+        # Covariates imputed from a wrong model make a right outcome model look wrong, so it waits for them.
+        pending = [k for k in opened if k not in outcomes]
+        for turn in range(_ROUNDS):
+            revised, doubted = {}, []
+            for k in pending + outcomes * (turn > 0):
+                weights = sampler.blocks[k].cases.weights
+                if turn < _ROUNDS - 1:
+                    weights, imputed_share = _standing_in(plan, sampler, rows, k)
+                    doubted += [k] * (not turn and imputed_share > _NEGLIGIBLE_SHARE)
+                intercepts = sampler.intercepts.get(k)
+                effects = None if intercepts is None else intercepts.on_rows()
+                chooser = Chooser(builder, plan.nodes[k], rows, sampler.values, weights, effects)
+                if fitted := chooser.revised(chain.factors[k], sampler.blocks[k].params):
+                    revised[k] = fitted
+            pending = [k for k in doubted if k in revised]
+            if revised:
                 chain, state = _revised(chain, sampler.state(), revised)
                 sampler = settled(Sampler(chain if len(rows) == chain.nobs else chain.take(rows), state), rng)
                 share = _adapt(sampler, rng)
@@ -79,42 +97,29 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
     return Choice(chain, state, share)
 
 
-def _rounds(plan: Plan) -> list[tuple[list[int], bool]]:
-    """Return the positions to revise in each round, and whether other kinds of model compete in it.
+def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) -> tuple[np.ndarray, float]:
+    """Return the row weights by which to judge a factor, and the share of them that is on imputed rows.
 
-    Covariates imputed from a wrong model make a right outcome model look wrong, so the outcome waits for
-    them. It has a second round because values imputed under its first model hide part of that model's misfit.
+    Imputed values bear out the model that drew them. So the rows that have the target, and for an outcome
+    its predictors too, stand for the others. Imputed rows count only where too few like them are observed.
     """
-    is_open = {k: node for k, node in enumerate(plan.nodes) if node.may_add_terms or node.may_change_law}
-    covariates = [k for k, node in is_open.items() if isinstance(node.law, str)]
-    outcomes = [k for k in is_open if k not in covariates]
-    return [(covariates, True), (outcomes, True), (outcomes, False)]
-
-
-def _revise(
-    builder: Builder,
-    chain: SequentialModel,
-    sampler: Sampler,
-    rows: np.ndarray,
-    position: int,
-    with_rivals: bool,
-) -> Fitted | None:
-    """Return a better model for one target, judged on its observed rows, weighted to stand for all."""
-    block, plan = sampler.blocks[position], builder.plan
-    weights, is_missing = block.cases.weights, np.isnan(block.factor.observed)
-    # Values that are known by their brackets are not missing at random, so their imputations count instead.
-    if weights[is_missing].any() and weights[~is_missing].any() and block.factor.limits is None:
-        outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if not isinstance(node.law, str))]
-        read = [*block.factor.parents, *(chain.factors[k].target for k in chain.children[position])]
-        variables = [plan.source.variable(name) for name in dict.fromkeys([*read, *plan.outcomes])]
-        completed = {v.name: sampler.values.get(v.name, v.values[rows]) for v in variables}
-        odds = ResponseOdds.fit(is_missing, weights, variables, outcomes, completed)(completed)
-        # A few huge weights would let a few rows choose the model.
-        weights = weights * ~is_missing * np.minimum(1 + odds, 6 / (1 - is_missing.mean()))
-    intercepts = sampler.intercepts.get(position)
-    effects = None if intercepts is None else intercepts.effects.on_rows(sampler.chain)
-    chooser = Chooser(builder, plan.nodes[position], rows, sampler.values, weights, effects)
-    return chooser.revised(chain.factors[position], block.params, with_rivals)
+    model, block = sampler.chain, sampler.blocks[position]
+    factor, weights = block.factor, block.cases.weights
+    needed = {factor.target, *factor.parents} if plan.nodes[position].is_outcome else {factor.target}
+    imputed = [each for each in model.factors if each.target in needed]
+    is_missing = np.isnan([each.observed for each in imputed]).any(axis=0)
+    # Values that are known by their brackets are not missing at random.
+    if not (weights @ is_missing and weights @ ~is_missing) or any(each.limits for each in imputed):
+        return weights, 0.0
+    outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if node.is_outcome)]
+    children = [model.factors[k].target for k in model.children[position]]
+    variables = [plan.source.variable(name) for name in dict.fromkeys([*factor.parents, *children, *outcomes])]
+    response = ResponseOdds.fit(is_missing, weights, variables, outcomes, sampler.values, rows)
+    odds = response.on_all_rows(sampler.values)
+    # A few huge weights would let a few rows choose the model.
+    capped = np.minimum(odds, 3 * max(weights @ is_missing / (weights @ ~is_missing), 1))
+    weights = weights * np.where(is_missing, 1 - capped / odds, 1 + capped)
+    return weights, float(weights @ is_missing / weights.sum())
 
 
 def _sample_rows(chain: SequentialModel, rng: np.random.Generator) -> np.ndarray:

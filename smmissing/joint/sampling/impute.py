@@ -9,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
+from smmissing.joint.choice.plausible import near_observed
 from smmissing.joint.choice.warmup import settled, warm_up
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampling.outcomes import MeanModel, draw_outcome, fit_mean_model
@@ -99,8 +100,12 @@ def draw_imputations(
             f"m is {m:,}; the limit is {MOST_IMPUTATIONS:,}. A few hundred are always enough."
         )
     # A fixed stream makes the choice of models a function of the data alone.
-    choice = warm_up(plan, np.random.default_rng(0))
-    model, share = choice.chain, choice.share
+    rng = np.random.default_rng(0)
+    choice = warm_up(plan, rng)
+    model, state, share = choice.chain, choice.state, choice.share
+    if state.is_settled:
+        with np.errstate(all="ignore"):
+            model, state = near_observed(plan, Sampler(model, state), rng)
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
@@ -109,8 +114,8 @@ def draw_imputations(
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])
     chains = run_until_mixed(
         partial(run_chain, model),
-        [Draw(choice.state)] * CHAINS,
-        Schedule((2 if choice.state.is_settled else 3) * spacing, spacing, -(-count // CHAINS)),
+        [Draw(state)] * CHAINS,
+        Schedule((2 if state.is_settled else 3) * spacing, spacing, -(-count // CHAINS)),
         lambda traces, spacing: spacing_for_imputations(traces[..., is_checked], spacing),
         seeds,
         most_spacing=_MOST_SPACING,

@@ -98,7 +98,7 @@ class GibbsBlock:
         acceptance = self._hamiltonian(tuning.leaps * (3 if rng.random() < 0.08 else 1), rng)
         if adapt:
             tuning.acceptance += 0.25 * (acceptance - tuning.acceptance)
-            if tuning.acceptance < 0.65:
+            if tuning.acceptance < 0.6:
                 tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.8
 
     def _gibbs(self, rng: np.random.Generator) -> None:

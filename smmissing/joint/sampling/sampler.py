@@ -89,7 +89,11 @@ class Sampler:
             for position, factor in enumerate(chain.factors)
             if chain.is_sampled(position) and len(factor.missing_rows) and position not in chain.tied
         }
-        free = [k for k in self.updaters if not chain.factors[k].per_cluster]
+        free = [
+            k
+            for k in self.updaters
+            if not (chain.factors[k].per_cluster or any(chain.factors[j].random_slopes for j in chain.children[k]))
+        ]
         self._joint = JointUpdater(chain, free, self.blocks, self.values, self.matrices)
         for tie in chain.ties:
             self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
