@@ -78,6 +78,7 @@ def _start(analysis: Regression, models: Models) -> tuple[AnalysisPlan, dict[str
     )
     if not is_column and (pivot is not None or not is_missing):
         source, target = source.with_variable("outcome", analysis.coded_outcome)
+        source = source.holding(replace(source.variable(target), bounds=outcome.bounds(source)))
         hidden = pivot if is_missing else None
     # A column that an observed outcome is made of would only restate it.
     others = [

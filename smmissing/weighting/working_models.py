@@ -104,7 +104,7 @@ class DistributionModel:
                 root = np.sqrt(rows[regression.free] / len(cases.y))
                 precision = regression.information(regression.initial, cases) * np.outer(root, root)
                 regression = replace(regression, prior=Prior(regression.initial, precision))
-            params = regression.fit(cases, tol=1e-8)
+            params = regression.maximum(cases, tol=1e-8).x
             information = regression.information(params, cases)
         # On whitened columns only separation leaves a direction with next to no information.
         repaired = law.support is not None and not np.linalg.eigvalsh(information)[0] > 1e-5

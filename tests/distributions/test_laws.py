@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from smmissing.distributions.catalogue import ObservedVariable, hurdle, multinomial, tilted, two_part
+from smmissing.distributions.catalogue import ObservedVariable, density_ratio, hurdle, multinomial, two_part
 from smmissing.distributions.censored import Censored
 from smmissing.distributions.counts import LognormalCount, NegativeBinomial
-from smmissing.distributions.errors import LogGammaErrors, StudentErrors
 from smmissing.distributions.family import FamilyLaw, QuasiLaw
 from smmissing.distributions.location import Location
-from smmissing.distributions.mixture import Mixture
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.regression import ConditionalModel, Observations
 from smmissing.distributions.scales import Scale
@@ -40,18 +38,15 @@ CONTINUOUS = {
     "lognormal": location(0.0),
     "reflected": location(upper=30.0),
     "bounded, varying": location(0.0, 30.0, varying=True),
-    "mixture": (Mixture(Scale().standardised(POSITIVE)), POSITIVE),
     "flexible": location(flexible=True),
-    "student, varying": (location()[0].varied(StudentErrors(4), varying_spread=True), POSITIVE),
-    "generalised gamma": (location(0.0)[0].varied(LogGammaErrors(2)), POSITIVE),
     "flexible, log, varying": location(0.0, flexible=True, varying=True),
 }
 FINITE = {
     "logistic": (multinomial(ObservedVariable("b", 1 + BINARY)), 1 + BINARY),
     "multinomial": (multinomial(ObservedVariable("g", COUNTS % 4)), COUNTS % 4),
-    "tilted": (tilted(ObservedVariable("k", COUNTS), 3), COUNTS),
-    "tilted cells": (tilted(ObservedVariable("h", HEAPED), 2), HEAPED),
-    "smooth tails": (tilted(ObservedVariable("s", WIDE, reach=PossibleValues.learn(WIDE)), 2), WIDE),
+    "tilted": (density_ratio(ObservedVariable("k", COUNTS), ("value", "rank", "squared rank")), COUNTS),
+    "tilted cells": (density_ratio(ObservedVariable("h", HEAPED), ("value", "commonest value")), HEAPED),
+    "smooth tails": (density_ratio(ObservedVariable("s", WIDE, reach=PossibleValues.learn(WIDE)), ("value", "rank")), WIDE),
 }
 TWO_PART = {
     "floor": (two_part(ObservedVariable("h", HEAPED)), HEAPED),
@@ -121,22 +116,6 @@ def test_draws_follow_the_probabilities(name):
     assert drawn.mean() == pytest.approx(probabilities @ law.support, abs=4 * drawn.std() / 20_000**0.5)
 
 
-@pytest.mark.parametrize(
-    ("errors", "known"),
-    [
-        (StudentErrors(3), stats.t(3)),
-        (LogGammaErrors(0.5), stats.loggamma(0.5)),
-        (LogGammaErrors(1), stats.gumbel_l()),
-    ],
-)
-def test_fixed_errors_are_scipys_laws_standardised(errors, known):
-    normal, none = np.linspace(-5, 5, 77), np.empty(0)
-    points = known.ppf(stats.norm.cdf(normal))
-    standard = (points - known.mean()) / known.std()
-    np.testing.assert_allclose(errors.quantile(normal, none), standard, rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(errors.log_density(standard, none), known.logpdf(points) + np.log(known.std()))
-
-
 def test_censored_law_puts_a_lognormal_tail_on_its_code():
     law, y = CENSORED["detection limit"]
     eta, shape = one_row(law, y, 3)
@@ -183,7 +162,7 @@ def test_hurdle_is_a_heap_beside_a_negative_binomial():
 )
 def test_a_tilt_passes_only_thin_ends_and_keeps_the_precision(values, passes):
     possible = PossibleValues.learn(values)
-    cells = tilted(ObservedVariable("x", values, reach=possible)).cells
+    cells = density_ratio(ObservedVariable("x", values, reach=possible)).cells
     drawn = cells.donate(np.arange(len(cells)).repeat(200), np.random.default_rng(0))
     assert [drawn.min() < values.min(), drawn.max() > values.max()] == passes
     assert cells.counts.sum() == pytest.approx(len(values))

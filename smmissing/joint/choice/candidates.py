@@ -94,7 +94,7 @@ class Chooser:
         if type(law) is not Location:
             is_two_part = self._may_change_kind and has_point_mass_at_end(observed)
             return [catalogue.two_part(self._target)] if is_two_part else []
-        scales = [Scale().standardised(observed), best_scale(current.cases, np.unique(observed))]
+        scales = [Scale().standardised(observed), best_scale(current.cases, np.union1d(observed, current.cases.y))]
         # Errors that are not normal may still be additive in the logarithm, as in a gamma distribution.
         if observed.min() > 0 and np.isfinite(scales[-1].lower):
             scales.append(catalogue.lognormal(self._target).scale)
@@ -158,6 +158,8 @@ class Chooser:
 
     def _grown(self, fitted: Fitted) -> Fitted:
         """Add the terms, and then the freedom of shape, that raise the criterion."""
+        if fitted.merit == -np.inf:
+            return fitted
         terms = tuple(term.factors for term in fitted.factor.terms)
         needed = tuple(dict.fromkeys((*terms, *self._needed_terms(fitted))))
         if needed == terms:
@@ -210,7 +212,7 @@ class Chooser:
 
     def _reshaped(self, fitted: Fitted) -> Fitted:
         law = fitted.factor.law
-        if not self._node.may_change_law:
+        if not self._node.may_change_law or fitted.merit == -np.inf:
             return fitted
         if isinstance(law, Discrete):
             return self._with_statistics(fitted)
