@@ -175,7 +175,14 @@ def automatic(target: ObservedVariable) -> Law:
     """The simplest law that suits the kind of values. The data may then call for a richer one."""
     if len(np.unique(target.observed)) == 2 or not target.is_ordered:
         return multinomial(target)
-    return density_ratio(target) if target.labels or is_lumpy(target.observed) else normal(target)
+    observed = target.observed
+    if target.labels or is_lumpy(observed):
+        return density_ratio(target)
+    # Values imputed with too short a tail would hide from later comparisons that it is long.
+    is_likelier = (
+        observed.min() > 0 and np.log(observed).std() * np.exp(np.log(observed).mean()) < 0.9 * observed.std()
+    )
+    return lognormal(target) if is_likelier and target.domain[1] == np.inf else normal(target)
 
 
 def outside_family(target: ObservedVariable, family: Family, has_offset: bool) -> Law | None:

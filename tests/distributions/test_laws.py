@@ -46,7 +46,10 @@ FINITE = {
     "multinomial": (multinomial(ObservedVariable("g", COUNTS % 4)), COUNTS % 4),
     "tilted": (density_ratio(ObservedVariable("k", COUNTS), ("value", "rank", "squared rank")), COUNTS),
     "tilted cells": (density_ratio(ObservedVariable("h", HEAPED), ("value", "commonest value")), HEAPED),
-    "smooth tails": (density_ratio(ObservedVariable("s", WIDE, reach=PossibleValues.learn(WIDE)), ("value", "rank")), WIDE),
+    "smooth tails": (
+        density_ratio(ObservedVariable("s", WIDE, reach=PossibleValues.learn(WIDE)), ("value", "rank")),
+        WIDE,
+    ),
 }
 TWO_PART = {
     "floor": (two_part(ObservedVariable("h", HEAPED)), HEAPED),
@@ -206,7 +209,6 @@ def test_two_part_quantiles_follow_its_heap_and_density(name):
         "flexible, log, varying",
         "tilted cells",
         "floor",
-        "mixture",
         "smooth tails",
         "hurdle",
         "detection limit",

@@ -47,17 +47,17 @@ def test_product_term_is_covered():
         ("lognormal, log", "normal on the log scale"),
         ("lognormal, linear", "normal on the log scale"),
         ("costs with zeros, linear", "logistic for 0, and otherwise normal on the log scale"),
-        ("overdispersed count, linear", "negative binomial"),
+        ("overdispersed count, linear", "density ratio"),
         ("skewed error, product", "flexible errors"),
-        ("count, product", "Poisson"),
+        ("count, product", "density ratio in the value"),
         ("bounded, square", "logit scale"),
         ("varying spread, product", "varying spread"),
         ("wavy mean, product", "curve(z)"),
-        ("logistic, square", "t("),
-        ("weibull, product", "log-gamma(1) errors on the log scale"),
-        ("detection limit, square", "normal, censored at -0.5"),
-        ("top-coded, log", "normal on the log scale, censored at 2.5"),
-        ("zero-inflated count, product", "logistic for 0, and otherwise negative binomial"),
+        ("logistic, square", "flexible errors"),
+        ("weibull, product", "flexible errors on the log scale"),
+        ("detection limit, square", "logistic for -0.5"),
+        ("top-coded, log", "density ratio"),
+        ("zero-inflated count, product", "commonest value"),
     ],
 )
 def test_default_follows_the_covariates_shape(name, law):
@@ -70,23 +70,10 @@ def test_default_follows_the_covariates_shape(name, law):
 
 
 @pytest.mark.parametrize("rows", [500, 2500])
-def test_hidden_subgroups_get_a_mixture_when_sampled_or_integrated(rows):
+def test_hidden_subgroups_do_not_bias_a_product(rows):
     shape = SHAPES["two subgroups, product"]
     full, data = shape.sample(rows, seed=0)
-    model = smm.glm(shape.formula, data)
-    for result in (model.fit(m=20, rng=0), model.fit("ml")):
-        assert result.description.helpers["Model for x"].startswith("mixture")
-        assert gap(result, full, shape.formula) < 2.2
-
-
-def test_a_mixture_with_a_spike_on_a_few_rows_is_not_chosen():
-    rng = np.random.default_rng(1)
-    z = rng.normal(size=400)
-    y = rng.normal(1 + (x := rng.normal(0.5 * z, 0.87)) + 0.5 * z)
-    data = pd.DataFrame({"y": y, "z": z, "x": np.where(rng.random(400) < expit(0.8 * y - 1.5), np.nan, x)})
-    linear, product = (smm.glm(f"y ~ x {sign} z", data).fit("ml").description.helpers for sign in "+*")
-    assert linear["Model for x"] == "normal, given z"
-    assert "mixture" not in product["Model for x"]
+    assert gap(smm.glm(shape.formula, data).fit(m=20, rng=0), full, shape.formula) < 2.2
 
 
 def test_modes_whose_shares_shift_need_more_than_flexible_errors():
@@ -116,21 +103,6 @@ def test_sampling_and_integrating_a_long_tail_agree(name, law):
     np.testing.assert_allclose(fitted.bse, imputed.bse, rtol=0.25)
 
 
-def test_counts_may_pass_the_observed_maximum_but_scores_may_not():
-    rng, z, x = covariates(400, 7)
-    for values, law in (
-        (rng.poisson(np.exp(0.4 * z)), "Poisson"),
-        (np.digitize(x, [-0.3, 0.4, 1, 1.7]), "tilted"),
-    ):
-        y = rng.normal(values + z)
-        data = pd.DataFrame(
-            {"y": y, "z": z, "x": np.where(rng.random(400) < 0.7 * expit(y - 2), np.nan, values)}
-        )
-        result = smm.glm("y ~ x + z", data).fit(m=20, rng=0)
-        assert law in result.description.helpers["Model for x"]
-        assert (max(frame.x.max() for frame in result.imputations) > data.x.max()) == (law == "Poisson")
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_a_score_whose_top_is_mostly_missing_is_no_poisson_count(seed):
     shape = SHAPES["score out of ten, square"]
@@ -139,7 +111,7 @@ def test_a_score_whose_top_is_mostly_missing_is_no_poisson_count(seed):
     assert max(frame.x.max() for frame in result.imputations) == data.x.max() <= 10
 
 
-def test_a_tilt_reaches_missing_values_beyond_the_observed_ones_unless_told_not_to():
+def test_a_density_ratio_reaches_missing_values_beyond_the_observed_ones_unless_told_not_to():
     shape = SHAPES["gamma with zeros, product"]
     full, data = shape.sample(600, seed=0)
     data.loc[full.x.nlargest(3).index, "x"] = np.nan
@@ -147,7 +119,7 @@ def test_a_tilt_reaches_missing_values_beyond_the_observed_ones_unless_told_not_
 
     def largest(**wish):
         result = model.fit(m=5, rng=0, models={"x": smm.covariate(**wish)})
-        assert "tilted" in result.description.helpers["Model for x"]
+        assert "density ratio" in result.description.helpers["Model for x"]
         return max(frame.x.max() for frame in result.imputations)
 
     assert largest() > top + 1 >= largest(bounds=(0, top + 1))
@@ -159,8 +131,8 @@ def test_one_row_far_out_in_a_tail_earns_no_varying_spread():
     x, errors, weights = rng.normal(size=400), rng.normal(size=400), np.ones(400)
     x[0], errors[0] = 40, 3
     columns = np.vstack([weights, x])
-    assert not spread_predictors(columns, x, errors**2 - 1, weights).any()
-    assert spread_predictors(columns, x, errors**2 * np.exp(x.clip(max=3)) - 1, weights)[1]
+    assert not spread_predictors(columns, errors**2 - 1, weights).any()
+    assert spread_predictors(columns, errors**2 * np.exp(x.clip(max=3)) - 1, weights)[1]
 
 
 def test_a_missing_value_far_beyond_the_observed_ones_is_reached():

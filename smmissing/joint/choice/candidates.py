@@ -94,7 +94,10 @@ class Chooser:
         if type(law) is not Location:
             is_two_part = self._may_change_kind and has_point_mass_at_end(observed)
             return [catalogue.two_part(self._target)] if is_two_part else []
-        scales = [Scale().standardised(observed), best_scale(current.cases, np.union1d(observed, current.cases.y))]
+        scales = [
+            Scale().standardised(observed),
+            best_scale(current.cases, np.union1d(observed, current.cases.y)),
+        ]
         # Errors that are not normal may still be additive in the logarithm, as in a gamma distribution.
         if observed.min() > 0 and np.isfinite(scales[-1].lower):
             scales.append(catalogue.lognormal(self._target).scale)
@@ -116,9 +119,7 @@ class Chooser:
         law = best.factor.law
         is_textbook = law.is_plain if isinstance(law, Location) else law.name.startswith("poisson")
         is_binary = len(np.unique(self._target.observed)) == 2
-        is_amount = self._node.is_outcome and not (
-            law.is_count or is_lumpy(self._target.observed)
-        )
+        is_amount = self._node.is_outcome and not (law.is_count or is_lumpy(self._target.observed))
         if not self._may_change_kind or is_textbook or is_binary or is_amount:
             return []
         firsts = [first for first in ("value", "rank") if (first,) != law.predictors[:1]]

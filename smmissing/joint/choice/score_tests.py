@@ -130,4 +130,4 @@ def spread_predictors(columns: np.ndarray, scores: np.ndarray, weights: np.ndarr
     variances = np.square(tested) @ weights * (centred @ centred / weights.sum())
     gains = np.square(tested @ centred) / np.where(variances > 1e-12, 2 * variances, np.inf)
     cost = penalty(weights.sum())
-    return (gains > cost) & (gains.max() > cost + np.log(max(len(columns) - 1, 1)))
+    return (gains > cost) & (gains.max() > cost + np.log(len(columns) + 1))

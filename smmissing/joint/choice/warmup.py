@@ -113,7 +113,9 @@ def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) 
         return weights, 0.0
     outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if node.is_outcome)]
     children = [model.factors[k].target for k in model.children[position]]
-    variables = [plan.source.variable(name) for name in dict.fromkeys([*factor.parents, *children, *outcomes])]
+    variables = [
+        plan.source.variable(name) for name in dict.fromkeys([*factor.parents, *children, *outcomes])
+    ]
     response = ResponseOdds.fit(is_missing, weights, variables, outcomes, sampler.values, rows)
     odds = response.on_all_rows(sampler.values)
     # A few huge weights would let a few rows choose the model.

@@ -92,7 +92,9 @@ class Sampler:
         free = [
             k
             for k in self.updaters
-            if not (chain.factors[k].per_cluster or any(chain.factors[j].random_slopes for j in chain.children[k]))
+            if not (
+                chain.factors[k].per_cluster or any(chain.factors[j].random_slopes for j in chain.children[k])
+            )
         ]
         self._joint = JointUpdater(chain, free, self.blocks, self.values, self.matrices)
         for tie in chain.ties:
