@@ -34,6 +34,8 @@ from smmissing.parallel import map_seeded
 # Steps that a hidden value takes to forget where it started, and further steps that are averaged.
 _FORGETTING, _AVERAGED = 3, 2
 _CANDIDATES = 4
+_FOR_SCREENING = 8
+_MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
 
@@ -67,7 +69,7 @@ class Calibrator:
 
     def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
         """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
-        total = np.zeros((len(self.odds), self.model.nobs, len(self.fit.theta)))
+        total = np.zeros((self.model.nobs, len(self.fit.theta)))
         for draw in draws:
             completed = self.model.fill(draw.state.cells)
             odds = np.array([each(completed) for each in self.odds.values()])
@@ -82,7 +84,9 @@ class Calibrator:
                 gap = self.scores(rows, next(steps).values)
                 for step in islice(steps, _FORGETTING, _FORGETTING + _AVERAGED):
                     gap = gap - self.scores(rows, step.values) / _AVERAGED
-            total[sets, rows] += gap * (odds[sets, rows] / chances[sets, rows])[:, None]
+            gap *= (odds[sets, rows] / chances[sets, rows])[:, None]
+            for number in range(len(odds)):
+                total[rows[sets == number]] += gap[sets == number]
         return total * (self.sampling.row_weights / len(draws))[:, None]
 
     @cached_property
@@ -169,7 +173,7 @@ class Calibration:
         own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
         # Scores are in each fit's own working parameters.
         to_own = np.linalg.solve(whole.fit.transform, fit.transform).T
-        gap = np.linalg.solve(to_own, own.gaps([draw], rng).sum(axis=(0, 1)))
+        gap = np.linalg.solve(to_own, own.gaps([draw], rng).sum(axis=0))
         return own.moved(draw, to_own @ self.shrinkage @ gap, rng)
 
 
@@ -247,20 +251,29 @@ def calibrate(
     if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
         return None
     calibrator = Calibrator(model, fit, setup.translate, analyse.analysis.sampling, movable, odds)
-    batches = [run.draws[first:FEWEST_IMPUTATIONS:CHAINS] for first in range(CHAINS)]
-    gaps = np.mean(
-        map_seeded(calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"),
-        axis=0,
-    )
-    return _shrunk(calibrator, gaps, run.draws[:CHAINS])
+    # Without them the gap seems noisier than it is, and is shrunk more.
+    is_affordable = model.nobs * sum(map(len, run.draws[0].state.params)) <= _MOST_SCORES
+    explained = _model_scores(model, run.draws[:CHAINS]) if is_affordable else np.empty((model.nobs, 0))
+    parts: list[np.ndarray] = []
+    # The first few imputations are enough to show that there is no gap.
+    for draws in (run.draws[:_FOR_SCREENING], run.draws[_FOR_SCREENING:FEWEST_IMPUTATIONS]):
+        batches = [draws[first : first + CHAINS] for first in range(0, len(draws), CHAINS)]
+        parts += map_seeded(
+            calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
+        )
+        if (calibration := _shrunk(calibrator, np.mean(parts, axis=0), explained)) is None:
+            break
+    return calibration
 
 
-def _shrunk(calibrator: Calibrator, gaps: np.ndarray, draws: Sequence[Draw]) -> Calibration | None:
-    """Return the gap's empirical Bayes posterior, under a prior that is alike for all coefficients."""
-    fit = calibrator.fit
-    gaps = gaps.sum(axis=0)
-    estimate, noise = gaps.sum(axis=0), _unexplained(gaps, calibrator.model, draws)
-    spread = fit.spread
+def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> Calibration | None:
+    """Return the gap's empirical Bayes posterior, under a prior that is alike for all coefficients.
+
+    Fitting the imputation model removes from the gap whatever its `explained` scores predict (Newey 1985).
+    """
+    estimate, noise, spread = gaps.sum(axis=0), gaps - gaps.mean(axis=0), calibrator.fit.spread
+    if (spare := 1 - explained.shape[1] / len(noise)) > 0.5:
+        noise = (noise - explained @ (explained.T @ noise)) / np.sqrt(spare)
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
@@ -271,22 +284,17 @@ def _shrunk(calibrator: Calibrator, gaps: np.ndarray, draws: Sequence[Draw]) -> 
     return Calibration(calibrator, estimate, (back * kept) @ whitener.T, back * np.sqrt(kept * variances))
 
 
-def _unexplained(gaps: np.ndarray, model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:
-    """Return the rows' gaps less what fitting the imputation model removes from their sum (Newey 1985)."""
-    parts = []
-    for position, factor in enumerate(model.factors):
-        weights, total = model.fitting_weights(position), 0.0
-        for draw in draws:
-            cases = factor.cases(ALL_ROWS, model.fill(draw.state.cells), weights)
+def _model_scores(model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:
+    """Return an orthonormal basis, of shape (rows, parameters), for the model's mean scores in `draws`."""
+    totals = [np.zeros((len(params), model.nobs)) for params in draws[0].state.params]
+    for draw in draws:
+        completed = model.fill(draw.state.cells)
+        for position, (factor, total) in enumerate(zip(model.factors, totals, strict=True)):
+            cases = factor.cases(ALL_ROWS, completed, model.fitting_weights(position))
             cases = cases._replace(offset=draw.state.offsets(model, position, ALL_ROWS))
             with np.errstate(all="ignore"):
-                total = total + factor.regression.scores(draw.state.params[position], cases)
-        parts.append(np.where(weights > 0, total * weights, 0))
-    scores = np.vstack(parts).T
+                scores = factor.regression.scores(draw.state.params[position], cases)
+                total += np.where(cases.weights > 0, scores * cases.weights, 0)
+    scores = np.vstack(totals).T
     scores -= scores.mean(axis=0)
-    scores = scores @ _whitener(scores.T @ scores)
-    gaps = gaps - gaps.mean(axis=0)
-    spare = len(gaps) - scores.shape[1]
-    if spare < len(gaps) / 2:
-        return gaps
-    return (gaps - scores @ (scores.T @ gaps)) * np.sqrt(len(gaps) / spare)
+    return scores @ _whitener(scores.T @ scores)

@@ -121,7 +121,7 @@ class Sampler:
         }
 
     def update_cells(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
-        """Update each variable's missing values, then each row's together, and then make the moves in `also`."""
+        """Update each variable's missing values, then each row's together, then make the moves in `also`."""
         for updater in self.updaters.values():
             updater.update(rng, adapt)
         if len(self._joint.rows):
