@@ -12,7 +12,6 @@ from pandas.api import types
 
 from smmissing.data.arguments import read_names
 from smmissing.data.columns import MISSING_WORDS, Variable
-from smmissing.data.names import columns_named
 from smmissing.data.source import Source
 from smmissing.errors import DataError, SizeLimitError
 
@@ -130,6 +129,7 @@ def _is_numeric_id(name: str, variable: Variable, observed: np.ndarray) -> bool:
 
 
 def outcome_columns(formula: str | None, source: Source) -> tuple[str, ...]:
-    """Return the columns that a formula's left-hand side names."""
+    """Return the columns that a formula's left-hand side names, without reading their values."""
     left, tilde, _ = (formula or "").partition("~")
-    return columns_named(left.strip(), source) if tilde and left.strip() else ()
+    words = re.findall(r"""Q\(\s*["'](.+?)["']\s*\)|([^\W\d]\w*)(?![\w(])""", left if tilde else "")
+    return tuple(str(source.label(quoted or bare)) for quoted, bare in words if (quoted or bare) in source)
