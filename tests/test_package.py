@@ -36,6 +36,7 @@ LAYERS = [
     {"explore", "sensitivity"},
     {"reporting"},
     {"storage"},
+    {"diagnostics"},
 ]
 
 

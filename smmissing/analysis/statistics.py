@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,32 @@ if TYPE_CHECKING:
     from smmissing.results.summary import Summary
 
 
+class FittedRows(NamedTuple):
+    """Rows that stand for the whole sample, the values in their gaps, and the estimates from them."""
+
+    rows: Rows
+    values: Values
+    weights: np.ndarray
+    params: np.ndarray
+
+
+def fitted_rows(result: Results) -> Iterator[FittedRows]:
+    """Yield each completed data set, or else the complete rows; nothing if the gaps were integrated over."""
+    analysis, completions = result.analysis, result.completions
+    assert analysis is not None
+    weights = analysis.sampling.row_weights
+    if completions is not None:
+        for number, fit in enumerate(completions.analyses):
+            rows, values = analysis.in_subset(ALL_ROWS, completions.values(number))
+            yield FittedRows(rows, values, weights[rows] / weights[rows].mean(), fit.params)
+    elif result.method in ("cc", "ipw", "dr") or analysis.complete.all():
+        rows = analysis.complete_rows
+        weights = weights[rows] * (
+            result.weighting.inverse[rows] if isinstance(result, WeightedResults) else 1
+        )
+        yield FittedRows(rows, {}, weights / weights.mean(), result.estimates.params)
+
+
 class FitStatistics(Details):
     """Measures of a regression's fit.
 
@@ -33,23 +59,11 @@ class FitStatistics(Details):
     def _analysis(self) -> Regression:
         return cast("Regression", self.result.analysis)
 
-    def _data_sets(self) -> Iterator[tuple[Rows, Values, np.ndarray]]:
-        """Yield the rows, the values in their gaps and the estimates: of the fit, or of each imputation."""
-        result, analysis = self.result, self._analysis
-        if result.completions is not None:
-            for number, fit in enumerate(result.completions.analyses):
-                yield *analysis.in_subset(ALL_ROWS, result.completions.values(number)), fit.params
-        elif result.method in ("cc", "ipw", "dr") or analysis.complete.all():
-            yield analysis.complete_rows, {}, result.estimates.params
-
     def _each(self, name: str) -> np.ndarray:
-        result, analysis, found = self.result, self._analysis, []
+        result, analysis = self.result, self._analysis
         if result.extras and name in result.extras[0]:
             return np.array([each[name] for each in result.extras], dtype=float)
-        for rows, values, params in self._data_sets():
-            inverse = result.weighting.inverse[rows] if isinstance(result, WeightedResults) else 1.0
-            weights = analysis.sampling.row_weights[rows] * inverse
-            found.append(analysis.fit_statistics(rows, values, weights / weights.mean(), params).get(name))
+        found = [analysis.fit_statistics(*data).get(name) for data in fitted_rows(result)]
         if not found or found[0] is None:
             raise AttributeError(f"{name} is not defined for this model under method={result.method!r}.")
         return np.array(found, dtype=float)

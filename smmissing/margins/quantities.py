@@ -56,7 +56,7 @@ def is_binary(design: Design, name: str) -> bool:
     return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
-def _readers(design: Design, name: str) -> list[Expression]:
+def readers_of(design: Design, name: str) -> list[Expression]:
     """Return the factors that read a variable which is about to be changed."""
     if name not in design.variables:
         raise FormulaError(
@@ -92,7 +92,7 @@ def read_scenarios(design: Design, at: Mapping[str, Any] | pd.DataFrame) -> dict
         return dict(ChainMap(*(read_scenarios(design, row) for row in reversed(at.to_dict("records")))))
     choices = []
     for name, given in at.items():
-        own = [e for e in _readers(design, name) if e.variables == (name,)]
+        own = [e for e in readers_of(design, name) if e.variables == (name,)]
         options = {}
         for value in given if np.iterable(given) and not isinstance(given, str) else [given]:
             code = _code(design, name, value)
@@ -151,7 +151,7 @@ def both_levels(quantities: Sequence[Quantity]) -> list[Quantity]:
 
 
 def _effects_of(design: Design, name: str, dummy: bool) -> Iterator[Quantity]:
-    readers, terms = _readers(design, name), design.terms_of([name])
+    readers, terms = readers_of(design, name), design.terms_of([name])
     if is_categorical(design, name):
         raw = next((e for e in readers if e.is_raw and e.levels is not None), None)
         levels = (raw.levels if raw else variable_of(design, name).levels) or ()

@@ -69,11 +69,24 @@ def bootstrap(
     count = resamples or (RESAMPLES_IMPUTED if is_imputed else RESAMPLES)
     # The fit itself has used the first streams of this seed.
     streams = np.random.SeedSequence([seed, 1])
+    replicates, notes = over_resamples(replicate, units, count, streams, n_jobs, progress)
+    return _with_replicates(result, replicates, units, seed, notes)
+
+
+def over_resamples(
+    replicate: Replicate,
+    units: Sampling,
+    count: int,
+    streams: np.random.SeedSequence,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> tuple[np.ndarray, list[str]]:
+    """Return what `replicate` gives on `count` resamples, and a note on any that failed."""
+    _check(count, {})
     batches = [min(10, count - first) for first in range(0, count, 10)]
     work = partial(_run_batch, replicate, units)
     outputs = map_seeded(work, batches, streams, n_jobs=n_jobs, progress=progress, label="resampling")
-    replicates, notes = _successes([each for output in outputs for each in output])
-    return _with_replicates(result, replicates, units, seed, notes)
+    return _successes([each for output in outputs for each in output])
 
 
 def _check(resamples: int | None, options: dict[str, Any]) -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from statsmodels.base.wrapper import ResultsWrapper
 
 from smmissing.results import hypotheses, layout
 from smmissing.results.imputations import Imputations
+from smmissing.results.postestimation import MarginsRequest, Postestimation
 from smmissing.results.prediction import Prediction, Predictor
 from smmissing.results.records import (
     Completions,
@@ -29,20 +29,6 @@ if TYPE_CHECKING:
     from smmissing.analysis.base import Analysis
     from smmissing.results.summary import Summary
     from smmissing.storage.origin import Origin
-
-
-@dataclass(frozen=True)
-class MarginsRequest:
-    """The arguments of `Results.get_margeff`."""
-
-    at: str | Mapping[str, Any]
-    method: str | None
-    variables: str | Sequence[str] | None
-    dummy: bool
-    unconditional: bool
-    atexog: Mapping[int | str, Any] | None = None
-    over: str | None = None
-    contrast: str = "difference"
 
 
 class FittedModel:
@@ -105,7 +91,7 @@ class ResultParts(TypedDict, total=False):
     extras: Sequence[Mapping[str, Extra]]
 
 
-class Results(ResultsWrapper):
+class Results(Postestimation, ResultsWrapper):
     """Estimates with their tests, intervals, predictions and summary, under statsmodels' names.
 
     Parameters
@@ -359,79 +345,6 @@ class Results(ResultsWrapper):
     def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> Prediction:
         """As `predict` but for ``impute``, with errors and intervals: see its ``summary_frame()``."""
         return self._predictor().prediction(self.estimates, exog, which, **inputs)
-
-    def get_margeff(
-        self,
-        at: str | Mapping[str, Any] = "overall",
-        method: Literal["dydx", "eyex", "dyex", "eydx"] | None = None,
-        *,
-        variables: str | Sequence[str] | None = None,
-        dummy: bool = False,
-        unconditional: bool = False,
-        atexog: Mapping[int | str, Any] | None = None,
-        over: str | None = None,
-        contrast: Literal["difference", "ratio"] = "difference",
-    ) -> Results:
-        """Average marginal effects or predictive margins, over the whole population.
-
-        Every term that reads a variable moves with it. Factors, booleans and steps such as ``I(x > 0)`` give
-        the change from their reference level.
-
-        Parameters
-        ----------
-        at : {"overall", "mean", "median", "zero"} or dict
-            Rows as they are, or with their numeric variables at those values. A dict such as
-            ``{"age": [40, 60], "sex": "f"}`` sets every row to each combination, and gives the mean outcome
-            there; with `variables` or `method` it gives the effects there.
-        method : {"dydx", "eyex", "dyex", "eydx"}, optional
-            Slopes (the default), elasticities or semi-elasticities.
-        variables : str or list of str, optional
-            Raw columns. The default is all those on the formula's right-hand side.
-        dummy : bool
-            Give the change from 0 to 1, not the slope, for numeric columns that hold just those values.
-        unconditional : bool
-            Let the standard errors include the sampling of the covariates, which are otherwise taken as
-            fixed, as in statsmodels.
-        atexog : dict, optional
-            Values at which to hold some variables, by name or, as in statsmodels, by the column's position.
-        over : str, optional
-            A column within each of whose levels to average.
-        contrast : {"difference", "ratio"}
-            For factors and other binary variables, "ratio" gives marginal risk or rate ratios, which are
-            tested against one on the log scale.
-
-        Returns
-        -------
-        Results
-            A result like any other, which also has ``margeff``, ``margeff_se`` and ``summary_frame()``.
-        """
-        return (self.origin or self.model).margins(
-            self, MarginsRequest(at, method, variables, dummy, unconditional, atexog, over, contrast)
-        )
-
-    def nlcom(self, expressions: str | Sequence[str] | Mapping[str, str]) -> Results:
-        """Estimate functions of the coefficients: by the delta method, or from each posterior draw.
-
-        Parameters
-        ----------
-        expressions : str, list or dict
-            Such as ``"-exper / (2 * I(exper ** 2))"``. They may use ``exp``, ``log``, ``sqrt``, ``abs``,
-            ``expit`` and ``np``. A dict's keys name them.
-
-        Returns
-        -------
-        Results
-
-        Examples
-        --------
-        >>> import smmissing as smm
-        >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
-        >>> result.nlcom("Wind / Temp").params.round(2).tolist()
-        [-1.66]
-        """
-        from smmissing.results.functions import nlcom
-
-        return nlcom(self, expressions)
 
     def _test_columns(self) -> dict[str, pd.Series]:
         """The tidy frame's columns between the standard error and the interval."""
