@@ -14,6 +14,7 @@ from smmissing.data.columns import Variable
 from smmissing.data.completion import Cells, decode_cells
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
+from smmissing.data.ruled import require_flat
 from smmissing.data.source import Source
 from smmissing.errors import IdentificationError
 from smmissing.methods.cc import ordinary_fit
@@ -87,6 +88,7 @@ class _Filled:
 def _fit(method: str, analysis: Regression, cov_type: str | None, rng: Seed = None) -> Results:
     cov_type, source = analysis.read_cov_type(cov_type), analysis.source
     require_identified(analysis)
+    require_flat(source, analysis.variables + analysis.auxiliary)
     variables = [source.variable(name) for name in analysis.variables + analysis.auxiliary]
     for name in analysis.incomplete:
         if np.nanmin(seen := source.variable(name).values) == np.nanmax(seen):
