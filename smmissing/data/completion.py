@@ -28,6 +28,8 @@ def decode_cells(source: Source, values: Values) -> Cells:
     cells = {}
     for name, imputed in _under_rules(source, values).items():
         variable, known = source.variable(name), ~np.isnan(imputed)
+        if not known.any():
+            continue
         positions, imputed, dtype = (
             source.rows[variable.missing][known],
             imputed[known],
@@ -48,8 +50,7 @@ def decode_cells(source: Source, values: Values) -> Cells:
                 dtype = "double[pyarrow]"
             elif types.is_integer_dtype(dtype) and not _fits(imputed, dtype.numpy_dtype):
                 dtype = "double[pyarrow]" if isinstance(dtype, pd.ArrowDtype) else "Float64"
-        if len(positions):
-            cells[source.label(name)] = pd.Series(decoded, index=positions, dtype=dtype)
+        cells[source.label(name)] = pd.Series(decoded, index=positions, dtype=dtype)
     return cells
 
 

@@ -125,6 +125,12 @@ def test_an_auxiliary_cannot_depend_on_the_outcome():
         fit("mi", "smoker ~ age", data, BLANK, auxiliary="cigs")
 
 
+def test_impute_takes_an_integer_filter():
+    data = make(studies.skip).data.dropna(subset="smoker").astype({"smoker": int})
+    frame = smm.impute(data, rules=BLANK, m=2, rng=0)[0]
+    assert (frame.cigs.isna() == (frame.smoker == 0)).all() and frame.smoker.dtype == data.smoker.dtype
+
+
 # Derived columns
 
 
