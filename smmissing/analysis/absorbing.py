@@ -202,7 +202,7 @@ class EffectPredictor(Predictor):
         index, exog, offset = self.slopes.linear(data, **given)
         source = Source(self.slopes.source.frame if data is None else data)
         for effect in self.effects:
-            estimates = np.mean([each[effect_key(effect)] for each in self.extras], axis=0)
+            estimates = np.array([each[effect_key(effect)] for each in self.extras]).mean(axis=0)
             offset = offset + np.r_[estimates, np.nan][effect.locate(source, data is not None)]
         return index, exog, offset
 

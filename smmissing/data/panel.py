@@ -18,7 +18,7 @@ from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError
 
 _COMPUTED = re.compile(r"(lag|lead|treated|event_time)\((.+?)((?:, (?:-?\d+|None))*)\)")
-_SIGNATURES = {
+_SIGNATURES: dict[str, dict[str, int | None]] = {
     "lag": {"k": 1},
     "lead": {"k": 1},
     "diff": {"k": 1},

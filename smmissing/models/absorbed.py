@@ -187,7 +187,7 @@ class AbsorbedPoisson(Absorbing):
         return self.describe_family(super().describe(method))
 
 
-@set_up.register
+@set_up.register  # type: ignore[has-type, unused-ignore]
 def _set_up_absorbing(analysis: Absorbing, models: Models) -> Setup:
     pooled = replace(analysis, design=analysis.with_intercept(*analysis.designs))
     planned = plan_imputation(pooled, models, analysis.effects)

@@ -95,7 +95,9 @@ def level_shifts(
     """Return a move for each sampled continuous series that whole clusters lack."""
     if model.groups is None:
         return []
-    series = [(model.factors[k].target,) for k in intercepts if model.children[k] and k not in model.tied]
+    series: list[tuple[str, ...]] = [
+        (model.factors[k].target,) for k in intercepts if model.children[k] and k not in model.tied
+    ]
     series += [
         tie.names for tie in model.ties if (model.groups[tie.leaders % model.nobs] == model.groups).all()
     ]
