@@ -156,7 +156,7 @@ def _gaps(by: _Filter, answered: np.ndarray, lacking: np.ndarray) -> Iterator[_G
         if is_sharp and seen[inner][:near].sum() >= _FEWEST_ROWS:
             is_large = count >= max(_RARE * total, _FEWEST_IN_RANGE)
             # Filters ask for an age or a year. A cut in a measurement may be no more than a steep slope.
-            is_whole = len(by.distinct) <= _MOST_YEARS and not (by.distinct % 1).any()
+            is_whole = np.ptp(by.distinct) <= _MOST_YEARS and not (by.distinct % 1).any()
             if len(side) == 1 and by.distinct[edge] == 0:
                 yield _Gap(float(chance(count)), by, side, False, count > _SLIGHT * total)
             elif is_large or (is_whole and count >= _FEWEST_IN_RANGE):
