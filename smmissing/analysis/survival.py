@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from smmissing.analysis.base import Analysis
+from smmissing.analysis.regression import Regression
 from smmissing.data.design import ALL_ROWS, Design, Rows, TermCode
 from smmissing.data.expression import Expression, Values
 from smmissing.data.follow_up import STATUS, Classes, FollowUp
+from smmissing.data.outcome import Outcome
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
 from smmissing.data.subjects import find_subjects, first_rows, require_subjects
 from smmissing.errors import FormulaError, IdentificationError
+from smmissing.numerics.families import resolve_family
 from smmissing.numerics.scaling import Whitening, whiten
 from smmissing.numerics.survival.cox import Baseline, Residuals, fit_cox, name_direction
 from smmissing.numerics.survival.risk_sets import (
@@ -39,8 +41,8 @@ _MOST_STRATA_AS_TERMS = 50
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TimeToEvent(Analysis):
-    """Proportional hazards on a `design`, within strata. The design has an intercept, which is not fitted.
+class TimeToEvent(Regression):
+    """Proportional hazards within strata. The `outcome` marks events; the design's intercept is not fitted.
 
     Attributes
     ----------
@@ -48,25 +50,36 @@ class TimeToEvent(Analysis):
         Subject codes, if a subject may have several rows.
     """
 
-    formula: str
     follow_up: FollowUp
-    design: Design
     subjects: np.ndarray | None = None
     is_efron: bool = False
     is_subdistribution: bool = False
 
-    def __post_init__(self) -> None:
-        if both := [name for name in self.covariates if name in self.follow_up.ending.variables + self._stop_only]:
+    @classmethod
+    def of(
+        cls, formula: str, source: Source, follow_up: FollowUp, terms: Sequence[TermCode], **fields: Any
+    ) -> Self:
+        """Code `terms` as if they had an intercept, since the baseline hazard stands for one."""
+        analysis = cls(
+            source=source,
+            formula=formula,
+            outcome=Outcome(f"I(({follow_up.ending.code}) == {follow_up.causes[0]!r})", source),
+            design=Design([(), *filter(None, terms)], source),
+            family=resolve_family("poisson"),
+            follow_up=follow_up,
+            **fields,
+        )
+        # A stop that is computed, as an age at exit is, may share columns with the terms.
+        for name in set(analysis.covariates) & {*follow_up.ending.variables, follow_up.times[-1]}:
             raise FormulaError(
-                f"{both[0]!r} is part of the outcome {self.follow_up.name!r}, and so cannot explain it. For an "
-                "effect that changes with time, split the follow-up into Surv(start, stop, event) rows."
+                f"{name!r} is part of the outcome {follow_up.name!r}, and so cannot explain it. For an effect "
+                "that changes with time, split the follow-up into Surv(start, stop, event) rows."
             )
+        return analysis
 
     @property
-    def _stop_only(self) -> tuple[str, ...]:
-        """The stop's column. One that is computed, as an age at exit is, may share columns with the terms."""
-        stop = self.follow_up.times[-1]
-        return (stop,) * (stop in self.source)
+    def names(self) -> Sequence[str]:
+        return self.design.names[1:]
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
@@ -84,7 +97,8 @@ class TimeToEvent(Analysis):
     def broad_strata(self) -> tuple[Classes, ...]:
         """The stratifying factors whose levels are few and large enough to be terms of a nuisance model."""
         most = np.clip(self.nobs / _FEWEST_IN_STRATUM, 6, _MOST_STRATA_AS_TERMS)
-        return tuple(classes for classes in self.follow_up.strata if len(classes.labels) <= most)
+        are_groups = len(self.design.names) == 1
+        return tuple(each for each in self.follow_up.strata if are_groups or len(each.labels) <= most)
 
     @cached_property
     def _class_factors(self) -> tuple[Expression, ...]:
@@ -94,7 +108,7 @@ class TimeToEvent(Analysis):
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        return *self._class_factors, *self.design.expressions.values()
+        return *super().expressions, *self._class_factors
 
     @property
     def own_terms(self) -> tuple[TermCode, ...]:
@@ -103,7 +117,7 @@ class TimeToEvent(Analysis):
 
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         stated = None if self.subjects is None else self.subjects[used]
-        analysis = Analysis.on_rows(replace(self, subjects=None), used, sampling)
+        analysis = Regression.on_rows(replace(self, subjects=None), used, sampling)
         analysis.follow_up.require_valid(analysis.source)
         subjects = find_subjects(analysis.follow_up, analysis.source, stated, sampling.groups)
         return replace(analysis, subjects=subjects)
@@ -114,9 +128,7 @@ class TimeToEvent(Analysis):
             # A subject whose cluster is drawn twice becomes two subjects.
             groups = taken.sampling.groups
             subjects = pd.factorize(subjects[rows] + (0 if groups is None else groups * len(subjects)))[0]
-        return replace(
-            taken, follow_up=self.follow_up.take(rows), design=self.design.take(rows), subjects=subjects
-        )
+        return replace(taken, follow_up=self.follow_up.take(rows), subjects=subjects)
 
     @cached_property
     def first_row(self) -> np.ndarray:
@@ -137,6 +149,20 @@ class TimeToEvent(Analysis):
         """Marks each subject's last row, if it is censored while others are still followed."""
         stop, is_last = self.follow_up.stop, self.last_row == np.arange(self.nobs)
         return is_last & (self.follow_up.status == CENSORED) & (stop < stop.max())
+
+    @cached_property
+    def is_narrowly_stratified(self) -> bool:
+        """Whether most rows are in strata too small to have a hazard estimated, as matched sets are."""
+        stratum = self.follow_up.stratum(ALL_ROWS, {})
+        known = stratum[stratum >= 0]
+        return len(self.broad_strata) < len(self.follow_up.strata) and np.median(np.bincount(known)[known]) < _FEWEST_IN_STRATUM
+
+    def pooled_spells(self) -> Spells:
+        """Return the follow-up within those strata that are fully observed, unless they are narrow."""
+        follow_up = self.follow_up
+        strata = self.broad_strata if self.is_narrowly_stratified else follow_up.strata
+        stratum = follow_up.stratum(ALL_ROWS, {}, [each for each in strata if each.observed.min() >= 0])
+        return follow_up.spells()._replace(stratum=stratum)
 
     def hazard(
         self,
@@ -192,8 +218,7 @@ class TimeToEvent(Analysis):
             notes.append(self._competing_note(follow_up.causes[0], follow_up.causes[1:]))
         if (status < 0).any():
             statistics["Unknown status"] = int((status < 0).sum())
-        description = replace(super().describe(method), formula=self.formula, outcome=follow_up.name)
-        return description.adding(statistics=statistics, notes=notes)
+        return replace(super().describe(method), event=None).adding(statistics=statistics, notes=notes)
 
     def _competing_note(self, cause: Hashable, others: tuple[Hashable, ...]) -> str:
         text = f"The event is {self.follow_up.ending.code} = {cause}, and {', '.join(map(str, others))} competes with it."
@@ -235,6 +260,3 @@ class Hazard:
         return self.baseline.residuals_of(self.place(rows, values), np.nan_to_num(self.columns(rows, values), posinf=0, neginf=0))
 
 
-def with_intercept(terms: list[TermCode], source: Source) -> Design:
-    """Compile `terms` as if they had an intercept, since the baseline hazard stands for one."""
-    return Design([(), *filter(None, terms)], source)

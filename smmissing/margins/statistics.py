@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,12 @@ from smmissing.analysis.linearised import Linearisation, LinearisedFit
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.errors import silenced
-from smmissing.margins.weighted import weigh_again
 from smmissing.methods.weighted import stack
 from smmissing.numerics.pooling import Rubin
 from smmissing.results.base import Results
 from smmissing.results.records import Estimates
 from smmissing.results.weighted import WeightedResults
+from smmissing.weighting.weigh import weigh
 
 #: Takes an analysis and then the arguments of its ``fit``.
 Statistic = Callable[[Any, Rows, Values, np.ndarray, np.ndarray | None], Linearisation]
@@ -43,8 +44,10 @@ def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
     if not isinstance(result, WeightedResults):
         value, cov = ordinary(rows, {}, params)
         return Estimates([""] * len(value), value, cov, analysis.sampling.take(rows).df(np.inf))
+    source, nothing = copy.copy(analysis.source), dict[str, np.ndarray]()
+    source.namespace = source.namespace.frozen()
     with silenced():
-        weights, nothing = weigh_again(result), dict[str, np.ndarray]()
+        weights = weigh(replace(analysis, source=source), result.options)
         linear = statistic(weights.analysis, rows, nothing, weights.total, params)
         fit = LinearisedFit(linear, rows, nothing, weights.total)
         found = stack(weights, fit, replace(result.options, cov_type="HC0"))

@@ -49,6 +49,10 @@ class Baseline:
         self.sizes = self.at_risk(self.risk, np.ones((1, len(weights))), weights)[0]
         self.jumps = self.event_weights / self.sizes
 
+    def at(self, theta: np.ndarray) -> Baseline:
+        """Return the baseline of the same rows at other coefficients."""
+        return Baseline(self.risk.placed, self.Z, self.weights, theta, self._departed is not None)
+
     def by_slot(self, per_event: np.ndarray) -> np.ndarray:
         """Sum an array of shape (k, events) over tied events."""
         return sum_by(self.slots, per_event, len(self.counts)) if self._has_ties else per_event

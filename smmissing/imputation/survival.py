@@ -1,0 +1,219 @@
+"""Imputation for a time to an event: the covariates, and then the hazard of each way that follow-up ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtrc
+
+from smmissing.analysis.identification import require_identified
+from smmissing.analysis.regression import Regression
+from smmissing.analysis.survival import TimeToEvent
+from smmissing.data.checks import require_pairs_observed
+from smmissing.data.design import ALL_ROWS, Design, TermCode, quote
+from smmissing.data.outcome import Outcome
+from smmissing.data.source import Source
+from smmissing.distributions.hazards import PiecewiseHazard
+from smmissing.distributions.regression import ConditionalModel, Observations, Prior
+from smmissing.errors import DataError, FormulaError
+from smmissing.imputation.setup import Setup, regression_setup, set_up
+from smmissing.joint.clusters import cluster_values
+from smmissing.joint.formula_plan import Models, plan_imputation
+from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
+from smmissing.numerics.scaling import whiten
+from smmissing.numerics.survival.exposure import crude_hazard, period_exposures
+from smmissing.numerics.survival.risk_sets import CENSORED, EVENT, Spells
+
+_PERIODS, _PERIODS_FOR_STRATA = 5, 8
+_FEWEST_EVENTS, _EVENTS_PER_COEFFICIENT = 3, 8
+_ROWS_FOR_TESTS, _TEST_LEVEL = 6000, 0.05
+
+
+def _stand_in(analysis: TimeToEvent, source: Source, terms: Sequence[TermCode]) -> Regression:
+    """Return a Poisson regression of the events, which has the same covariates to impute and to identify."""
+    source, name = source.with_variable("events", 1.0 * (analysis.follow_up.status == EVENT))
+    return Regression(
+        source=source,
+        sampling=analysis.sampling,
+        auxiliary=analysis.auxiliary,
+        formula=analysis.formula,
+        outcome=Outcome(name, source),
+        design=Design(list(terms), source, analysis.expressions),
+        family=analysis.family,
+    )
+
+
+@require_identified.register
+def _require_identified(analysis: TimeToEvent, *, allow_separation: bool = False) -> None:
+    require_pairs_observed(analysis.source, analysis.variables)
+    if len(analysis.design.terms) > 1:
+        known = analysis.take(np.flatnonzero(analysis.follow_up.status >= 0))
+        terms = [term.factors for term in analysis.design.terms]
+        require_identified(_stand_in(known, known.source, terms), allow_separation=allow_separation)
+
+
+@set_up.register
+def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
+    """Plan the covariates as for any regression, and put hazards in the place of its outcome."""
+    require_identified(analysis)
+    follow_up, wishes = analysis.follow_up, read_models(analysis.source, models)
+    unknown_endings = [name for name in follow_up.ending.variables if name in analysis.incomplete]
+    for name in wishes:
+        if name in follow_up.time_variables or (name in follow_up.variables and name not in unknown_endings):
+            raise FormulaError(f"models names {name!r}, an observed part of the outcome. Remove it.")
+    of_covariates = {name: wish for name, wish in wishes.items() if name not in unknown_endings}
+    stand_in, at_entry = _with_context(analysis)
+    planned = plan_imputation(stand_in, of_covariates)
+    *nodes, last = planned.plan.nodes
+    plan = replace(planned.plan, nodes=tuple(nodes), expressions=(*planned.plan.expressions, *analysis.expressions[1:]))
+    terms = _without(plan, last.terms, at_entry)
+    if analysis.subjects is not None:
+        plan = _without_subject_means(plan, stand_in.source)
+    spells, is_open = analysis.pooled_spells(), last.may_add_terms
+    if unknown_endings:
+        # Until the status is known, every row's end counts as one kind of event.
+        has_ended = (spells.status != CENSORED) | analysis.is_lost
+        hazards = {"the end of follow-up": has_ended}
+    else:
+        hazards = {f"{follow_up.ending.code} = {label}": spells.status == cause for cause, label in enumerate(follow_up.causes, EVENT)}
+    for label, has_ended in hazards.items() if nodes else ():
+        plan = with_hazard(plan, analysis, label, has_ended, terms, is_open or bool(unknown_endings))
+    if nodes and is_open and not unknown_endings:
+        plan = with_censoring(plan, analysis, terms)
+    for name in unknown_endings:
+        plan = _with_ending(plan, analysis, name, terms, wishes.get(name))
+        terms += plan.main_effects([name])[1:]
+    return regression_setup(analysis, replace(planned, plan=plan, outcome=None))
+
+
+def _with_context(analysis: TimeToEvent) -> tuple[Regression, list[str]]:
+    """Return the regression whose covariates are imputed, and its auxiliaries that describe entry.
+
+    Rows that enter late have been selected by surviving, so covariates are modelled given the time of entry.
+    A subject's fixed covariates are modelled given the first values of those that vary.
+    """
+    source, follow_up, sampling = analysis.source, analysis.follow_up, analysis.sampling
+    first, broad = analysis.first_row, analysis.broad_strata
+    strata = [(f"C({each.code})",) for each in broad if len(each.labels) > 1]
+    if len(analysis.design.terms) == 1 and len(strata) > 1:
+        strata.append(tuple(code for (code,) in strata))
+    context = {}
+    if follow_up.start is not None:
+        context["entry_time"] = follow_up.start[first]
+    if analysis.subjects is not None:
+        sampling = replace(sampling, groups=analysis.subjects)
+        context["row_start"] = follow_up.start
+        for variable in map(source.variable, analysis.covariates + analysis.auxiliary):
+            varies = cluster_values(variable, analysis.subjects) is None and (variable.values != variable.values[first]).any()
+            if varies and not variable.missing.any() and len(variable.levels or ()) <= 2:
+                context[f"first_{variable.name}"] = variable.values[first]
+    elif narrow := [each for each in follow_up.strata if each not in broad]:
+        stratum = follow_up.stratum(ALL_ROWS, {}, narrow)
+        sampling = replace(sampling, groups=np.unique(stratum, return_inverse=True)[1])
+    for each in follow_up.strata:
+        if each not in broad and each.observed.min() < 0:
+            raise DataError(
+                f"The stratum {each.code!r} is missing in {source.name_rows(each.observed < 0)}, and has too "
+                f"many levels ({len(each.labels)}) to impute. Fill it in, or drop the rows."
+            )
+    names = []
+    for label, values in context.items():
+        if values is not None and np.ptp(values) > 0:
+            source, name = source.with_variable(label, values)
+            names.append(name)
+    stand_in = _stand_in(analysis, source, [*(term.factors for term in analysis.design.terms), *strata])
+    return replace(stand_in, sampling=sampling, auxiliary=(*analysis.auxiliary, *names)), names
+
+
+def _without(plan: Plan, terms: Sequence[TermCode], names: Sequence[str]) -> tuple[TermCode, ...]:
+    return tuple(term for term in terms if set(names).isdisjoint(plan.reads([term])))
+
+
+def _without_subject_means(plan: Plan, source: Source) -> Plan:
+    """A mean over a subject's rows would reveal how long they lived, which the hazards count already."""
+    means = [
+        name for node in plan.nodes for name in plan.reads(node.terms) if name not in source and name.startswith("mean_")
+    ]
+    return replace(plan, nodes=tuple(replace(node, terms=_without(plan, node.terms, means)) for node in plan.nodes))
+
+
+def _tables(analysis: TimeToEvent, has_ended: np.ndarray, periods: int) -> tuple[np.ndarray, np.ndarray]:
+    spells: Spells = analysis.pooled_spells()._replace(status=has_ended * EVENT)
+    return period_exposures(spells, analysis.sampling.row_weights, periods)
+
+
+def with_hazard(
+    plan: Plan,
+    analysis: TimeToEvent,
+    label: str,
+    has_ended: np.ndarray,
+    terms: tuple[TermCode, ...],
+    is_open: bool,
+) -> Plan:
+    """Append the hazard of one way to end. If it `is_open`, effects may change over time and gain terms."""
+    if has_ended.sum() < _FEWEST_EVENTS:
+        return plan
+    # An incomplete stratum is a covariate whose effect is free to change.
+    has_strata = any(each.observed.min() < 0 for each in analysis.follow_up.strata)
+    tables = _tables(analysis, has_ended, _PERIODS_FOR_STRATA if has_strata else _PERIODS)
+    design = Design(terms, plan.source, plan.expressions)
+    affordable = int(has_ended.sum() // (_EVENTS_PER_COEFFICIENT * len(design.names))) - 1
+    degree = int(np.clip(affordable, 1, 4)) if has_strata else 0
+    if is_open and not degree and affordable > 0 and len(tables[0]) > 1:
+        degree = int(_is_needed(PiecewiseHazard(*tables, 1), design, slice(len(design.names), 2 * len(design.names))))
+    law = PiecewiseHazard(*tables, degree)
+    source, name = plan.source.with_variable(f"hazard of {label}", law.observed)
+    node = Node(name, terms, law, may_add_terms=is_open, random_intercepts=analysis.subjects is None)
+    return replace(plan, source=source).then(node)
+
+
+def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...]) -> Plan:
+    """Append the hazard of censoring if it depends on an incomplete covariate, of which it then tells."""
+    design, is_lost = Design(terms, plan.source, plan.expressions), analysis.is_lost
+    if is_lost.sum() < 2 * len(design.names) + _FEWEST_EVENTS:
+        return plan
+    columns = [term.columns for term in design.terms if any(map(plan.is_incomplete, term.variables))]
+    if columns and _is_needed(PiecewiseHazard(*_tables(analysis, is_lost, _PERIODS)), design, np.r_[tuple(columns)]):
+        return with_hazard(plan, analysis, "censoring", is_lost, terms, True)
+    return plan
+
+
+def _is_needed(law: PiecewiseHazard, design: Design, tested: np.ndarray | slice) -> bool:
+    """Test some coefficients on the complete rows. If those mislead, the price is only a larger model."""
+    X = design.matrix()
+    rows = np.flatnonzero(~np.isnan(X).any(axis=1))
+    if len(rows) < 3 * X.shape[1] * len(law.predictors):
+        return False
+    rows = rows[np.argsort(law.observed[rows])][:: len(rows) // _ROWS_FOR_TESTS + 1]
+    X = X[rows].T
+    X[1:] = (X[1:] - X[1:].mean(axis=1, keepdims=True)) / (X[1:].std(axis=1, keepdims=True) + 1e-300)
+    cases = Observations(law.observed[rows], X, np.ones(len(rows)))
+    model = ConditionalModel.start(law, cases, has_intercept=True)
+    model = replace(model, prior=Prior(model.initial, np.eye(len(model.initial)) / 4))
+    params, is_tested = model.fit(cases), np.zeros(len(model.free), dtype=bool)
+    is_tested[tested] = True
+    is_tested = is_tested[model.free]
+    cov = np.linalg.inv(model.information(params, cases))[np.ix_(is_tested, is_tested)]
+    return bool(chdtrc(is_tested.sum(), params[is_tested] @ np.linalg.solve(cov, params[is_tested])) < _TEST_LEVEL)
+
+
+def _with_ending(
+    plan: Plan, analysis: TimeToEvent, name: str, terms: tuple[TermCode, ...], wish: Covariate | None
+) -> Plan:
+    """Append a model for how a row ended, given when. Under Cox models for all causes, that is multinomial."""
+    if wish is not None and wish.terms:
+        return add_variables(plan, [name], [], {name: wish})
+    stop, source = analysis.follow_up.stop, plan.source
+    distinct, position, counts = np.unique(stop, return_inverse=True, return_counts=True)
+    rank = ((np.cumsum(counts) - counts / 2) / len(stop))[position]
+    context = {"time_rank": rank, "is_last_row": 1.0 * (analysis.last_row == np.arange(len(stop)))}
+    # Follow-up often ends for many rows at once, when no event is likely.
+    if counts[-1] > 1 or len(distinct) > 1 and counts.max() > len(stop) / 10:
+        context["at_common_end"] = 1.0 * (stop == distinct[-1 if counts[-1] > 1 else counts.argmax()])
+    for label, values in context.items():
+        if np.ptp(values) > 0:
+            source, own = source.with_variable(label, values)
+            terms += ((own,),) + ((f"I(center({own}) ** 2)",),) * (label == "time_rank" and len(distinct) > 3)
+    return replace(plan, source=source).then(Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None))
