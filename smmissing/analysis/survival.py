@@ -101,18 +101,18 @@ class TimeToEvent(Regression):
         return tuple(each for each in self.follow_up.strata if are_groups or len(each.labels) <= most)
 
     @cached_property
-    def _class_factors(self) -> tuple[Expression, ...]:
+    def class_factors(self) -> tuple[Expression, ...]:
         """The event and the broad strata, as categories."""
         varying = [c for c in (self.follow_up.ending, *self.broad_strata) if len(c.labels) > 1]
         return tuple(Expression(f"C({classes.code})", self.source) for classes in varying)
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        return *super().expressions, *self._class_factors
+        return *super().expressions, *self.class_factors
 
     @property
     def own_terms(self) -> tuple[TermCode, ...]:
-        own = [(e.name,) for e in self._class_factors] + [t.factors for t in self.design.terms if t.factors]
+        own = [(e.name,) for e in self.class_factors] + [t.factors for t in self.design.terms if t.factors]
         return tuple(dict.fromkeys(own))
 
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:

@@ -107,7 +107,7 @@ class _Curves:
         self._request, self._analysis, times = request, analysis, request.times
         fixed = request.scenarios[0]
         self._are_alike = STRATUM in fixed or set(analysis.covariates) <= set(fixed)
-        self._is_product = len(analysis.design.names) == 1
+        self._is_product = not hazards[0].baseline.theta.size
         self._counted = np.r_[1.0, np.full(len(hazards) - 1, request.of_any_cause)]
         event_times = np.concatenate([h.baseline.timeline.times[h.baseline.slots] for h in hazards])
         ends = np.unique(times)

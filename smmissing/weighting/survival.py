@@ -17,19 +17,26 @@ from smmissing.weighting.weigh import weigh
 
 
 @weigh.register
-def _weigh_follow_up(analysis: TimeToEvent, options: WeightingOptions) -> InverseWeights:
+def _weigh(analysis: TimeToEvent, options: WeightingOptions) -> InverseWeights:
+    return weigh_follow_up(analysis, analysis, options)
+
+
+def weigh_follow_up(analysis: Analysis, events: TimeToEvent, options: WeightingOptions) -> InverseWeights:
     """Default models also see each subject's Nelson-Aalen hazard and last status (White and Royston 2009)."""
-    if analysis.incomplete and analysis.is_narrowly_stratified:
+    if analysis.incomplete and events.is_narrowly_stratified:
         raise IdentificationError(
             "Most strata have only a few rows, as matched sets do, and weights cannot stand for the rows that "
             "a small risk set has lost. Use method='mi' or 'cc'."
         )
     source, added = analysis.source, []
-    for label, values in _summaries(analysis).items() if analysis.incomplete else ():
-        if label + "_" * (label in analysis.source.frame) not in analysis.auxiliary and np.ptp(values) > 0:
+    for label, values in _summaries(events).items() if analysis.incomplete else ():
+        if np.ptp(values) > 0:
             source, name = source.with_variable(label, values)
             added.append(name)
-    return weigh.dispatch(Analysis)(replace(analysis, source=source, auxiliary=(*analysis.auxiliary, *added)), options)
+    informed = replace(analysis, source=source, auxiliary=(*analysis.auxiliary, *added))
+    weights = weigh.dispatch(Analysis)(informed, options)
+    weights.analysis = analysis
+    return weights
 
 
 def _summaries(analysis: TimeToEvent) -> dict[str, np.ndarray]:

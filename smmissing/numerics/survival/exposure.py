@@ -10,9 +10,9 @@ from smmissing.numerics.survival.risk_sets import EVENT, Spells, Timeline
 _EVENTS_PER_PERIOD = 12
 
 
-def crude_hazard(spells: Spells, weights: np.ndarray) -> Baseline:
-    """Return the hazard of the event with no covariates. Tied events fail one after another."""
-    return Baseline(Timeline(spells).place(spells), np.zeros((0, len(weights))), weights, np.zeros(0), True)
+def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool = True) -> Baseline:
+    """Return the hazard of the event with no covariates."""
+    return Baseline(Timeline(spells).place(spells), np.zeros((0, len(weights))), weights, np.zeros(0), is_efron)
 
 
 def period_exposures(spells: Spells, weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

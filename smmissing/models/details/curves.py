@@ -1,0 +1,272 @@
+"""Survival curves, cumulative incidence and restricted means: what every survival model's result shows."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from smmissing.analysis.survival import TimeToEvent
+from smmissing.analysis.survival_curves import CurveRequest, Scenario
+from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.expression import Values
+from smmissing.data.follow_up import STRATUM
+from smmissing.data.recode import recoded
+from smmissing.data.source import Source
+from smmissing.errors import DataError, FormulaError, SizeLimitError
+from smmissing.results.base import Details
+from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
+from smmissing.results.records import Estimates
+
+At = Mapping[str, Any] | pd.DataFrame | None
+Contrast = Literal["difference", "ratio"] | None
+MOST_POINTS = 2000
+# Rows times points. Influence functions are worked out for this many at a time.
+_CELLS_AT_ONCE, _CELLS_IN_PLOT = 5_000_000, 2_000_000
+# A curve over several strata stops when those that are no longer followed hold this share of the rows.
+_SHARE_ENDED = 0.1
+
+
+class Scenarios(NamedTuple):
+    """The curves that were asked for: a row of `labels`, coded values and a last known time for each."""
+
+    labels: pd.DataFrame
+    values: Sequence[Scenario]
+    last_times: np.ndarray
+
+    @property
+    def names(self) -> list[str]:
+        rows = self.labels.to_dict("records") or [{}]
+        return [", ".join(f"{name} = {value}" for name, value in row.items()) or "all" for row in rows]
+
+
+class Curves(Details):
+    """Chances over time, at given values of some covariates and averaged over the others."""
+
+    _is_step: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def _events(self) -> TimeToEvent: ...
+
+    @abstractmethod
+    def _estimate(self, request: CurveRequest, scenarios: Scenarios) -> Estimates:
+        """Return the request's outputs, scenario after scenario."""
+
+    def survival(self, times: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The chance of being free of the event, and of any that competes with it.
+
+        Parameters
+        ----------
+        times : number or array
+            Within the follow-up. A curve that is not followed so long has NaN.
+        at : dict or DataFrame, optional
+            Values of raw columns, such as ``{"arm": ["a", "b"]}``, for a curve at each combination; or a frame
+            with a row for each curve. Columns that are left out keep each subject's own values, and the curve
+            is averaged over the whole sample (standardised).
+        contrast : {"difference", "ratio"}, optional
+            Compare each curve with the first.
+        alpha : float
+            The pointwise intervals have level 1 - alpha. They are made on the log(-log) scale.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by the values of `at` and the time, with estimate, std_error, conf_low and conf_high, and
+            for a contrast its p_value.
+        """
+        return self._table(times, self._scenarios(at), True, False, contrast, alpha)
+
+    def cumulative_incidence(
+        self, times: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """The chance of having had the event, allowing for those that compete with it. See `survival`."""
+        return self._table(times, self._scenarios(at), False, False, contrast, alpha)
+
+    def rmst(self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The restricted mean survival time: the area under `survival` up to `horizon`."""
+        return self._table(horizon, self._scenarios(at), True, True, contrast, alpha)
+
+    def time_lost(self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The restricted mean time lost to the event: the area under `cumulative_incidence`."""
+        return self._table(horizon, self._scenarios(at), False, True, contrast, alpha)
+
+    def plot_survival(self, at: At = None, *, alpha: float = 0.05, ax: Any = None) -> Any:
+        """Draw `survival` with its intervals and the numbers at risk, and return the figure."""
+        return self._plot(self._scenarios(at), True, alpha, ax)
+
+    def plot_cumulative_incidence(self, at: At = None, *, alpha: float = 0.05, ax: Any = None) -> Any:
+        """Draw `cumulative_incidence` with its intervals and the numbers at risk, and return the figure."""
+        return self._plot(self._scenarios(at), False, alpha, ax)
+
+    def _scenarios(self, at: At) -> Scenarios:
+        analysis = self._events
+        if isinstance(at, pd.DataFrame):
+            labels = at[[name for name in at if name in analysis.covariates] or list(at)].drop_duplicates()
+        elif at is None or isinstance(at, Mapping):
+            choices = [dict.fromkeys(v if np.iterable(v) and not isinstance(v, str) else [v]) for v in (at or {}).values()]
+            labels = pd.DataFrame(product(*choices), columns=list(at or ()))
+        else:
+            raise TypeError(f"at must be a dict such as {{'age': [40, 60]}} or a data frame, not {at!r}.")
+        coded = _read_values(labels, analysis)
+        values = [{name: column[k] for name, column in coded.items()} for k in range(len(labels))]
+        return Scenarios(labels, values, np.array([self._last_time(each) for each in values]))
+
+    def _used(self) -> Iterator[tuple[Rows, Values]]:
+        """Yield the rows that were fitted with their imputed values, once for each imputation."""
+        completions, analysis = self.result.completions, self._events
+        if completions is None:
+            yield analysis.complete_rows, {}
+        else:
+            yield from ((ALL_ROWS, completions.values(k)) for k in range(len(completions.analyses)))
+
+    def _last_time(self, scenario: Scenario) -> float:
+        follow_up, (rows, values) = self._events.follow_up, next(self._used())
+        spells = follow_up.spells(rows, values)
+        given = {**values, **{name: np.full(len(spells.stop), value) for name, value in scenario.items()}}
+        ends = pd.Series(spells.stop).groupby(spells.stratum).max().reindex(follow_up.stratum(rows, given))
+        return float(np.quantile(ends.fillna(-1), _SHARE_ENDED, method="lower"))
+
+    def _table(
+        self, times: Any, scenarios: Scenarios, is_survival: bool, is_area: bool, contrast: Contrast, alpha: float
+    ) -> pd.DataFrame:
+        times, count = _read_times(times, scenarios), len(scenarios.values)
+        if contrast not in (None, "difference", "ratio") or (contrast and count < 2):
+            raise ValueError("contrast is 'difference' or 'ratio', and needs two or more curves to compare.")
+        if is_survival and self._events.is_subdistribution:
+            raise TypeError(
+                "A Fine-Gray model describes one cause only, and so has no survival curve. Use "
+                "cumulative_incidence or time_lost."
+            )
+        parts = []
+        for part in np.array_split(times, min(len(times) * count * self._events.nobs // _CELLS_AT_ONCE + 1, len(times))):
+            found = self._estimate(CurveRequest(part, scenarios.values, is_survival, is_area), scenarios)
+            whole = np.tile(part, count) if is_area else np.ones(count * len(part))
+            lost = found.params.clip(0, whole)
+            value = whole - lost if is_survival else lost
+            frame = _compared(found, value, len(part), contrast, alpha) if contrast else _bounded(found, value, whole, is_survival, alpha)
+            curve = np.repeat(np.arange(bool(contrast), count), len(part))
+            at_times = np.tile(part, count - bool(contrast))
+            limits = np.minimum(scenarios.last_times, scenarios.last_times[0] if contrast else np.inf)
+            frame[at_times > limits[curve]] = np.nan
+            parts.append(frame.set_axis(pd.MultiIndex.from_arrays([curve, at_times])))
+        table = pd.concat(parts).sort_index(level=0, sort_remaining=False, kind="stable")
+        curve, at_times = (table.index.get_level_values(k) for k in range(2))
+        levels = [pd.Index(scenarios.labels[name].iloc[curve]) for name in scenarios.labels]
+        return table.set_index([*levels, at_times.rename("horizon" if is_area else "time")])
+
+    def _plot(self, scenarios: Scenarios, is_survival: bool, alpha: float, ax: Any) -> Any:
+        from smmissing.plots.survival import plot_curves
+
+        follow_up, count = self._events.follow_up, len(scenarios.values)
+        end = min(scenarios.last_times.max(), follow_up.stop.max())
+        most = int(min(max(_CELLS_IN_PLOT // (self._events.nobs * count), 40), 300, MOST_POINTS // count - count - 2))
+        times = np.unique(follow_up.stop[(follow_up.status != 0) & (follow_up.stop <= end)])
+        is_step = self._is_step and len(times) <= most
+        times = times if is_step else np.linspace(0, end, min(most, 100))
+        times = np.unique(np.r_[0, times, np.minimum(scenarios.last_times, end).clip(0)])
+        table = self._table(times, scenarios, is_survival, False, None, alpha)
+        curves = {name: table.iloc[k * len(times) :][: len(times)].set_axis(times) for k, name in enumerate(scenarios.names)}
+        label = "Survival" if is_survival else "Cumulative incidence"
+        if len(follow_up.causes) > 1:
+            label = "Free of any event" if is_survival else f"{label} of {follow_up.ending.code} = {follow_up.causes[0]}"
+        return plot_curves(curves, lambda ticks: self._at_risk(ticks, scenarios), (follow_up.times[-1], label), is_step, ax)
+
+    def _at_risk(self, times: np.ndarray, scenarios: Scenarios) -> dict[str, np.ndarray]:
+        """Count the fitted rows, averaged over imputations; by curve, if the curves divide up the rows."""
+        analysis, counts = self._events, []
+        for rows, values in self._used():
+            spells = analysis.follow_up.spells(rows, values)
+            members = np.ones((len(scenarios.values) + 1, len(spells.stop)), dtype=bool)
+            for own, scenario in zip(members, scenarios.values, strict=False):
+                for name, value in scenario.items():
+                    if name == STRATUM:
+                        own &= spells.stratum == value
+                    elif _is_grouping(analysis, name):
+                        own &= (values[name] if name in values else analysis.source.variable(name).values[rows]) == value
+            is_at_risk = spells.stop[:, None] >= times
+            if spells.start is not None:
+                is_at_risk &= (spells.start[:, None] < times) | (spells.start[:, None] == 0)
+            counts.append(members @ (1.0 * is_at_risk))
+        *by_curve, everyone = np.mean(counts, axis=0)
+        if members[:-1].sum(axis=0).max() > 1 or members[:-1].all():
+            return {"all": everyone}
+        return dict(zip(scenarios.names, by_curve, strict=True))
+
+
+def _is_grouping(analysis: TimeToEvent, name: str) -> bool:
+    variable = analysis.source.variable(name)
+    return variable.levels is not None or len(np.unique(variable.values[~variable.missing])) <= 12
+
+
+def _read_values(labels: pd.DataFrame, analysis: TimeToEvent) -> dict[str, np.ndarray]:
+    """Return the columns of `at` as the analysis codes them."""
+    for name in labels:
+        if name not in analysis.covariates:
+            raise FormulaError(
+                f"at names {name!r}, which is not a variable of the formula's right-hand side. Name raw "
+                f"columns, from: {', '.join(analysis.covariates)}."
+            )
+    if not len(labels) or labels.isna().any(axis=None):
+        raise DataError("at has no value, or a missing one. Leave a column out to average over it.")
+    if labels.empty:
+        return {}
+    given = Source(labels)
+    for expression in analysis.design.expressions.values():
+        if not expression.is_rowwise and not set(expression.variables).isdisjoint(labels):
+            raise FormulaError(
+                f"The term {expression.name!r} depends on which rows are present, so its columns cannot be "
+                "set. Use center() or standardize(), or write the constant as a number."
+            )
+        if set(expression.variables) <= set(labels):
+            expression.evaluate_source(given)
+    for classes in analysis.follow_up.strata:
+        if classes.is_column and (name := classes.variables[0]) in labels and not labels[name].isin(classes.labels).all():
+            raise DataError(f"at gives {name!r} a value that is no stratum. Use one of {classes.labels[:20]}.")
+    return {name: recoded(given, analysis.source.variable(name)) for name in labels}
+
+
+def _read_times(times: Any, scenarios: Scenarios) -> np.ndarray:
+    times = pd.unique(np.asarray(times, dtype=float).ravel())
+    if not len(times) or not (np.isfinite(times) & (times >= 0)).all():
+        raise DataError("Give one or more times, which are finite and not negative.")
+    if times.max() > scenarios.last_times.max():
+        raise DataError(
+            f"The time {times.max():g} is past the end of follow-up, {scenarios.last_times.max():g}, so the "
+            "data say nothing of it. Use an earlier one, or smm.aft, which extrapolates."
+        )
+    if (count := len(times) * len(scenarios.values)) > MOST_POINTS:
+        raise SizeLimitError(f"That is {count:,} points on the curves; the limit is {MOST_POINTS:,}.")
+    return times
+
+
+def _bounded(found: Estimates, value: np.ndarray, whole: np.ndarray, is_survival: bool, alpha: float) -> pd.DataFrame:
+    """Return intervals made on the complementary log-log scale of the share of `whole` that is lost."""
+    error = np.sqrt(np.maximum(np.diag(found.cov), 0))
+    half = critical_value(alpha, found.df_rule.each(np.eye(len(value)))) * error
+    with np.errstate(all="ignore"):
+        free = value / whole if is_survival else 1 - value / whole
+        power = np.exp(half / whole / (free * -np.log(free)))
+        limits = np.where((free > 0) & (free < 1), [free**power, free ** (1 / power)], np.nan_to_num(free))
+    low, high = whole * (limits if is_survival else 1 - limits[::-1])
+    return pd.DataFrame({"estimate": value, "std_error": error, "conf_low": low, "conf_high": high})
+
+
+def _compared(found: Estimates, value: np.ndarray, n_times: int, contrast: Contrast, alpha: float) -> pd.DataFrame:
+    """Compare later curves with the first. A ratio is tested, and given its interval, on the log scale."""
+    contrasts = np.eye(len(value))[n_times:] - np.tile(np.eye(n_times, len(value)), (len(value) // n_times - 1, 1))
+    with np.errstate(all="ignore"):
+        scaled = np.log(value) if contrast == "ratio" else value
+        effect = scaled[n_times:] - np.resize(scaled[:n_times], len(value) - n_times)
+        if contrast == "ratio":
+            effect[~np.isfinite(effect)] = np.nan
+            contrasts /= np.where(value > 0, value, np.inf)
+        error, df = np.sqrt(found.variances(contrasts)), found.df_rule.each(contrasts)
+        half, p_value = critical_value(alpha, df) * error, two_sided_pvalue(ratio(effect, error), df)
+        estimate, low, high = (np.exp(x) if contrast == "ratio" else x for x in (effect, effect - half, effect + half))
+    error = error * estimate if contrast == "ratio" else error
+    return pd.DataFrame({"estimate": estimate, "std_error": error, "conf_low": low, "conf_high": high, "p_value": p_value})
