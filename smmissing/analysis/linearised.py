@@ -65,7 +65,9 @@ class LinearisedFit(SolvedEquations):
         self.fitted = self.cases(rows, values)
 
     def cases(self, rows: Rows, values: Values) -> _Deviations:
-        return _Deviations(self._found.influence(rows, values), self.theta, 1 / self.weights.sum(), self.theta)
+        return _Deviations(
+            self._found.influence(rows, values), self.theta, 1 / self.weights.sum(), self.theta
+        )
 
     def model_covariance(self) -> np.ndarray:
         return self.spread if self._found.model_cov is None else self._found.model_cov

@@ -50,6 +50,8 @@ class TimeToEvent(Regression):
         Subject codes, if a subject may have several rows.
     """
 
+    title = "Time to event"
+
     follow_up: FollowUp
     subjects: np.ndarray | None = None
     is_efron: bool = False
@@ -155,7 +157,10 @@ class TimeToEvent(Regression):
         """Whether most rows are in strata too small to have a hazard estimated, as matched sets are."""
         stratum = self.follow_up.stratum(ALL_ROWS, {})
         known = stratum[stratum >= 0]
-        return len(self.broad_strata) < len(self.follow_up.strata) and np.median(np.bincount(known)[known]) < _FEWEST_IN_STRATUM
+        return (
+            len(self.broad_strata) < len(self.follow_up.strata)
+            and np.median(np.bincount(known)[known]) < _FEWEST_IN_STRATUM
+        )
 
     def pooled_spells(self) -> Spells:
         """Return the follow-up within those strata that are fully observed, unless they are narrow."""
@@ -182,11 +187,19 @@ class TimeToEvent(Regression):
                 f"The model has {len(names)} coefficients but only {n_events} events in the {len(X)} rows "
                 "used, which leaves nothing to estimate their errors from. Use fewer terms."
             )
-        is_shared = isinstance(rows, slice) and start is not None and cause == EVENT and not self.is_subdistribution
-        if is_shared and values.keys().isdisjoint((STATUS, *self.follow_up.variables, *self.follow_up.strata_variables)):
+        is_shared = (
+            isinstance(rows, slice) and start is not None and cause == EVENT and not self.is_subdistribution
+        )
+        if is_shared and values.keys().isdisjoint(
+            (STATUS, *self.follow_up.variables, *self.follow_up.strata_variables)
+        ):
             placed = self._placed
         else:
-            timeline = SubdistributionTimeline(spells, weights) if self.is_subdistribution else Timeline(spells, cause)
+            timeline = (
+                SubdistributionTimeline(spells, weights)
+                if self.is_subdistribution
+                else Timeline(spells, cause)
+            )
             placed = timeline.place(spells)
         whitening = whiten(X, names=self.design.names)
         Z = whitening.apply(X).T[1:]
@@ -257,6 +270,6 @@ class Hazard:
 
     def residuals(self, rows: Rows, values: Values) -> Residuals:
         """A row whose terms are undefined is put at the mean."""
-        return self.baseline.residuals_of(self.place(rows, values), np.nan_to_num(self.columns(rows, values), posinf=0, neginf=0))
-
-
+        return self.baseline.residuals_of(
+            self.place(rows, values), np.nan_to_num(self.columns(rows, values), posinf=0, neginf=0)
+        )

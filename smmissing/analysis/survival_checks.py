@@ -24,7 +24,10 @@ def _efficient_scores(hazard: Hazard, in_slots: np.ndarray) -> Callable[[Rows, V
 
     def scores(rows: Rows, values: Values) -> list[np.ndarray]:
         residuals = hazard.residuals(rows, values)
-        return [residuals.scores_times(g) - residuals.scores @ part for g, part in zip(in_slots, taken, strict=True)]
+        return [
+            residuals.scores_times(g) - residuals.scores @ part
+            for g, part in zip(in_slots, taken, strict=True)
+        ]
 
     return scores
 
@@ -72,8 +75,13 @@ def coefficients_in_time(
     hazard = analysis.hazard(rows, values, weights, start)
     baseline, in_slots = hazard.baseline, basis(hazard.baseline.timeline.times)
     at_events = in_slots[:, baseline.slots]
-    projection = np.linalg.pinv(at_events * baseline.event_weights @ at_events.T / baseline.event_weights.sum())
-    scores, bread = _efficient_scores(hazard, in_slots), hazard.inverse_information @ hazard.transform[columns].T
+    projection = np.linalg.pinv(
+        at_events * baseline.event_weights @ at_events.T / baseline.event_weights.sum()
+    )
+    scores, bread = (
+        _efficient_scores(hazard, in_slots),
+        hazard.inverse_information @ hazard.transform[columns].T,
+    )
 
     def terms(rows: Rows, values: Values) -> np.ndarray:
         each = np.einsum("ab,brc->rac", projection, np.array(scores(rows, values)) @ bread)
@@ -91,7 +99,9 @@ def concordance(
     """Return Harrell's C of the linear predictor, which is taken as fixed, within strata."""
     hazard = analysis.hazard(rows, values, weights, start)
     return ranking_concordance(
-        lambda rows, values: Ranking(hazard.place(rows, values), hazard.baseline.theta @ hazard.columns(rows, values)),
+        lambda rows, values: Ranking(
+            hazard.place(rows, values), hazard.baseline.theta @ hazard.columns(rows, values)
+        ),
         rows,
         values,
         weights,

@@ -45,7 +45,11 @@ class CurveRequest:
         hazards = [analysis.hazard(rows, values, weights, start)]
         for cause in () if analysis.is_subdistribution else np.unique(hazards[0].spells.status):
             try:
-                hazards += [] if cause in (CENSORED, EVENT) else [analysis.hazard(rows, values, weights, None, cause)]
+                hazards += (
+                    []
+                    if cause in (CENSORED, EVENT)
+                    else [analysis.hazard(rows, values, weights, None, cause)]
+                )
             except IdentificationError as error:
                 raise type(error)(
                     f"Curves need the hazard of the competing event {analysis.follow_up.causes[cause - 1]!r} "
@@ -114,7 +118,9 @@ class _Curves:
         if request.is_area or self._is_product or not self._counted.all():
             most = len(event_times) if self._are_alike else max(_MOST_CELLS // len(weights), _FEWEST_PERIODS)
             ends = period_ends(event_times, times, most)
-        self._readout = area_readout(ends, times, event_times) if request.is_area else 1.0 * (ends[:, None] == times)
+        self._readout = (
+            area_readout(ends, times, event_times) if request.is_area else 1.0 * (ends[:, None] == times)
+        )
         self.value = np.zeros(len(request.scenarios) * len(times))
         self._causes = [_Cause(hazard, ends, len(self.value)) for hazard in hazards]
 
@@ -156,5 +162,7 @@ class _Curves:
             positions = np.arange(self._analysis.nobs)[rows]
             is_first = self._analysis.first_row[positions] == positions
             for outputs, _, part, _, incidence in self._parts(positions, values, is_first):
-                influence[part, outputs] += (incidence.chances @ self._readout - self.value[outputs]) / self._total
+                influence[part, outputs] += (
+                    incidence.chances @ self._readout - self.value[outputs]
+                ) / self._total
         return influence

@@ -278,4 +278,6 @@ def _read_statuses(
     elif cause not in events:
         raise DataError(f"cause={cause!r} is the code for censoring. Pass one of {events}, or censored=.")
     causes = (cause, *(label for label in events if label != cause))
-    return np.array([*(causes.index(label) + 1 if label in causes else CENSORED for label in labels), -1]), causes
+    return np.array(
+        [*(causes.index(label) + 1 if label in causes else CENSORED for label in labels), -1]
+    ), causes

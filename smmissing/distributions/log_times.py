@@ -23,7 +23,11 @@ class LogTimes(IntervalCensored):
     ) -> None:
         low = np.where([status != CENSORED, status != EVENT], log_time, np.nan)
         super().__init__(low.ravel(), (low + np.array([[0], [np.inf]])).ravel(), errors, centred=is_centred)
-        self.codes, self.name, self.has_scale = self.pairs.observed.reshape(2, -1), name, name != "exponential"
+        self.codes, self.name, self.has_scale = (
+            self.pairs.observed.reshape(2, -1),
+            name,
+            name != "exponential",
+        )
         self.unit = self.unit if self.has_scale else 1.0
 
     def fixed(self) -> tuple[list[int], list[int]]:

@@ -12,7 +12,7 @@ from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import Regression
 from smmissing.analysis.survival import TimeToEvent
 from smmissing.data.checks import require_pairs_observed
-from smmissing.data.design import ALL_ROWS, Design, TermCode, quote
+from smmissing.data.design import ALL_ROWS, Design, TermCode
 from smmissing.data.outcome import Outcome
 from smmissing.data.source import Source
 from smmissing.distributions.hazards import PiecewiseHazard
@@ -22,8 +22,7 @@ from smmissing.imputation.setup import Setup, regression_setup, set_up
 from smmissing.joint.clusters import cluster_values
 from smmissing.joint.formula_plan import Models, plan_imputation
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
-from smmissing.numerics.scaling import whiten
-from smmissing.numerics.survival.exposure import crude_hazard, period_exposures
+from smmissing.numerics.survival.exposure import period_exposures
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT, Spells
 
 _PERIODS, _PERIODS_FOR_STRATA = 5, 8
@@ -67,7 +66,9 @@ def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
     stand_in, at_entry = _with_context(analysis)
     planned = plan_imputation(stand_in, of_covariates)
     *nodes, last = planned.plan.nodes
-    plan = replace(planned.plan, nodes=tuple(nodes), expressions=(*planned.plan.expressions, *analysis.expressions[1:]))
+    plan = replace(
+        planned.plan, nodes=tuple(nodes), expressions=(*planned.plan.expressions, *analysis.expressions[1:])
+    )
     terms = _without(plan, last.terms, at_entry)
     if analysis.subjects is not None:
         plan = _without_subject_means(plan, stand_in.source)
@@ -77,7 +78,10 @@ def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
         has_ended = (spells.status != CENSORED) | analysis.is_lost
         hazards = {"the end of follow-up": has_ended}
     else:
-        hazards = {f"{follow_up.ending.code} = {label}": spells.status == cause for cause, label in enumerate(follow_up.causes, EVENT)}
+        hazards = {
+            f"{follow_up.ending.code} = {label}": spells.status == cause
+            for cause, label in enumerate(follow_up.causes, EVENT)
+        }
     for label, has_ended in hazards.items() if nodes else ():
         plan = with_hazard(plan, analysis, label, has_ended, terms, is_open or bool(unknown_endings))
     if nodes and is_open and not unknown_endings:
@@ -106,7 +110,10 @@ def _with_context(analysis: TimeToEvent) -> tuple[Regression, list[str]]:
         sampling = replace(sampling, groups=analysis.subjects)
         context["row_start"] = follow_up.start
         for variable in map(source.variable, analysis.covariates + analysis.auxiliary):
-            varies = cluster_values(variable, analysis.subjects) is None and (variable.values != variable.values[first]).any()
+            varies = (
+                cluster_values(variable, analysis.subjects) is None
+                and (variable.values != variable.values[first]).any()
+            )
             if varies and not variable.missing.any() and len(variable.levels or ()) <= 2:
                 context[f"first_{variable.name}"] = variable.values[first]
     elif narrow := [each for each in follow_up.strata if each not in broad]:
@@ -134,9 +141,14 @@ def _without(plan: Plan, terms: Sequence[TermCode], names: Sequence[str]) -> tup
 def _without_subject_means(plan: Plan, source: Source) -> Plan:
     """A mean over a subject's rows would reveal how long they lived, which the hazards count already."""
     means = [
-        name for node in plan.nodes for name in plan.reads(node.terms) if name not in source and name.startswith("mean_")
+        name
+        for node in plan.nodes
+        for name in plan.reads(node.terms)
+        if name not in source and name.startswith("mean_")
     ]
-    return replace(plan, nodes=tuple(replace(node, terms=_without(plan, node.terms, means)) for node in plan.nodes))
+    return replace(
+        plan, nodes=tuple(replace(node, terms=_without(plan, node.terms, means)) for node in plan.nodes)
+    )
 
 
 def _tables(analysis: TimeToEvent, has_ended: np.ndarray, periods: int) -> tuple[np.ndarray, np.ndarray]:
@@ -162,7 +174,9 @@ def with_hazard(
     affordable = int(has_ended.sum() // (_EVENTS_PER_COEFFICIENT * len(design.names))) - 1
     degree = int(np.clip(affordable, 1, 4)) if has_strata else 0
     if is_open and not degree and affordable > 0 and len(tables[0]) > 1:
-        degree = int(_is_needed(PiecewiseHazard(*tables, 1), design, slice(len(design.names), 2 * len(design.names))))
+        degree = int(
+            _is_needed(PiecewiseHazard(*tables, 1), design, slice(len(design.names), 2 * len(design.names)))
+        )
     law = PiecewiseHazard(*tables, degree)
     source, name = plan.source.with_variable(f"hazard of {label}", law.observed)
     node = Node(name, terms, law, may_add_terms=is_open, random_intercepts=analysis.subjects is None)
@@ -175,7 +189,9 @@ def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...
     if is_lost.sum() < 2 * len(design.names) + _FEWEST_EVENTS:
         return plan
     columns = [term.columns for term in design.terms if any(map(plan.is_incomplete, term.variables))]
-    if columns and _is_needed(PiecewiseHazard(*_tables(analysis, is_lost, _PERIODS)), design, np.r_[tuple(columns)]):
+    if columns and _is_needed(
+        PiecewiseHazard(*_tables(analysis, is_lost, _PERIODS)), design, np.r_[tuple(columns)]
+    ):
         return with_hazard(plan, analysis, "censoring", is_lost, terms, True)
     return plan
 
@@ -196,7 +212,9 @@ def _is_needed(law: PiecewiseHazard, design: Design, tested: np.ndarray | slice)
     is_tested[tested] = True
     is_tested = is_tested[model.free]
     cov = np.linalg.inv(model.information(params, cases))[np.ix_(is_tested, is_tested)]
-    return bool(chdtrc(is_tested.sum(), params[is_tested] @ np.linalg.solve(cov, params[is_tested])) < _TEST_LEVEL)
+    return bool(
+        chdtrc(is_tested.sum(), params[is_tested] @ np.linalg.solve(cov, params[is_tested])) < _TEST_LEVEL
+    )
 
 
 def _with_ending(
@@ -210,10 +228,12 @@ def _with_ending(
     rank = ((np.cumsum(counts) - counts / 2) / len(stop))[position]
     context = {"time_rank": rank, "is_last_row": 1.0 * (analysis.last_row == np.arange(len(stop)))}
     # Follow-up often ends for many rows at once, when no event is likely.
-    if counts[-1] > 1 or len(distinct) > 1 and counts.max() > len(stop) / 10:
+    if counts[-1] > 1 or (len(distinct) > 1 and counts.max() > len(stop) / 10):
         context["at_common_end"] = 1.0 * (stop == distinct[-1 if counts[-1] > 1 else counts.argmax()])
     for label, values in context.items():
         if np.ptp(values) > 0:
             source, own = source.with_variable(label, values)
             terms += ((own,),) + ((f"I(center({own}) ** 2)",),) * (label == "time_rank" and len(distinct) > 3)
-    return replace(plan, source=source).then(Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None))
+    return replace(plan, source=source).then(
+        Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None)
+    )

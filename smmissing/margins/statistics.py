@@ -37,7 +37,9 @@ def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
 
     completions, df = result.completions, analysis.sampling.df(np.inf)
     if completions is not None and analysis.incomplete:
-        each = [ordinary(ALL_ROWS, completions.values(k), a.params) for k, a in enumerate(completions.analyses)]
+        each = [
+            ordinary(ALL_ROWS, completions.values(k), a.params) for k, a in enumerate(completions.analyses)
+        ]
         rubin = Rubin(np.array([value for value, _ in each]), np.array([cov for _, cov in each]), df)
         return Estimates([""] * len(rubin.mean), rubin.mean, rubin.total, rubin)
     rows = analysis.complete_rows

@@ -22,7 +22,6 @@ from smmissing.data.follow_up import FollowUp, read_follow_up, split_formula
 from smmissing.data.intake import DataOptions
 from smmissing.data.outcome import Outcome
 from smmissing.data.sampling import Sampling
-from smmissing.data.source import Source
 from smmissing.distributions.log_times import LogTimes
 from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.imputation.setup import Setup, set_up
@@ -51,7 +50,12 @@ from smmissing.weighting.weigh import weigh
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-ERRORS = {"weibull": EXTREME_VALUE, "lognormal": NORMAL, "loglogistic": LOGISTIC, "exponential": EXTREME_VALUE}
+ERRORS = {
+    "weibull": EXTREME_VALUE,
+    "lognormal": NORMAL,
+    "loglogistic": LOGISTIC,
+    "exponential": EXTREME_VALUE,
+}
 
 
 class CensoredTime(Outcome):
@@ -64,7 +68,9 @@ class CensoredTime(Outcome):
 
     def values(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
         status = self._follow_up.spells(rows, values).status
-        return np.where(status < 0, np.nan, np.where(status == EVENT, self._codes[0, rows], self._codes[1, rows]))
+        return np.where(
+            status < 0, np.nan, np.where(status == EVENT, self._codes[0, rows], self._codes[1, rows])
+        )
 
     def take(self, rows: np.ndarray) -> Self:
         taken = copy.copy(self)
@@ -92,7 +98,9 @@ class ParametricCurves(Curves):
     def _used(self) -> Iterator[tuple[Rows, Values]]:
         if self.result.method in ("ml", "bayes"):
             events = self._events
-            return iter([(ALL_ROWS, {name: events.source.variable(name).values for name in events.incomplete})])
+            return iter(
+                [(ALL_ROWS, {name: events.source.variable(name).values for name in events.incomplete})]
+            )
         return super()._used()
 
     def _estimate(self, request: CurveRequest, scenarios: Scenarios) -> Estimates:
@@ -107,11 +115,16 @@ class ParametricCurves(Curves):
         if self.result.method in ("ml", "bayes") and self._analysis.incomplete:
             raise TypeError("The C index needs a value of every covariate in each row. Use method='mi'.")
 
-        def statistic(analysis: AcceleratedFailure, rows: Rows, values: Values, weights: np.ndarray, start: Any) -> Linearisation:
+        def statistic(
+            analysis: AcceleratedFailure, rows: Rows, values: Values, weights: np.ndarray, start: Any
+        ) -> Linearisation:
             follow_up, design = analysis.events.follow_up, analysis.design
             timeline, slopes = Timeline(follow_up.spells(rows, values)), start[: len(design.names)]
             return ranking_concordance(
-                lambda *at: Ranking(timeline.place(follow_up.spells(*at)), -design.matrix(*at) @ slopes), rows, values, weights
+                lambda *at: Ranking(timeline.place(follow_up.spells(*at)), -design.matrix(*at) @ slopes),
+                rows,
+                values,
+                weights,
             )
 
         return concordance_row(estimate_statistic(self.result, statistic), alpha)
@@ -129,7 +142,13 @@ class AcceleratedFailure(LatentRegression):
 
     @cached_property
     def events(self) -> TimeToEvent:
-        return replace(self.timing, source=self.source, sampling=self.sampling, auxiliary=self.auxiliary, design=self.design)
+        return replace(
+            self.timing,
+            source=self.source,
+            sampling=self.sampling,
+            auxiliary=self.auxiliary,
+            design=self.design,
+        )
 
     @property
     def names(self) -> Sequence[str]:
@@ -185,7 +204,9 @@ def _set_up(analysis: AcceleratedFailure, models: Models) -> Setup:
         return replace(set_up_follow_up(events, models), analysis=analysis)
     setup = set_up.dispatch(LatentRegression)(analysis, models)
     last = setup.plan.nodes[-1]
-    return replace(setup, plan=with_censoring(setup.plan, events, last.terms)) if last.may_add_terms else setup
+    return (
+        replace(setup, plan=with_censoring(setup.plan, events, last.terms)) if last.may_add_terms else setup
+    )
 
 
 @weigh.register
@@ -245,7 +266,9 @@ def aft(
     source = intake.source
     follow_up = read_follow_up(name, (), source, None, None)
     if strata or follow_up.start is not None:
-        raise FormulaError("aft takes Surv(time, event), without strata. For those, and for late entry, use smm.cox.")
+        raise FormulaError(
+            "aft takes Surv(time, event), without strata. For those, and for late entry, use smm.cox."
+        )
     follow_up.take(known := np.flatnonzero(~np.isnan(follow_up.stop))).require_valid(source.take(known))
     if (follow_up.stop == 0).any():
         raise DataError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -51,7 +51,9 @@ class Cox(TimeToEvent):
 
     @property
     def terms(self) -> TermPositions:
-        return {t.name: slice(t.columns.start - 1, t.columns.stop - 1) for t in self.design.terms if t.factors}
+        return {
+            t.name: slice(t.columns.start - 1, t.columns.stop - 1) for t in self.design.terms if t.factors
+        }
 
     @property
     def means(self) -> MeanFunction:
@@ -64,7 +66,9 @@ class Cox(TimeToEvent):
         return RelativeHazards(self.design, self.source, self.family)
 
     def describe(self, method: str) -> Description:
-        description = super().describe(method).adding(statistics={"Ties": "Efron" if self.is_efron else "Breslow"})
+        description = (
+            super().describe(method).adding(statistics={"Ties": "Efron" if self.is_efron else "Breslow"})
+        )
         if self.is_subdistribution:
             return replace(description, title="Fine-Gray regression", exponentiated="subhazard ratio")
         return replace(description, exponentiated="hazard ratio")
@@ -89,7 +93,11 @@ class _CoxCases:
 
     def at(self, theta: np.ndarray) -> Residuals:
         baseline = self.solution.at(theta)
-        return baseline.residuals if self.placed is None or self.Z is None else baseline.residuals_of(self.placed, self.Z)
+        return (
+            baseline.residuals
+            if self.placed is None or self.Z is None
+            else baseline.residuals_of(self.placed, self.Z)
+        )
 
 
 @dataclass(eq=False)
@@ -111,7 +119,11 @@ class CoxSolution(SolvedEquations):
 
     def __init__(self, hazard: Hazard) -> None:
         self._hazard, self._profile = hazard, _Profile(hazard.baseline)
-        self.theta, self.transform, self.weights = hazard.baseline.theta, hazard.transform, hazard.baseline.weights
+        self.theta, self.transform, self.weights = (
+            hazard.baseline.theta,
+            hazard.transform,
+            hazard.baseline.weights,
+        )
         self.fitted = _CoxCases(self._profile)
 
     def cases(self, rows: np.ndarray, values: Values) -> _CoxCases:
@@ -122,7 +134,9 @@ class CoxSolution(SolvedEquations):
         # A row that is never at risk has a score of zero.
         spells = self._hazard.analysis.follow_up.spells(rows, values)
         start = np.where(valid, -np.inf if spells.start is None else spells.start, spells.stop)
-        placed = self._hazard.baseline.timeline.place(spells._replace(start=start, status=spells.status * valid))
+        placed = self._hazard.baseline.timeline.place(
+            spells._replace(start=start, status=spells.status * valid)
+        )
         return _CoxCases(self._profile, placed, np.where(valid, Z, 0), valid)
 
     def model_covariance(self) -> np.ndarray:
@@ -197,7 +211,9 @@ def cox(
         raise ValueError(f"ties must be 'efron' or 'breslow', not {ties!r}.")
     outcome, strata, terms = split_formula(formula)
     if not any(terms):
-        raise FormulaError(f"The formula {formula!r} has no covariate. For curves alone, use smm.kaplan_meier.")
+        raise FormulaError(
+            f"The formula {formula!r} has no covariate. For curves alone, use smm.kaplan_meier."
+        )
     intake, subjects = take_in(data, subject, arguments)
     follow_up = read_follow_up(outcome, strata, intake.source, cause, censored)
     if subdistribution and (cause is None or follow_up.start is not None):

@@ -68,7 +68,9 @@ class KaplanMeier(TimeToEvent):
         for k, group in enumerate(self.groups):
             own = spells.take(np.flatnonzero(spells.stratum == group))
             if not len(own.stop):
-                raise IdentificationError(f"The group {self.names[k]} has no complete row. Merge it with another.")
+                raise IdentificationError(
+                    f"The group {self.names[k]} has no complete row. Merge it with another."
+                )
             ends[k] = own.stop.max() if (own.status[own.stop == own.stop.max()] == CENSORED).any() else np.inf
         return ends
 
@@ -89,8 +91,12 @@ class KaplanMeier(TimeToEvent):
     ) -> LinearisedFit:
         weights = self.sampling.take(rows).row_weights if weights is None else weights
         if len(absent := np.setdiff1d(self.groups, self.follow_up.stratum(rows, values))):
-            raise IdentificationError(f"The group {self.names[list(self.groups).index(absent[0])]} has no row.")
-        request = CurveRequest(np.array([self.horizon]), [{STRATUM: group} for group in self.groups], False, True)
+            raise IdentificationError(
+                f"The group {self.names[list(self.groups).index(absent[0])]} has no row."
+            )
+        request = CurveRequest(
+            np.array([self.horizon]), [{STRATUM: group} for group in self.groups], False, True
+        )
         lost = request(self, rows, values, weights, None)
         if len(self.follow_up.causes) > 1:
             return LinearisedFit(lost, rows, values, weights)
@@ -174,5 +180,7 @@ def kaplan_meier(
             f"{' and '.join(factors)} would give {len(groups):,} curves; the limit is {MOST_GROUPS}. Cut a "
             "number into groups, as in I(age > 60), or use smm.cox."
         )
-    analysis = KaplanMeier.of(formula, intake.source, follow_up, [], subjects=subjects, groups=groups, horizon=horizon)
+    analysis = KaplanMeier.of(
+        formula, intake.source, follow_up, [], subjects=subjects, groups=groups, horizon=horizon
+    )
     return StandardModel(analysis, intake, METHODS)

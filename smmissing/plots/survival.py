@@ -27,7 +27,9 @@ def plot_curves(
     from matplotlib.ticker import MaxNLocator
 
     end = max(curve.index.max() for curve in curves.values())
-    ticks = np.array([tick for tick in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(0, end) if 0 <= tick <= end])
+    ticks = np.array(
+        [tick for tick in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(0, end) if 0 <= tick <= end]
+    )
     counts = at_risk(ticks)
     figure, ax = canvas(ax, 6.4, 4.2 + _LINE / 72 * (len(counts) + 1))
     colours = dict(zip(curves, cycle(COLOURS)))
@@ -80,7 +82,9 @@ def plot_effects(
     marks = np.sort(event_times)[:: len(event_times) // 500 + 1]
     for panel, (name, curve) in zip(panels, curves.items(), strict=True):
         panel.plot(curve["estimate"], color=COLOURS[0], label="changing with time")
-        panel.fill_between(curve.index, curve["conf_low"], curve["conf_high"], color=COLOURS[0], alpha=0.15, lw=0)
+        panel.fill_between(
+            curve.index, curve["conf_low"], curve["conf_high"], color=COLOURS[0], alpha=0.15, lw=0
+        )
         panel.axhline(constants[name], color=COLOURS[1], linestyle="--", label="proportional")
         panel.axhline(0, color="0.6", linewidth=0.6)
         panel.plot(marks, 0 * marks, "|", color="0.3", alpha=0.4, transform=panel.get_xaxis_transform())

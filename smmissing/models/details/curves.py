@@ -57,7 +57,9 @@ class Curves(Details):
     def _estimate(self, request: CurveRequest, scenarios: Scenarios) -> Estimates:
         """Return the request's outputs, scenario after scenario."""
 
-    def survival(self, times: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+    def survival(
+        self, times: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
         """The chance of being free of the event, and of any that competes with it.
 
         Parameters
@@ -87,11 +89,15 @@ class Curves(Details):
         """The chance of having had the event, allowing for those that compete with it. See `survival`."""
         return self._table(times, self._scenarios(at), False, False, contrast, alpha)
 
-    def rmst(self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+    def rmst(
+        self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
         """The restricted mean survival time: the area under `survival` up to `horizon`."""
         return self._table(horizon, self._scenarios(at), True, True, contrast, alpha)
 
-    def time_lost(self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+    def time_lost(
+        self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
         """The restricted mean time lost to the event: the area under `cumulative_incidence`."""
         return self._table(horizon, self._scenarios(at), False, True, contrast, alpha)
 
@@ -108,7 +114,10 @@ class Curves(Details):
         if isinstance(at, pd.DataFrame):
             labels = at[[name for name in at if name in analysis.covariates] or list(at)].drop_duplicates()
         elif at is None or isinstance(at, Mapping):
-            choices = [dict.fromkeys(v if np.iterable(v) and not isinstance(v, str) else [v]) for v in (at or {}).values()]
+            choices = [
+                dict.fromkeys(v if np.iterable(v) and not isinstance(v, str) else [v])
+                for v in (at or {}).values()
+            ]
             labels = pd.DataFrame(product(*choices), columns=list(at or ()))
         else:
             raise TypeError(f"at must be a dict such as {{'age': [40, 60]}} or a data frame, not {at!r}.")
@@ -132,7 +141,13 @@ class Curves(Details):
         return float(np.quantile(ends.fillna(-1), _SHARE_ENDED, method="lower"))
 
     def _table(
-        self, times: Any, scenarios: Scenarios, is_survival: bool, is_area: bool, contrast: Contrast, alpha: float
+        self,
+        times: Any,
+        scenarios: Scenarios,
+        is_survival: bool,
+        is_area: bool,
+        contrast: Contrast,
+        alpha: float,
     ) -> pd.DataFrame:
         times, count = _read_times(times, scenarios), len(scenarios.values)
         if contrast not in (None, "difference", "ratio") or (contrast and count < 2):
@@ -143,12 +158,18 @@ class Curves(Details):
                 "cumulative_incidence or time_lost."
             )
         parts = []
-        for part in np.array_split(times, min(len(times) * count * self._events.nobs // _CELLS_AT_ONCE + 1, len(times))):
+        for part in np.array_split(
+            times, min(len(times) * count * self._events.nobs // _CELLS_AT_ONCE + 1, len(times))
+        ):
             found = self._estimate(CurveRequest(part, scenarios.values, is_survival, is_area), scenarios)
             whole = np.tile(part, count) if is_area else np.ones(count * len(part))
             lost = found.params.clip(0, whole)
             value = whole - lost if is_survival else lost
-            frame = _compared(found, value, len(part), contrast, alpha) if contrast else _bounded(found, value, whole, is_survival, alpha)
+            frame = (
+                _compared(found, value, len(part), contrast, alpha)
+                if contrast
+                else _bounded(found, value, whole, is_survival, alpha)
+            )
             curve = np.repeat(np.arange(bool(contrast), count), len(part))
             at_times = np.tile(part, count - bool(contrast))
             limits = np.minimum(scenarios.last_times, scenarios.last_times[0] if contrast else np.inf)
@@ -164,17 +185,28 @@ class Curves(Details):
 
         follow_up, count = self._events.follow_up, len(scenarios.values)
         end = min(scenarios.last_times.max(), follow_up.stop.max())
-        most = int(min(max(_CELLS_IN_PLOT // (self._events.nobs * count), 40), 300, MOST_POINTS // count - count - 2))
+        most = int(
+            min(max(_CELLS_IN_PLOT // (self._events.nobs * count), 40), 300, MOST_POINTS // count - count - 2)
+        )
         times = np.unique(follow_up.stop[(follow_up.status != 0) & (follow_up.stop <= end)])
         is_step = self._is_step and len(times) <= most
         times = times if is_step else np.linspace(0, end, min(most, 100))
         times = np.unique(np.r_[0, times, np.minimum(scenarios.last_times, end).clip(0)])
         table = self._table(times, scenarios, is_survival, False, None, alpha)
-        curves = {name: table.iloc[k * len(times) :][: len(times)].set_axis(times) for k, name in enumerate(scenarios.names)}
+        curves = {
+            name: table.iloc[k * len(times) :][: len(times)].set_axis(times)
+            for k, name in enumerate(scenarios.names)
+        }
         label = "Survival" if is_survival else "Cumulative incidence"
         if len(follow_up.causes) > 1:
-            label = "Free of any event" if is_survival else f"{label} of {follow_up.ending.code} = {follow_up.causes[0]}"
-        return plot_curves(curves, lambda ticks: self._at_risk(ticks, scenarios), (follow_up.times[-1], label), is_step, ax)
+            label = (
+                "Free of any event"
+                if is_survival
+                else f"{label} of {follow_up.ending.code} = {follow_up.causes[0]}"
+            )
+        return plot_curves(
+            curves, lambda ticks: self._at_risk(ticks, scenarios), (follow_up.times[-1], label), is_step, ax
+        )
 
     def _at_risk(self, times: np.ndarray, scenarios: Scenarios) -> dict[str, np.ndarray]:
         """Count the fitted rows, averaged over imputations; by curve, if the curves divide up the rows."""
@@ -187,7 +219,9 @@ class Curves(Details):
                     if name == STRATUM:
                         own &= spells.stratum == value
                     elif _is_grouping(analysis, name):
-                        own &= (values[name] if name in values else analysis.source.variable(name).values[rows]) == value
+                        own &= (
+                            values[name] if name in values else analysis.source.variable(name).values[rows]
+                        ) == value
             is_at_risk = spells.stop[:, None] >= times
             if spells.start is not None:
                 is_at_risk &= (spells.start[:, None] < times) | (spells.start[:, None] == 0)
@@ -225,8 +259,14 @@ def _read_values(labels: pd.DataFrame, analysis: TimeToEvent) -> dict[str, np.nd
         if set(expression.variables) <= set(labels):
             expression.evaluate_source(given)
     for classes in analysis.follow_up.strata:
-        if classes.is_column and (name := classes.variables[0]) in labels and not labels[name].isin(classes.labels).all():
-            raise DataError(f"at gives {name!r} a value that is no stratum. Use one of {classes.labels[:20]}.")
+        if (
+            classes.is_column
+            and (name := classes.variables[0]) in labels
+            and not labels[name].isin(classes.labels).all()
+        ):
+            raise DataError(
+                f"at gives {name!r} a value that is no stratum. Use one of {classes.labels[:20]}."
+            )
     return {name: recoded(given, analysis.source.variable(name)) for name in labels}
 
 
@@ -244,7 +284,9 @@ def _read_times(times: Any, scenarios: Scenarios) -> np.ndarray:
     return times
 
 
-def _bounded(found: Estimates, value: np.ndarray, whole: np.ndarray, is_survival: bool, alpha: float) -> pd.DataFrame:
+def _bounded(
+    found: Estimates, value: np.ndarray, whole: np.ndarray, is_survival: bool, alpha: float
+) -> pd.DataFrame:
     """Return intervals made on the complementary log-log scale of the share of `whole` that is lost."""
     error = np.sqrt(np.maximum(np.diag(found.cov), 0))
     half = critical_value(alpha, found.df_rule.each(np.eye(len(value)))) * error
@@ -256,9 +298,13 @@ def _bounded(found: Estimates, value: np.ndarray, whole: np.ndarray, is_survival
     return pd.DataFrame({"estimate": value, "std_error": error, "conf_low": low, "conf_high": high})
 
 
-def _compared(found: Estimates, value: np.ndarray, n_times: int, contrast: Contrast, alpha: float) -> pd.DataFrame:
+def _compared(
+    found: Estimates, value: np.ndarray, n_times: int, contrast: Contrast, alpha: float
+) -> pd.DataFrame:
     """Compare later curves with the first. A ratio is tested, and given its interval, on the log scale."""
-    contrasts = np.eye(len(value))[n_times:] - np.tile(np.eye(n_times, len(value)), (len(value) // n_times - 1, 1))
+    contrasts = np.eye(len(value))[n_times:] - np.tile(
+        np.eye(n_times, len(value)), (len(value) // n_times - 1, 1)
+    )
     with np.errstate(all="ignore"):
         scaled = np.log(value) if contrast == "ratio" else value
         effect = scaled[n_times:] - np.resize(scaled[:n_times], len(value) - n_times)
@@ -267,6 +313,10 @@ def _compared(found: Estimates, value: np.ndarray, n_times: int, contrast: Contr
             contrasts /= np.where(value > 0, value, np.inf)
         error, df = np.sqrt(found.variances(contrasts)), found.df_rule.each(contrasts)
         half, p_value = critical_value(alpha, df) * error, two_sided_pvalue(ratio(effect, error), df)
-        estimate, low, high = (np.exp(x) if contrast == "ratio" else x for x in (effect, effect - half, effect + half))
+        estimate, low, high = (
+            np.exp(x) if contrast == "ratio" else x for x in (effect, effect - half, effect + half)
+        )
     error = error * estimate if contrast == "ratio" else error
-    return pd.DataFrame({"estimate": estimate, "std_error": error, "conf_low": low, "conf_high": high, "p_value": p_value})
+    return pd.DataFrame(
+        {"estimate": estimate, "std_error": error, "conf_low": low, "conf_high": high, "p_value": p_value}
+    )

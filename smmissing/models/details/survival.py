@@ -58,9 +58,13 @@ class GroupCurves(StepCurves):
         labels = pd.DataFrame(analysis.labels, columns=[each.code for each in analysis.follow_up.strata])
         return Scenarios(labels, [{STRATUM: group} for group in analysis.groups], analysis.last_times)
 
-    def rmst(self, horizon: Any = None, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05) -> pd.DataFrame:
+    def rmst(
+        self, horizon: Any = None, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
         """The area under `survival` up to `horizon`, by default the model's."""
-        return super().rmst(self._analysis.horizon if horizon is None else horizon, at, contrast=contrast, alpha=alpha)
+        return super().rmst(
+            self._analysis.horizon if horizon is None else horizon, at, contrast=contrast, alpha=alpha
+        )
 
 
 def concordance_row(found: Estimates, alpha: float) -> pd.Series:
@@ -112,17 +116,27 @@ class CoxDetails(StepCurves):
 
         follow_up, names, columns = self._events.follow_up, self.result.params.index, self._columns(terms)
         event_times, scale = follow_up.stop[follow_up.status == EVENT], self._time_scale("km")
-        knots = np.unique(np.quantile(scale(event_times), np.linspace(0, 1, 4 if len(event_times) > 50 else 2)))
+        knots = np.unique(
+            np.quantile(scale(event_times), np.linspace(0, 1, 4 if len(event_times) > 50 else 2))
+        )
         if len(knots) < 2:
-            raise FormulaError(f"All {len(event_times)} events fall at one time, so no effect can be seen to change.")
+            raise FormulaError(
+                f"All {len(event_times)} events fall at one time, so no effect can be seen to change."
+            )
         spline = CubicSpline(knots, np.c_[np.ones(len(knots)), np.eye(len(knots))[:, 1:]], bc_type="natural")
-        found = estimate_statistic(self.result, partial(coefficients_in_time, lambda t: spline(scale(t)).T, columns))
+        found = estimate_statistic(
+            self.result, partial(coefficients_in_time, lambda t: spline(scale(t)).T, columns)
+        )
         times, curves = np.unique(np.quantile(event_times, np.linspace(0, 1, 40))), {}
         for name, own in zip(names[columns], np.eye(len(columns)), strict=True):
             contrasts = np.kron(spline(scale(times)), own)
-            half = hypotheses.critical_value(alpha, found.df_rule.each(contrasts)) * np.sqrt(found.variances(contrasts))
+            half = hypotheses.critical_value(alpha, found.df_rule.each(contrasts)) * np.sqrt(
+                found.variances(contrasts)
+            )
             value = contrasts @ found.params
-            curves[name] = pd.DataFrame({"estimate": value, "conf_low": value - half, "conf_high": value + half}, times)
+            curves[name] = pd.DataFrame(
+                {"estimate": value, "conf_low": value - half, "conf_high": value + half}, times
+            )
         return plot_effects(curves, self.result.params.to_dict(), event_times, follow_up.times[-1], ax)
 
     def _columns(self, terms: str | Sequence[str] | None) -> np.ndarray:
@@ -140,7 +154,9 @@ class CoxDetails(StepCurves):
         analysis = self._events
         rows = analysis.complete_rows if self.result.method == "cc" else slice(None)
         spells = analysis.follow_up.spells(rows)
-        crude = crude_hazard(spells._replace(stratum=0 * spells.status), analysis.sampling.row_weights[rows], False)
+        crude = crude_hazard(
+            spells._replace(stratum=0 * spells.status), analysis.sampling.row_weights[rows], False
+        )
         times, stops = crude.timeline.times, np.sort(spells.stop)
         failed = 1 - np.cumprod(np.r_[1, 1 - crude.by_slot(crude.jumps[None])[0, :-1]])
         scales: dict[str, InTime] = {
@@ -150,6 +166,8 @@ class CoxDetails(StepCurves):
             "log": np.log,
         }
         if transform not in scales or (transform == "log" and times[0] == 0):
-            raise ValueError(f"transform must be one of {', '.join(scales)} (log for positive times), not {transform!r}.")
+            raise ValueError(
+                f"transform must be one of {', '.join(scales)} (log for positive times), not {transform!r}."
+            )
         at_events = scales[transform](times)
         return lambda t: (scales[transform](t) - at_events.mean()) / (at_events.std() or 1.0)

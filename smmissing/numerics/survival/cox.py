@@ -230,7 +230,8 @@ def fit_cox(
         fitted = at(solution.x) if solution.converged else None
         # A wild covariate can make a last step look long too, but then the information has settled.
         if fitted is None or (
-            is_suspect and not step @ at(solution.x + step).information() @ step > 0.8 * step @ solution.gradient
+            is_suspect
+            and not step @ at(solution.x + step).information() @ step > 0.8 * step @ solution.gradient
         ):
             raise SeparationError(
                 f"The hazard ratio of {named(step)} is infinite or zero: each of the {len(placed.events)} "

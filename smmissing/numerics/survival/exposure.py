@@ -12,7 +12,9 @@ _EVENTS_PER_PERIOD = 12
 
 def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool = True) -> Baseline:
     """Return the hazard of the event with no covariates."""
-    return Baseline(Timeline(spells).place(spells), np.zeros((0, len(weights))), weights, np.zeros(0), is_efron)
+    return Baseline(
+        Timeline(spells).place(spells), np.zeros((0, len(weights))), weights, np.zeros(0), is_efron
+    )
 
 
 def period_exposures(spells: Spells, weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

@@ -106,7 +106,9 @@ class SubdistributionTimeline(Timeline):
         stratum = spells.stratum[rows]
         by_row = 1 / self._uncensored(stratum, spells.stop[rows])
         by_slot = self._uncensored(self.strata, self.times)
-        return Placement(self, spells, [own, Stretch(rows, own.last[rows], self.opening(stratum + 1), by_row, by_slot)])
+        return Placement(
+            self, spells, [own, Stretch(rows, own.last[rows], self.opening(stratum + 1), by_row, by_slot)]
+        )
 
 
 class Stretch(NamedTuple):
@@ -183,13 +185,17 @@ class RiskSets:
     def at_event(self) -> np.ndarray:
         """The relative hazard of each row that has an event, in that event's slot."""
         placed = self.placed
-        return np.exp(np.minimum(self.eta[placed.events] - self.level[placed.event_slots], 100)) * placed.is_on_time
+        return (
+            np.exp(np.minimum(self.eta[placed.events] - self.level[placed.event_slots], 100))
+            * placed.is_on_time
+        )
 
     def total(self, values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
         """Sum hazard times weights times `values`, of shape (k, rows), over each slot's risk set."""
         weights = np.broadcast_to(weights, len(self.eta))
         parts = (
-            layer.total(values[:, layer.rows] * (layer.by_row * weights[layer.rows]), self._size) * layer.by_slot
+            layer.total(values[:, layer.rows] * (layer.by_row * weights[layer.rows]), self._size)
+            * layer.by_slot
             for layer in self._layers
         )
         return sum(parts, next(parts))
