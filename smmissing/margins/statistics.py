@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from smmissing.analysis.base import Analysis
 from smmissing.analysis.linearised import Linearisation, LinearisedFit
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
@@ -24,33 +25,43 @@ from smmissing.weighting.weigh import weigh
 Statistic = Callable[[Any, Rows, Values, np.ndarray, np.ndarray | None], Linearisation]
 
 
+def fitted_data(result: Results) -> Iterator[tuple[Rows, Values, np.ndarray]]:
+    """Yield the rows that were fitted, their imputed values and the estimates: once for each imputation."""
+    analysis, completions = result.analysis, result.completions
+    assert analysis is not None
+    if completions is None or not analysis.incomplete:
+        yield analysis.complete_rows, {}, result.estimates.params
+        return
+    for number, estimate in enumerate(completions.analyses):
+        values = completions.values(number)
+        rows = ALL_ROWS if analysis.subset is None else np.flatnonzero(analysis.members(ALL_ROWS, values))
+        yield rows, {name: column[rows] for name, column in values.items()}, estimate.params
+
+
 def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
     """Compute `statistic` on the complete rows, with their weights, or on each completed data set."""
-    analysis, params = result.analysis, result.estimates.params
+    analysis, values, covs = result.analysis, [], []
     assert analysis is not None
-
-    def ordinary(rows: Rows, values: Values, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(result, WeightedResults):
+        return _weighted(result, analysis, statistic)
+    for rows, filled, params in fitted_data(result):
         sampling = analysis.sampling.take(rows)
-        found = statistic(analysis, rows, values, sampling.row_weights, start)
-        fit = LinearisedFit(found, rows, values, sampling.row_weights)
-        return fit.params, fit.covariance("nonrobust", sampling)
+        found = statistic(analysis, rows, filled, sampling.row_weights, params)
+        values.append(found.value)
+        covs.append(LinearisedFit(found, rows, filled, sampling.row_weights).covariance("nonrobust", sampling))
+    names, df = [""] * len(values[0]), sampling.df(np.inf)
+    if len(values) == 1:
+        return Estimates(names, values[0], covs[0], df)
+    rubin = Rubin(np.array(values), np.array(covs), df)
+    return Estimates(names, rubin.mean, rubin.total, rubin)
 
-    completions, df = result.completions, analysis.sampling.df(np.inf)
-    if completions is not None and analysis.incomplete:
-        each = [
-            ordinary(ALL_ROWS, completions.values(k), a.params) for k, a in enumerate(completions.analyses)
-        ]
-        rubin = Rubin(np.array([value for value, _ in each]), np.array([cov for _, cov in each]), df)
-        return Estimates([""] * len(rubin.mean), rubin.mean, rubin.total, rubin)
-    rows = analysis.complete_rows
-    if not isinstance(result, WeightedResults):
-        value, cov = ordinary(rows, {}, params)
-        return Estimates([""] * len(value), value, cov, analysis.sampling.take(rows).df(np.inf))
-    source, nothing = copy.copy(analysis.source), dict[str, np.ndarray]()
+
+def _weighted(result: WeightedResults, analysis: Analysis, statistic: Statistic) -> Estimates:
+    """A result is too small to hold the scores of its nuisance models, so these are fitted again."""
+    ((rows, values, params),), source = fitted_data(result), copy.copy(analysis.source)
     source.namespace = source.namespace.frozen()
     with silenced():
         weights = weigh(replace(analysis, source=source), result.options)
-        linear = statistic(weights.analysis, rows, nothing, weights.total, params)
-        fit = LinearisedFit(linear, rows, nothing, weights.total)
+        fit = LinearisedFit(statistic(analysis, rows, values, weights.total, params), rows, values, weights.total)
         found = stack(weights, fit, replace(result.options, cov_type="HC0"))
-    return Estimates([""] * len(found.params), found.params, found.cov, df)
+    return Estimates([""] * len(found.params), found.params, found.cov, analysis.sampling.df(np.inf))

@@ -18,6 +18,7 @@ from smmissing.data.follow_up import STRATUM
 from smmissing.data.recode import recoded
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, SizeLimitError
+from smmissing.margins.statistics import fitted_data
 from smmissing.results.base import Details
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
 from smmissing.results.records import Estimates
@@ -126,12 +127,7 @@ class Curves(Details):
         return Scenarios(labels, values, np.array([self._last_time(each) for each in values]))
 
     def _used(self) -> Iterator[tuple[Rows, Values]]:
-        """Yield the rows that were fitted with their imputed values, once for each imputation."""
-        completions, analysis = self.result.completions, self._events
-        if completions is None:
-            yield analysis.complete_rows, {}
-        else:
-            yield from ((ALL_ROWS, completions.values(k)) for k in range(len(completions.analyses)))
+        return ((rows, values) for rows, values, _ in fitted_data(self.result))
 
     def _last_time(self, scenario: Scenario) -> float:
         follow_up, (rows, values) = self._events.follow_up, next(self._used())
