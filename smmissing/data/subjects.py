@@ -42,6 +42,14 @@ def first_rows(subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
     return order[np.searchsorted(subjects[order], subjects)]
 
 
+def previous_rows(subjects: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """Return, for each row, its subject's row before it. A first row is its own."""
+    order, previous = np.lexsort((time, subjects)), np.arange(len(time))
+    is_sequel = np.diff(subjects[order]) == 0
+    previous[order[1:][is_sequel]] = order[:-1][is_sequel]
+    return previous
+
+
 def require_subjects(follow_up: FollowUp) -> None:
     """Refuse rows that are evidently pieces of subjects who have not been identified."""
     if follow_up.start is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,10 @@ from smmissing.data.checks import require_pairs_observed
 from smmissing.data.design import ALL_ROWS, Design, TermCode
 from smmissing.data.outcome import Outcome
 from smmissing.data.source import Source
+from smmissing.data.sampling import Sampling
+from smmissing.data.columns import Variable
+from smmissing.data.subjects import previous_rows
+from smmissing.data.terms import default_term
 from smmissing.distributions.hazards import PiecewiseHazard
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import DataError, FormulaError
@@ -66,26 +70,27 @@ def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
     stand_in, at_entry = _with_context(analysis)
     planned = plan_imputation(stand_in, of_covariates)
     *nodes, last = planned.plan.nodes
-    plan = replace(
-        planned.plan, nodes=tuple(nodes), expressions=(*planned.plan.expressions, *analysis.expressions[1:])
-    )
+    expressions = (*planned.plan.expressions, *analysis.class_factors)
+    plan, is_open = replace(planned.plan, nodes=tuple(nodes), expressions=expressions), last.may_add_terms
     terms = _without(plan, last.terms, at_entry)
     if analysis.subjects is not None:
-        plan = _without_subject_means(plan, stand_in.source)
-    spells, is_open = analysis.pooled_spells(), last.may_add_terms
-    if unknown_endings:
-        # Until the status is known, every row's end counts as one kind of event.
-        has_ended = (spells.status != CENSORED) | analysis.is_lost
-        hazards = {"the end of follow-up": has_ended}
-    else:
-        hazards = {
-            f"{follow_up.ending.code} = {label}": spells.status == cause
-            for cause, label in enumerate(follow_up.causes, EVENT)
-        }
-    for label, has_ended in hazards.items() if nodes else ():
-        plan = with_hazard(plan, analysis, label, has_ended, terms, is_open or bool(unknown_endings))
-    if nodes and is_open and not unknown_endings:
-        plan = with_censoring(plan, analysis, terms)
+        # A mean over a subject's rows would reveal how long they lived, which the hazards count already.
+        read = plan.reads([term for node in planned.plan.nodes for term in node.terms])
+        means = [name for name in read if name not in stand_in.source and name.startswith("mean_")]
+        nodes = [replace(node, terms=_without(plan, node.terms, means)) for node in nodes]
+        plan, terms = replace(plan, nodes=tuple(nodes)), _without(plan, terms, means)
+        if is_open and any(node.per_cluster for node in nodes):
+            plan = _with_later_values(plan, analysis)
+    if nodes and unknown_endings:
+        # Until the status is known, all ends of follow-up count as one kind of event.
+        is_last, stop = analysis.last_row == np.arange(analysis.nobs), follow_up.stop
+        has_ended = (follow_up.status > CENSORED) | (is_last & (stop < stop.max()))
+        plan = _with_hazard(plan, analysis, "any end", has_ended, terms, is_open=True)
+    elif nodes:
+        for cause, label in enumerate(follow_up.causes, EVENT):
+            label = "the event" if len(follow_up.causes) == 1 else f"{follow_up.ending.code} = {label}"
+            plan = _with_hazard(plan, analysis, label, follow_up.status == cause, terms, is_open)
+        plan = with_censoring(plan, analysis, terms) if is_open else plan
     for name in unknown_endings:
         plan = _with_ending(plan, analysis, name, terms, wishes.get(name))
         terms += plan.main_effects([name])[1:]
@@ -99,56 +104,71 @@ def _with_context(analysis: TimeToEvent) -> tuple[Regression, list[str]]:
     A subject's fixed covariates are modelled given the first values of those that vary.
     """
     source, follow_up, sampling = analysis.source, analysis.follow_up, analysis.sampling
-    first, broad = analysis.first_row, analysis.broad_strata
-    strata = [(f"C({each.code})",) for each in broad if len(each.labels) > 1]
+    first, broad, context = analysis.first_row, analysis.broad_strata, {}
+    strata: list[TermCode] = [(f"C({each.code})",) for each in broad if len(each.labels) > 1]
     if len(analysis.design.terms) == 1 and len(strata) > 1:
         strata.append(tuple(code for (code,) in strata))
-    context = {}
-    if follow_up.start is not None:
-        context["entry_time"] = follow_up.start[first]
-    if analysis.subjects is not None:
-        sampling = replace(sampling, groups=analysis.subjects)
-        context["row_start"] = follow_up.start
-        for variable in map(source.variable, analysis.covariates + analysis.auxiliary):
-            varies = (
-                cluster_values(variable, analysis.subjects) is None
-                and (variable.values != variable.values[first]).any()
-            )
-            if varies and not variable.missing.any() and len(variable.levels or ()) <= 2:
-                context[f"first_{variable.name}"] = variable.values[first]
-    elif narrow := [each for each in follow_up.strata if each not in broad]:
-        stratum = follow_up.stratum(ALL_ROWS, {}, narrow)
-        sampling = replace(sampling, groups=np.unique(stratum, return_inverse=True)[1])
-    for each in follow_up.strata:
-        if each not in broad and each.observed.min() < 0:
+    narrow = [each for each in follow_up.strata if each not in broad]
+    for each in narrow:
+        if each.observed.min() < 0:
             raise DataError(
                 f"The stratum {each.code!r} is missing in {source.name_rows(each.observed < 0)}, and has too "
                 f"many levels ({len(each.labels)}) to impute. Fill it in, or drop the rows."
             )
-    names = []
-    for label, values in context.items():
-        if values is not None and np.ptp(values) > 0:
-            source, name = source.with_variable(label, values)
-            names.append(name)
+    if follow_up.start is not None:
+        context = {"entry_time": Variable("", follow_up.start[first])}
+    if analysis.subjects is not None and follow_up.start is not None:
+        sampling = Sampling(sampling.size, sampling.weights, analysis.subjects)
+        context["row_start"] = Variable("", follow_up.start)
+        context.update({f"first_{each.name}": each.take(first) for each in _markers(analysis)})
+    elif narrow:
+        stratum = np.unique(follow_up.stratum(ALL_ROWS, {}, narrow), return_inverse=True)[1]
+        sampling = Sampling(sampling.size, sampling.weights, stratum)
+    source, names = _with_variables(source, context)
     stand_in = _stand_in(analysis, source, [*(term.factors for term in analysis.design.terms), *strata])
     return replace(stand_in, sampling=sampling, auxiliary=(*analysis.auxiliary, *names)), names
 
 
+def _with_variables(source: Source, variables: Mapping[str, Variable]) -> tuple[Source, list[str]]:
+    """Add those of `variables` that are not constant, and return their names."""
+    names = []
+    for label, variable in variables.items():
+        if np.nanmin(variable.values) < np.nanmax(variable.values):
+            source, name = source.with_variable(label, variable.values, variable.levels)
+            names.append(name)
+    return source, names
+
+
+def _markers(analysis: TimeToEvent) -> list[Variable]:
+    """Return the complete covariates and auxiliaries that change within subjects, on the formula's scale."""
+    markers, source = [], analysis.source
+    for variable in map(source.variable, analysis.covariates + analysis.auxiliary):
+        if not variable.missing.any() and (variable.values != variable.values[analysis.first_row]).any():
+            code = default_term(variable.name, source, analysis.expressions)
+            (term,) = Design([(code,)], source, analysis.expressions).expressions.values()
+            markers.append(Variable(variable.name, 1.0 * term.observed.ravel(), term.levels))
+    return markers
+
+
+def _with_later_values(plan: Plan, analysis: TimeToEvent) -> Plan:
+    """Append a model of each marker given its last value, since its course tells of the fixed covariates."""
+    assert analysis.subjects is not None and analysis.follow_up.start is not None
+    previous, markers = previous_rows(analysis.subjects, analysis.follow_up.stop), _markers(analysis)
+    before = {f"previous_{each.name}": each.take(previous) for each in markers}
+    source, given = _with_variables(plan.source, {**before, "start": Variable("", analysis.follow_up.start)})
+    variables = analysis.covariates + analysis.auxiliary
+    given += [name for name in variables if name not in [each.name for each in markers]]
+    for each in markers:
+        later = replace(each, values=np.where(previous == np.arange(len(previous)), np.nan, each.values))
+        source, targets = _with_variables(source, {f"later {each.name}": later})
+        plan = replace(plan, source=source)
+        plan = plan.then(*(Node(name, plan.main_effects(given), "plain", random_intercepts=False) for name in targets))
+        given.append(each.name)
+    return plan
+
+
 def _without(plan: Plan, terms: Sequence[TermCode], names: Sequence[str]) -> tuple[TermCode, ...]:
     return tuple(term for term in terms if set(names).isdisjoint(plan.reads([term])))
-
-
-def _without_subject_means(plan: Plan, source: Source) -> Plan:
-    """A mean over a subject's rows would reveal how long they lived, which the hazards count already."""
-    means = [
-        name
-        for node in plan.nodes
-        for name in plan.reads(node.terms)
-        if name not in source and name.startswith("mean_")
-    ]
-    return replace(
-        plan, nodes=tuple(replace(node, terms=_without(plan, node.terms, means)) for node in plan.nodes)
-    )
 
 
 def _tables(analysis: TimeToEvent, has_ended: np.ndarray, periods: int) -> tuple[np.ndarray, np.ndarray]:
@@ -156,7 +176,7 @@ def _tables(analysis: TimeToEvent, has_ended: np.ndarray, periods: int) -> tuple
     return period_exposures(spells, analysis.sampling.row_weights, periods)
 
 
-def with_hazard(
+def _with_hazard(
     plan: Plan,
     analysis: TimeToEvent,
     label: str,
@@ -192,7 +212,7 @@ def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...
     if columns and _is_needed(
         PiecewiseHazard(*_tables(analysis, is_lost, _PERIODS)), design, np.r_[tuple(columns)]
     ):
-        return with_hazard(plan, analysis, "censoring", is_lost, terms, True)
+        return _with_hazard(plan, analysis, "censoring", is_lost, terms, True)
     return plan
 
 
@@ -226,14 +246,15 @@ def _with_ending(
     stop, source = analysis.follow_up.stop, plan.source
     distinct, position, counts = np.unique(stop, return_inverse=True, return_counts=True)
     rank = ((np.cumsum(counts) - counts / 2) / len(stop))[position]
-    context = {"time_rank": rank, "is_last_row": 1.0 * (analysis.last_row == np.arange(len(stop)))}
     # Follow-up often ends for many rows at once, when no event is likely.
-    if counts[-1] > 1 or (len(distinct) > 1 and counts.max() > len(stop) / 10):
-        context["at_common_end"] = 1.0 * (stop == distinct[-1 if counts[-1] > 1 else counts.argmax()])
-    for label, values in context.items():
-        if np.ptp(values) > 0:
-            source, own = source.with_variable(label, values)
-            terms += ((own,),) + ((f"I(center({own}) ** 2)",),) * (label == "time_rank" and len(distinct) > 3)
-    return replace(plan, source=source).then(
-        Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None)
-    )
+    common_end = distinct[counts.argmax() if counts.max() > len(stop) / 10 else -1]
+    context = {
+        "time_rank": rank,
+        "time_rank_squared": (rank - 0.5) ** 2 * (len(distinct) > 3),
+        "is_last_row": analysis.last_row == np.arange(len(stop)),
+        "at_common_end": (stop == common_end) * ((stop == common_end).sum() > 1 and len(distinct) > 3),
+    }
+    source, names = _with_variables(source, {label: Variable("", 1.0 * each) for label, each in context.items()})
+    terms += tuple((own,) for own in names)
+    node = Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None)
+    return replace(plan, source=source).then(node)

@@ -17,6 +17,7 @@ from smmissing.errors import silenced
 from smmissing.methods.weighted import stack
 from smmissing.numerics.pooling import Rubin
 from smmissing.results.base import Results
+from smmissing.results.imputed import ImputedResults
 from smmissing.results.records import Estimates
 from smmissing.results.weighted import WeightedResults
 from smmissing.weighting.weigh import weigh
@@ -29,7 +30,7 @@ def fitted_data(result: Results) -> Iterator[tuple[Rows, Values, np.ndarray]]:
     """Yield the rows that were fitted, their imputed values and the estimates: once for each imputation."""
     analysis, completions = result.analysis, result.completions
     assert analysis is not None
-    if completions is None or not analysis.incomplete:
+    if completions is None or (isinstance(result, ImputedResults) and not analysis.incomplete):
         yield analysis.complete_rows, {}, result.estimates.params
         return
     for number, estimate in enumerate(completions.analyses):

@@ -42,7 +42,7 @@ def weigh_follow_up(analysis: Analysis, events: TimeToEvent, options: WeightingO
 def _summaries(analysis: TimeToEvent) -> dict[str, np.ndarray]:
     spells, first = analysis.pooled_spells(), analysis.first_row
     status = np.where(spells.status < 0, EVENT, spells.status)
-    accrued = crude_hazard(spells._replace(status=status), analysis.sampling.row_weights).expected
+    accrued = crude_hazard(spells._replace(status=status), analysis.sampling.row_weights, False).expected
     summaries = {"cumulative_hazard": np.bincount(first, accrued)[first]}
     if analysis.subjects is not None:
         summaries["last_time"] = spells.stop[analysis.last_row]

@@ -10,7 +10,7 @@ from smmissing.numerics.survival.risk_sets import EVENT, Spells, Timeline
 _EVENTS_PER_PERIOD = 12
 
 
-def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool = True) -> Baseline:
+def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool) -> Baseline:
     """Return the hazard of the event with no covariates."""
     return Baseline(
         Timeline(spells).place(spells), np.zeros((0, len(weights))), weights, np.zeros(0), is_efron
@@ -23,7 +23,7 @@ def period_exposures(spells: Spells, weights: np.ndarray, most: int) -> tuple[np
     Returns the crude hazard that each row accrues in each, with shape (periods, rows), and the period of each
     row's event, or -1.
     """
-    baseline, is_event = crude_hazard(spells, weights), spells.status == EVENT
+    baseline, is_event = crude_hazard(spells, weights, True), spells.status == EVENT
     times = spells.stop[is_event]
     count = int(np.clip(len(times) // _EVENTS_PER_PERIOD, 1, most))
     ends = np.unique(np.quantile(times, np.arange(1, count + 1) / count, method="lower"))
