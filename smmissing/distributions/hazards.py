@@ -39,7 +39,7 @@ class PiecewiseHazard(Law):
         self._period = period[order]
         degree = min(degree, len(exposures) - 1)
         self._loadings = np.polynomial.legendre.legvander(np.linspace(-1, 1, len(exposures)), degree)
-        self.name = "Cox hazard" + " with effects that change over time" * bool(degree)
+        self.name = "Cox" + " with effects that change over time" * bool(degree)
         self.predictors = ("mean", *(f"trend {k}" for k in range(1, degree + 1)))
         self.shape_names = tuple(f"period {k + 1}" for k in range(len(exposures)))
 

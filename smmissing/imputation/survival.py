@@ -94,7 +94,16 @@ def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
     for name in unknown_endings:
         plan = _with_ending(plan, analysis, name, terms, wishes.get(name))
         terms += plan.main_effects([name])[1:]
-    return regression_setup(analysis, replace(planned, plan=plan, outcome=None))
+    return naming_hazards(regression_setup(analysis, replace(planned, plan=plan, outcome=None)))
+
+
+def naming_hazards(setup: Setup) -> Setup:
+    """Let the summary show each hazard under its own name, as it does a column."""
+    source = setup.layout.source
+    for node in setup.plan.nodes:
+        if isinstance(node.law, PiecewiseHazard):
+            source = source.with_variable(node.name, node.law.observed)[0]
+    return replace(setup, layout=replace(setup.layout, source=source))
 
 
 def _with_context(analysis: TimeToEvent) -> tuple[Regression, list[str]]:
@@ -162,7 +171,9 @@ def _with_later_values(plan: Plan, analysis: TimeToEvent) -> Plan:
         later = replace(each, values=np.where(previous == np.arange(len(previous)), np.nan, each.values))
         source, targets = _with_variables(source, {f"later {each.name}": later})
         plan = replace(plan, source=source)
-        plan = plan.then(*(Node(name, plan.main_effects(given), "plain", random_intercepts=False) for name in targets))
+        plan = plan.then(
+            *(Node(name, plan.main_effects(given), "plain", random_intercepts=False) for name in targets)
+        )
         given.append(each.name)
     return plan
 
@@ -254,7 +265,9 @@ def _with_ending(
         "is_last_row": analysis.last_row == np.arange(len(stop)),
         "at_common_end": (stop == common_end) * ((stop == common_end).sum() > 1 and len(distinct) > 3),
     }
-    source, names = _with_variables(source, {label: Variable("", 1.0 * each) for label, each in context.items()})
+    source, names = _with_variables(
+        source, {label: Variable("", 1.0 * each) for label, each in context.items()}
+    )
     terms += tuple((own,) for own in names)
     node = Node(name, terms, may_add_terms=True, random_intercepts=analysis.subjects is None)
     return replace(plan, source=source).then(node)

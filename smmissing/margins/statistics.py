@@ -49,7 +49,9 @@ def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
         sampling = analysis.sampling.take(rows)
         found = statistic(analysis, rows, filled, sampling.row_weights, params)
         values.append(found.value)
-        covs.append(LinearisedFit(found, rows, filled, sampling.row_weights).covariance("nonrobust", sampling))
+        covs.append(
+            LinearisedFit(found, rows, filled, sampling.row_weights).covariance("nonrobust", sampling)
+        )
     names, df = [""] * len(values[0]), sampling.df(np.inf)
     if len(values) == 1:
         return Estimates(names, values[0], covs[0], df)
@@ -63,6 +65,8 @@ def _weighted(result: WeightedResults, analysis: Analysis, statistic: Statistic)
     source.namespace = source.namespace.frozen()
     with silenced():
         weights = weigh(replace(analysis, source=source), result.options)
-        fit = LinearisedFit(statistic(analysis, rows, values, weights.total, params), rows, values, weights.total)
+        fit = LinearisedFit(
+            statistic(analysis, rows, values, weights.total, params), rows, values, weights.total
+        )
         found = stack(weights, fit, replace(result.options, cov_type="HC0"))
     return Estimates([""] * len(found.params), found.params, found.cov, analysis.sampling.df(np.inf))

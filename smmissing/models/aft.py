@@ -25,7 +25,7 @@ from smmissing.data.sampling import Sampling
 from smmissing.distributions.log_times import LogTimes
 from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.imputation.setup import Setup, set_up
-from smmissing.imputation.survival import set_up_follow_up, with_censoring
+from smmissing.imputation.survival import naming_hazards, set_up_follow_up, with_censoring
 from smmissing.joint.formula_plan import Models
 from smmissing.margins.estimate import get_margeff
 from smmissing.margins.population import find_population
@@ -204,9 +204,9 @@ def _set_up(analysis: AcceleratedFailure, models: Models) -> Setup:
         return replace(set_up_follow_up(events, models), analysis=analysis)
     setup = set_up.dispatch(LatentRegression)(analysis, models)
     last = setup.plan.nodes[-1]
-    return (
-        replace(setup, plan=with_censoring(setup.plan, events, last.terms)) if last.may_add_terms else setup
-    )
+    if not last.may_add_terms:
+        return setup
+    return naming_hazards(replace(setup, plan=with_censoring(setup.plan, events, last.terms)))
 
 
 @weigh.register

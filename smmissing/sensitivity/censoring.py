@@ -38,6 +38,10 @@ IMPUTATIONS = 50
 _MOST_LOG_RATIO = 6.0
 
 
+def _pace(log_ratios: np.ndarray) -> np.ndarray:
+    return np.tanh(log_ratios / 4) + 1e-3 * log_ratios
+
+
 @dataclass(frozen=True, eq=False)
 class _Future:
     """One imputation's hazards after censoring, with random numbers that every hazard ratio shares.
@@ -99,7 +103,12 @@ def _draw_future(
     members = np.ones((len(subgroups), analysis.nobs), dtype=bool)
     for own, subgroup in zip(members, subgroups, strict=True):
         if subgroup is not None:
-            own &= subgroup.evaluate({v: values.get(v, analysis.source.variable(v).values) for v in subgroup.variables}) == 1
+            own &= (
+                subgroup.evaluate(
+                    {v: values.get(v, analysis.source.variable(v).values) for v in subgroup.variables}
+                )
+                == 1
+            )
     is_last = analysis.last_row == np.arange(analysis.nobs)
     rows = np.flatnonzero(is_last & (spells.status == CENSORED) & (spells.stop < until) & members.any(axis=0))
     waits, by_cause = [], replace(analysis, is_subdistribution=False)
@@ -107,7 +116,9 @@ def _draw_future(
         baseline = by_cause.hazard(ALL_ROWS, values, weights, None, cause).baseline
         timeline, eta, stratum = baseline.timeline, baseline.risk.eta, spells.stratum[rows]
         centre = np.median(eta)
-        rises = baseline.by_slot(baseline.jumps[None])[0] * np.exp(np.minimum(centre - baseline.risk.level, 20))
+        rises = baseline.by_slot(baseline.jumps[None])[0] * np.exp(
+            np.minimum(centre - baseline.risk.level, 20)
+        )
         if not len(baseline.theta):
             rises = -np.log1p(-np.minimum(rises, 1 - 1e-12))
         wait = rng.standard_exponential(len(rows)) * np.exp(np.minimum(centre - eta[rows], 300))
@@ -116,14 +127,22 @@ def _draw_future(
     # No one is followed past the last time that their stratum has seen.
     ends = np.zeros(spells.stratum.max() + 1)
     np.maximum.at(ends, spells.stratum, spells.stop)
-    return _Future(values, spells, rows, np.minimum(until, ends[spells.stratum])[rows], members[:, rows], waits)
+    return _Future(
+        values, spells, rows, np.minimum(until, ends[spells.stratum])[rows], members[:, rows], waits
+    )
 
 
 class _AfterCensoring(Refits):
     """Pools the fits to the followed-up data at each log hazard ratio."""
 
     def __init__(
-        self, start: Results, analysis: TimeToEvent, futures: Sequence[_Future], term: Term, axes: Sequence[Axis], null: float | None
+        self,
+        start: Results,
+        analysis: TimeToEvent,
+        futures: Sequence[_Future],
+        term: Term,
+        axes: Sequence[Axis],
+        null: float | None,
     ) -> None:
         self._start, self._analysis, self._futures = start, analysis, futures
         baseline = self._refit((0.0,) * len(axes))
@@ -136,7 +155,9 @@ class _AfterCensoring(Refits):
         fits = [analysis.estimate(ALL_ROWS, future.at(point), cov_type, near) for future in self._futures]
         params, covs = np.array([fit.params for fit in fits]), np.array([fit.cov for fit in fits])
         df = analysis.df(analysis.sampling, cov_type)
-        result = PooledResults(analysis.names, params, covs, df, self._start.description, **analysis.result_parts)
+        result = PooledResults(
+            analysis.names, params, covs, df, self._start.description, **analysis.result_parts
+        )
         result.completions = _FollowedUp(fits, self._futures, point)
         return result
 
@@ -201,8 +222,14 @@ def censoring_tipping_point(
     seed = resolve_seed(rng)[1]
     own = model.analysis if isinstance(model, Results) else getattr(model, "whole", None)
     if not isinstance(own, TimeToEvent) or (isinstance(model, Results) and model.method not in ("mi", "cc")):
-        raise TypeError("censoring_tipping_point takes a model of smm.cox or smm.kaplan_meier, or its fit by mi or cc.")
-    start = copy.copy(model) if isinstance(model, Results) else model.run("mi", {"m": m or IMPUTATIONS, "rng": seed})
+        raise TypeError(
+            "censoring_tipping_point takes a model of smm.cox or smm.kaplan_meier, or its fit by mi or cc."
+        )
+    start = (
+        copy.copy(model)
+        if isinstance(model, Results)
+        else model.run("mi", {"m": m or IMPUTATIONS, "rng": seed})
+    )
     analysis = cast("TimeToEvent", start.analysis)
     if analysis.subset is not None:
         raise DataError("The subset is unknown in some rows. Choose the rows by fully observed columns.")
@@ -211,13 +238,22 @@ def censoring_tipping_point(
         analysis = analysis.take(np.flatnonzero(analysis.complete))
     if by is not None and subgroup is not None:
         raise TypeError("Give by or subgroup, not both.")
-    chosen = split_by(analysis.source, by) if by else [subgroup] if subgroup is None or isinstance(subgroup, str) else list(subgroup)
+    chosen = (
+        split_by(analysis.source, by)
+        if by
+        else [subgroup]
+        if subgroup is None or isinstance(subgroup, str)
+        else list(subgroup)
+    )
     if len(chosen) not in (1, 2):
         raise TypeError("Give one subgroup, or two.")
     subgroups = [None if rows is None else _read_subgroup(analysis, rows) for rows in chosen]
     ends, generator = _read_until(analysis, until), np.random.default_rng([seed, 1])
     count = m or max(IMPUTATIONS, len(completed))
-    futures = [_draw_future(analysis, values, subgroups, ends, generator) for values in islice(cycle(completed), count)]
+    futures = [
+        _draw_future(analysis, values, subgroups, ends, generator)
+        for values in islice(cycle(completed), count)
+    ]
     axes = []
     for rows, members in zip(chosen, futures[0].members, strict=True):
         where = "" if rows is None else f" where {rows}"
@@ -225,10 +261,20 @@ def censoring_tipping_point(
             raise DataError(f"No row is censored early{where}, so its hazard afterwards changes nothing.")
         name = "log_ratio" + f"[{rows}]" * (len(chosen) > 1)
         label = f"Log hazard ratio after censoring{where}"
-        axes.append(Axis(analysis.follow_up.times[-1], rows, name, label, 1.0, _MOST_LOG_RATIO, is_rough=True))
+        axes.append(
+            Axis(analysis.follow_up.times[-1], rows, name, label, 1.0, _MOST_LOG_RATIO, _pace)
+        )
     assumption = "Apart from this change of hazard, censoring is independent of the event, given the terms."
-    start.description = replace(start.description, seed=seed, assumption=" ".join(filter(None, [assumption, start.description.assumption if analysis.incomplete else None])))
-    return trace_tipping(_AfterCensoring(start, analysis, futures, term, axes, null), grid, points, alpha, exact)
+    start.description = replace(
+        start.description,
+        seed=seed,
+        assumption=" ".join(
+            filter(None, [assumption, start.description.assumption if analysis.incomplete else None])
+        ),
+    )
+    return trace_tipping(
+        _AfterCensoring(start, analysis, futures, term, axes, null), grid, points, alpha, exact
+    )
 
 
 def _read_subgroup(analysis: TimeToEvent, condition: str) -> Expression:
@@ -236,8 +282,14 @@ def _read_subgroup(analysis: TimeToEvent, condition: str) -> Expression:
     expression = Expression(as_elementwise(condition), analysis.source)
     if expression.levels != (False, True) or not set(expression.variables) & set(analysis.incomplete):
         read_subgroup(analysis.source, as_elementwise(condition))
-    elif unknown := [v for v in expression.variables if v not in analysis.incomplete and analysis.source.variable(v).missing.any()]:
-        raise DataError(f"The subgroup {condition!r} reads {unknown[0]!r}, which is incomplete and not in the formula.")
+    elif unknown := [
+        v
+        for v in expression.variables
+        if v not in analysis.incomplete and analysis.source.variable(v).missing.any()
+    ]:
+        raise DataError(
+            f"The subgroup {condition!r} reads {unknown[0]!r}, which is incomplete and not in the formula."
+        )
     return expression
 
 

@@ -85,7 +85,11 @@ def visits(n: int, rng: np.random.Generator) -> pd.DataFrame:
 def remove(data: pd.DataFrame, columns: tuple[str, ...], rng: np.random.Generator) -> pd.DataFrame:
     """Remove about 35% of each column, by the outcome and z. A subject loses x on all rows."""
     subject = data.groupby(data.get("id", data.index))
-    has_event, z, end = subject.event.transform("max") == 1, subject.z.transform("first"), subject.time.transform("max")
+    has_event, z, end = (
+        subject.event.transform("max") == 1,
+        subject.z.transform("first"),
+        subject.time.transform("max"),
+    )
     chances = {"x": expit(-0.9 + has_event + 0.5 * z - 0.4 * end), "event": expit(-1.3 + 0.5 * z + 0.4 * end)}
     lost = {name: rng.random(len(data))[subject.ngroup()] < chances[name] for name in columns}
     return data.assign(**{name: data[name].mask(rows) for name, rows in lost.items()})
@@ -119,7 +123,9 @@ DESIGNS = {
 def summarise(result: Any) -> pd.DataFrame:
     """Return the coefficients, and the chance of the event by time 1 if every subject had x = 1."""
     at = None if result.description.title == "Kaplan-Meier" else {"x": 1}
-    return pd.concat([result.to_frame(), result.cumulative_incidence(1.0, at).tail(1).set_axis(["incidence"])])
+    return pd.concat(
+        [result.to_frame(), result.cumulative_incidence(1.0, at).tail(1).set_axis(["incidence"])]
+    )
 
 
 def study(name: str, rows: int, repeats: int, methods: list[str]) -> None:
@@ -135,10 +141,14 @@ def study(name: str, rows: int, repeats: int, methods: list[str]) -> None:
     for method in methods:
         started, tables = time.process_time(), []
         for seed, data in enumerate(holed):
-            tables.append(summarise(model(data).fit(method, **({"m": 10, "rng": seed} if method == "mi" else {}))))
+            tables.append(
+                summarise(model(data).fit(method, **({"m": 10, "rng": seed} if method == "mi" else {})))
+            )
         found = pd.concat(tables)
         target, error = truth[found.index], found.estimate - complete.estimate
-        covers = ((found.conf_low <= target) & (target <= found.conf_high)).groupby(level=0, sort=False).mean()
+        covers = (
+            ((found.conf_low <= target) & (target <= found.conf_high)).groupby(level=0, sort=False).mean()
+        )
         bias = error.groupby(level=0).mean() / found.std_error.groupby(level=0).mean()
         cells = "; ".join(f"{term} {bias[term]:+.2f} {share:.1%}" for term, share in covers.items())
         print(f"{name:10}{method:4}{cells}  ({(time.process_time() - started) / repeats:.2f} s)", flush=True)

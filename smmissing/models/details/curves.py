@@ -25,7 +25,7 @@ from smmissing.results.records import Estimates
 
 At = Mapping[str, Any] | pd.DataFrame | None
 Contrast = Literal["difference", "ratio"] | None
-MOST_POINTS = 2000
+MOST_POINTS, _POINTS_AT_ONCE = 5000, 400
 # Rows times points. Influence functions are worked out for this many at a time.
 _CELLS_AT_ONCE, _CELLS_IN_PLOT = 5_000_000, 2_000_000
 # A curve over several strata stops when those that are no longer followed hold this share of the rows.
@@ -38,6 +38,9 @@ class Scenarios(NamedTuple):
     labels: pd.DataFrame
     values: Sequence[Scenario]
     last_times: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> Scenarios:
+        return Scenarios(self.labels.iloc[chosen], [self.values[k] for k in chosen], self.last_times[chosen])
 
     @property
     def names(self) -> list[str]:
@@ -124,7 +127,10 @@ class Curves(Details):
             raise TypeError(f"at must be a dict such as {{'age': [40, 60]}} or a data frame, not {at!r}.")
         coded = _read_values(labels, analysis)
         values = [{name: column[k] for name, column in coded.items()} for k in range(len(labels))]
-        return Scenarios(labels, values, np.array([self._last_time(each) for each in values]))
+        # Only the strata bear on how long a curve is followed.
+        strata = [tuple((k, v) for k, v in each.items() if k in analysis.follow_up.strata_variables) for each in values]
+        last_times = {each: self._last_time(dict(each)) for each in set(strata)}
+        return Scenarios(labels, values, np.array([last_times[each] for each in strata]))
 
     def _used(self) -> Iterator[tuple[Rows, Values]]:
         return ((rows, values) for rows, values, _ in fitted_data(self.result))
@@ -153,28 +159,33 @@ class Curves(Details):
                 "A Fine-Gray model describes one cause only, and so has no survival curve. Use "
                 "cumulative_incidence or time_lost."
             )
-        parts = []
-        for part in np.array_split(
-            times, min(len(times) * count * self._events.nobs // _CELLS_AT_ONCE + 1, len(times))
-        ):
-            found = self._estimate(CurveRequest(part, scenarios.values, is_survival, is_area), scenarios)
-            whole = np.tile(part, count) if is_area else np.ones(count * len(part))
-            lost = found.params.clip(0, whole)
-            value = whole - lost if is_survival else lost
-            frame = (
-                _compared(found, value, len(part), contrast, alpha)
-                if contrast
-                else _bounded(found, value, whole, is_survival, alpha)
-            )
-            curve = np.repeat(np.arange(bool(contrast), count), len(part))
-            at_times = np.tile(part, count - bool(contrast))
-            limits = np.minimum(scenarios.last_times, scenarios.last_times[0] if contrast else np.inf)
-            frame[at_times > limits[curve]] = np.nan
-            parts.append(frame.set_axis(pd.MultiIndex.from_arrays([curve, at_times])))
-        table = pd.concat(parts).sort_index(level=0, sort_remaining=False, kind="stable")
-        curve, at_times = (table.index.get_level_values(k) for k in range(2))
-        levels = [pd.Index(scenarios.labels[name].iloc[curve]) for name in scenarios.labels]
-        return table.set_index([*levels, at_times.rename("horizon" if is_area else "time")])
+        # Influence functions take memory, and a covariance needs more rows than outputs.
+        most = max(min(_CELLS_AT_ONCE // self._events.nobs, _POINTS_AT_ONCE, self._n_fitted - 1), 2)
+        first, size, frames = int(bool(contrast)), most - bool(contrast), []
+        for curves in np.split(np.arange(first, count), range(size, count - first, size)):
+            own, step = scenarios.take(np.r_[[0] * first, curves].astype(int)), most // (len(curves) + first)
+            for part in np.split(np.arange(len(times)), range(step, len(times), step)):
+                frame = self._frame(CurveRequest(times[part], own.values, is_survival, is_area), own, contrast, alpha)
+                frames.append(frame.set_axis((curves[:, None] * len(times) + part).ravel()))
+        table = pd.concat(frames).sort_index()
+        curves, part = np.divmod(table.index.to_numpy(), len(times))
+        levels = [pd.Index(scenarios.labels[name].iloc[curves]) for name in scenarios.labels]
+        return table.set_index([*levels, pd.Index(times[part], name="horizon" if is_area else "time")])
+
+    @property
+    def _n_fitted(self) -> int:
+        return self._events.nobs if self.result.method == "mi" else int(self._events.complete.sum())
+
+    def _frame(self, request: CurveRequest, scenarios: Scenarios, contrast: Contrast, alpha: float) -> pd.DataFrame:
+        found, times = self._estimate(request, scenarios), np.tile(request.times, len(scenarios.values))
+        whole, count = times if request.is_area else np.ones(len(times)), len(request.times)
+        lost = np.where(times > scenarios.last_times.repeat(count), np.nan, found.params.clip(0, whole))
+        value = whole - lost if request.of_any_cause else lost
+        if contrast:
+            frame = _compared(found, value, count, contrast, alpha)
+        else:
+            frame = _bounded(found, value, whole, request.of_any_cause, alpha)
+        return frame.where(frame["estimate"].notna())
 
     def _plot(self, scenarios: Scenarios, is_survival: bool, alpha: float, ax: Any) -> Any:
         from smmissing.plots.survival import plot_curves
