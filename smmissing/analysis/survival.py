@@ -74,8 +74,8 @@ class TimeToEvent(Regression):
         # A stop that is computed, as an age at exit is, may share columns with the terms.
         for name in set(analysis.covariates) & {*follow_up.ending.variables, follow_up.times[-1]}:
             raise FormulaError(
-                f"{name!r} is part of the outcome {follow_up.name!r}, and so cannot explain it. For an effect "
-                "that changes with time, split the follow-up into Surv(start, stop, event) rows."
+                f"{name!r} is part of the outcome {follow_up.name!r}, and so cannot explain it. For an "
+                "effect that changes with time, split the follow-up into Surv(start, stop, event) rows."
             )
         return analysis
 
@@ -234,7 +234,8 @@ class TimeToEvent(Regression):
         return replace(super().describe(method), event=None).adding(statistics=statistics, notes=notes)
 
     def _competing_note(self, cause: Hashable, others: tuple[Hashable, ...]) -> str:
-        text = f"The event is {self.follow_up.ending.code} = {cause}, and {', '.join(map(str, others))} competes with it."
+        text = f"The event is {self.follow_up.ending.code} = {cause}; competing with it: "
+        text += f"{', '.join(map(str, others))}."
         if CENSORED not in self.follow_up.status_of:
             text += f" No row is censored: if {others[0]} means censored, pass censored={others[0]!r}."
         return text

@@ -272,7 +272,8 @@ def _read_statuses(
         if len(events) > 1 or (censored is None and events and events[0] != 1):
             raise DataError(
                 f"{found}, where 0 is censoring and 1 the event. Name the event, as in Surv(time, {code} == "
-                f"{events[-1]!r}), or if the others are competing events pass cause={events[-1]!r} to cox or kaplan_meier."
+                f"{events[-1]!r}), or if the others are competing events pass cause={events[-1]!r} to cox "
+                "or kaplan_meier."
             )
         cause = events[0] if events else 1
     elif cause not in events:

@@ -12,18 +12,17 @@ from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import Regression
 from smmissing.analysis.survival import TimeToEvent
 from smmissing.data.checks import require_pairs_observed
+from smmissing.data.columns import Variable
 from smmissing.data.design import ALL_ROWS, Design, TermCode
 from smmissing.data.outcome import Outcome
-from smmissing.data.source import Source
 from smmissing.data.sampling import Sampling
-from smmissing.data.columns import Variable
+from smmissing.data.source import Source
 from smmissing.data.subjects import previous_rows
 from smmissing.data.terms import default_term
 from smmissing.distributions.hazards import PiecewiseHazard
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import DataError, FormulaError
 from smmissing.imputation.setup import Setup, regression_setup, set_up
-from smmissing.joint.clusters import cluster_values
 from smmissing.joint.formula_plan import Models, plan_imputation
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
 from smmissing.numerics.survival.exposure import period_exposures
@@ -251,7 +250,7 @@ def _is_needed(law: PiecewiseHazard, design: Design, tested: np.ndarray | slice)
 def _with_ending(
     plan: Plan, analysis: TimeToEvent, name: str, terms: tuple[TermCode, ...], wish: Covariate | None
 ) -> Plan:
-    """Append a model for how a row ended, given when. Under Cox models for all causes, that is multinomial."""
+    """Append a model for how a row ended, given when. Under Cox models for all causes it is multinomial."""
     if wish is not None and wish.terms:
         return add_variables(plan, [name], [], {name: wish})
     stop, source = analysis.follow_up.stop, plan.source

@@ -84,7 +84,7 @@ class RelativeHazards(FormulaPredictor):
 
 @dataclass(frozen=True, eq=False)
 class _CoxCases:
-    """Rows that are scored against the risk sets of the fitted rows. Without `placed`, they are those rows."""
+    """Rows scored against the risk sets of the fitted rows. Without `placed`, they are those rows."""
 
     solution: _Profile
     placed: Placement | None = None
@@ -218,8 +218,8 @@ def cox(
     follow_up = read_follow_up(outcome, strata, intake.source, cause, censored)
     if subdistribution and (cause is None or follow_up.start is not None):
         raise FormulaError(
-            "subdistribution=True needs cause=, and Surv(time, event) with one row per subject from time zero. "
-            "With late entry or changing covariates, model the cause-specific hazard."
+            "subdistribution=True needs cause=, and Surv(time, event) with one row per subject from time "
+            "zero. With late entry or changing covariates, model the cause-specific hazard."
         )
     settings = {"subjects": subjects, "is_efron": ties == "efron", "is_subdistribution": subdistribution}
     return CoxModel(Cox.of(formula, intake.source, follow_up, terms, **settings), intake)

@@ -82,7 +82,7 @@ class KaplanMeier(TimeToEvent):
         if not 0 < horizon <= ends.min() or np.isinf(horizon):
             raise DataError(
                 f"horizon must be positive and within every group's follow-up, not {horizon:g}. That of "
-                f"{self.names[ends.argmin()]} ends at {ends.min():g}."
+                f"{self.names[int(ends.argmin())]} ends at {ends.min():g}."
             )
         return analysis
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+# These register how a time to an event is imputed and weighted.
 import smmissing.imputation.survival
-import smmissing.weighting.survival  # noqa: F401  # Both register how these analyses are imputed and weighted.
+import smmissing.weighting.survival  # noqa: F401
 from smmissing.data.arguments import read_groups
 from smmissing.data.intake import DataOptions, Intake
 

@@ -261,9 +261,7 @@ def censoring_tipping_point(
             raise DataError(f"No row is censored early{where}, so its hazard afterwards changes nothing.")
         name = "log_ratio" + f"[{rows}]" * (len(chosen) > 1)
         label = f"Log hazard ratio after censoring{where}"
-        axes.append(
-            Axis(analysis.follow_up.times[-1], rows, name, label, 1.0, _MOST_LOG_RATIO, _pace)
-        )
+        axes.append(Axis(analysis.follow_up.times[-1], rows, name, label, 1.0, _MOST_LOG_RATIO, _pace))
     assumption = "Apart from this change of hazard, censoring is independent of the event, given the terms."
     start.description = replace(
         start.description,

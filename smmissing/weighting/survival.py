@@ -25,8 +25,8 @@ def weigh_follow_up(analysis: Analysis, events: TimeToEvent, options: WeightingO
     """Default models also see each subject's Nelson-Aalen hazard and last status (White and Royston 2009)."""
     if analysis.incomplete and events.is_narrowly_stratified:
         raise IdentificationError(
-            "Most strata have only a few rows, as matched sets do, and weights cannot stand for the rows that "
-            "a small risk set has lost. Use method='mi' or 'cc'."
+            "Most strata have only a few rows, as matched sets do, and weights cannot stand for the rows "
+            "that a small risk set has lost. Use method='mi' or 'cc'."
         )
     source, added = analysis.source, []
     for label, values in _summaries(events).items() if analysis.incomplete else ():

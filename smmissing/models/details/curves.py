@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from smmissing.analysis.survival import TimeToEvent
 from smmissing.analysis.survival_curves import CurveRequest, Scenario
-from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.design import Rows
 from smmissing.data.expression import Values
 from smmissing.data.follow_up import STRATUM
 from smmissing.data.recode import recoded
@@ -23,7 +23,7 @@ from smmissing.results.base import Details
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
 from smmissing.results.records import Estimates
 
-At = Mapping[str, Any] | pd.DataFrame | None
+At: TypeAlias = Mapping[str, Any] | pd.DataFrame | None
 Contrast = Literal["difference", "ratio"] | None
 MOST_POINTS, _POINTS_AT_ONCE = 5000, 400
 # Rows times points. Influence functions are worked out for this many at a time.
@@ -71,9 +71,9 @@ class Curves(Details):
         times : number or array
             Within the follow-up. A curve that is not followed so long has NaN.
         at : dict or DataFrame, optional
-            Values of raw columns, such as ``{"arm": ["a", "b"]}``, for a curve at each combination; or a frame
-            with a row for each curve. Columns that are left out keep each subject's own values, and the curve
-            is averaged over the whole sample (standardised).
+            Values of raw columns, such as ``{"arm": ["a", "b"]}``, for a curve at each combination; or a
+            frame with a row for each curve. Columns that are left out keep each subject's own values, and the
+            curve is averaged over the whole sample (standardised).
         contrast : {"difference", "ratio"}, optional
             Compare each curve with the first.
         alpha : float
@@ -128,7 +128,10 @@ class Curves(Details):
         coded = _read_values(labels, analysis)
         values = [{name: column[k] for name, column in coded.items()} for k in range(len(labels))]
         # Only the strata bear on how long a curve is followed.
-        strata = [tuple((k, v) for k, v in each.items() if k in analysis.follow_up.strata_variables) for each in values]
+        strata = [
+            tuple((k, v) for k, v in each.items() if k in analysis.follow_up.strata_variables)
+            for each in values
+        ]
         last_times = {each: self._last_time(dict(each)) for each in set(strata)}
         return Scenarios(labels, values, np.array([last_times[each] for each in strata]))
 
@@ -165,7 +168,9 @@ class Curves(Details):
         for curves in np.split(np.arange(first, count), range(size, count - first, size)):
             own, step = scenarios.take(np.r_[[0] * first, curves].astype(int)), most // (len(curves) + first)
             for part in np.split(np.arange(len(times)), range(step, len(times), step)):
-                frame = self._frame(CurveRequest(times[part], own.values, is_survival, is_area), own, contrast, alpha)
+                frame = self._frame(
+                    CurveRequest(times[part], own.values, is_survival, is_area), own, contrast, alpha
+                )
                 frames.append(frame.set_axis((curves[:, None] * len(times) + part).ravel()))
         table = pd.concat(frames).sort_index()
         curves, part = np.divmod(table.index.to_numpy(), len(times))
@@ -176,7 +181,9 @@ class Curves(Details):
     def _n_fitted(self) -> int:
         return self._events.nobs if self.result.method == "mi" else int(self._events.complete.sum())
 
-    def _frame(self, request: CurveRequest, scenarios: Scenarios, contrast: Contrast, alpha: float) -> pd.DataFrame:
+    def _frame(
+        self, request: CurveRequest, scenarios: Scenarios, contrast: Contrast, alpha: float
+    ) -> pd.DataFrame:
         found, times = self._estimate(request, scenarios), np.tile(request.times, len(scenarios.values))
         whole, count = times if request.is_area else np.ones(len(times)), len(request.times)
         lost = np.where(times > scenarios.last_times.repeat(count), np.nan, found.params.clip(0, whole))

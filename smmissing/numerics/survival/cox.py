@@ -142,17 +142,18 @@ class Residuals:
     def _expected_means(self) -> np.ndarray:
         return self._accrue(self.baseline.means)
 
+    def _observed(self, per_event: np.ndarray) -> np.ndarray:
+        """Return the mean of `per_event` over each row's tied events, or zero if it has no event."""
+        baseline, placed = self.baseline, self.risk.placed
+        at_slot = np.zeros((len(per_event), len(baseline.counts) + 1))
+        np.divide(baseline.by_slot(per_event), baseline.counts, out=at_slot[:, 1:])
+        slots = np.zeros(len(self.risk.eta), dtype=np.intp)
+        slots[placed.events] = placed.event_slots + 1
+        return at_slot.take(slots, axis=1)
+
     def integral(self, per_event: np.ndarray) -> np.ndarray:
         """Integrate a function of time, of shape (k, events), against each row's martingale."""
-        return self._observed_less(per_event, self._accrue(per_event))
-
-    def _observed_less(self, per_event: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        baseline, placed, difference = self.baseline, self.risk.placed, -expected
-        at_slot = baseline.by_slot(per_event) / baseline.counts
-        slots = np.zeros(expected.shape[1], dtype=np.intp)
-        slots[placed.events] = placed.event_slots + 1
-        difference += np.pad(at_slot, ((0, 0), (1, 0))).take(slots, axis=1)
-        return difference
+        return self._observed(per_event) - self._accrue(per_event)
 
     def scores_times(self, in_time: np.ndarray) -> np.ndarray:
         """Return the scores of the covariates times a function of time, which has a value for each slot."""
@@ -162,7 +163,8 @@ class Residuals:
     @cached_property
     def scores(self) -> np.ndarray:
         scores = self.Z * (self.risk.placed.has_event - self.expected)
-        scores -= self._observed_less(self.baseline.means, self._expected_means)
+        scores -= self._observed(self.baseline.means)
+        scores += self._expected_means
         return scores.T
 
     def total(self, weights: np.ndarray) -> np.ndarray:
@@ -207,7 +209,7 @@ def fit_cox(
 
     def objective(theta: np.ndarray) -> tuple[float, object, object]:
         try:
-            baseline = origin if np.array_equal(theta, origin.theta) else at(theta)
+            baseline = at(theta)
         except OverflowError:
             return -np.inf, None, None
         return baseline.log_likelihood, lambda: baseline.gradient, baseline.information
@@ -216,33 +218,29 @@ def fit_cox(
         step = ascent_step(solution.information, solution.gradient)
         return step, not solution.converged or np.ptp(step @ Z) > _SUSPECT_STEP
 
+    n_events, zero = len(placed.events), np.zeros(len(Z))
     with np.errstate(all="ignore"):
-        if start is not None and np.ptp(start @ Z) < 100:
-            origin = at(start)
-            solution = maximize(objective, start, tol=_LOOSE, max_iter=10)
-            if not last_step(solution)[1] and _is_informed(solution.information, len(placed.events)):
-                return at(solution.x)
-        origin = at(np.zeros(len(Z)))
-        solution = maximize(objective, origin.theta, tol=_TIGHT)
-        if not _is_informed(solution.information, len(placed.events)):
-            _require_contrast(origin, named)
+        # The last Newton step leaves an error of about tol / sqrt(events) standard errors.
+        tol = _LOOSE if start is not None else np.clip(1e-12 * n_events**2, _TIGHT, _LOOSE)
+        solution = maximize(
+            objective, start if start is not None and np.ptp(start @ Z) < 100 else zero, tol=tol
+        )
+        if np.linalg.eigvalsh(solution.information)[0] < 1e-7 * weights[placed.events].sum():
+            _require_contrast(at(zero), named)
+        if not last_step(solution)[1]:
+            return at(solution.x)
+        solution = maximize(objective, zero, tol=_TIGHT)
         step, is_suspect = last_step(solution)
-        fitted = at(solution.x) if solution.converged else None
         # A wild covariate can make a last step look long too, but then the information has settled.
-        if fitted is None or (
-            is_suspect
-            and not step @ at(solution.x + step).information() @ step > 0.8 * step @ solution.gradient
-        ):
-            raise SeparationError(
-                f"The hazard ratio of {named(step)} is infinite or zero: each of the {len(placed.events)} "
-                "events falls to a row at the extreme of its risk set, as when a level has no events. Merge "
-                "rare levels, remove or coarsen the term, or make it a stratum."
-            )
-    return fitted
-
-
-def _is_informed(information: np.ndarray, n_events: int) -> bool:
-    return bool(np.linalg.eigvalsh(information)[0] > 1e-7 * n_events)
+        if solution.converged and np.isfinite(objective(solution.x)[0]):
+            fitted = at(solution.x)
+            if not is_suspect or step @ fitted.information() @ step > 0.8 * step @ solution.gradient:
+                return fitted
+    raise SeparationError(
+        f"The hazard ratio of {named(step)} is infinite or zero: each of the {n_events} events falls to a "
+        "row at the extreme of its risk set, as when a level has no events. Merge rare levels, remove or "
+        "coarsen the term, or make it a stratum."
+    )
 
 
 def _require_contrast(origin: Baseline, named: Callable[[np.ndarray], str]) -> None:

@@ -125,7 +125,8 @@ class Stretch(NamedTuple):
         changes = sum_by(self.last, values, n_slots + 1)
         if self.first.any():
             changes -= sum_by(self.first, values, n_slots + 1)
-        return np.cumsum(changes[:, :0:-1], axis=1)[:, ::-1]
+        np.cumsum(changes[:, :0:-1], axis=1, out=changes[:, :0:-1])
+        return changes[:, 1:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,11 +171,10 @@ class RiskSets:
     def __init__(self, placed: Placement, eta: np.ndarray, level: np.ndarray | None = None) -> None:
         self.placed, self.eta, self._size = placed, eta, len(placed.timeline)
         layers = [layer for stretch in placed.stretches for layer in _split(stretch, eta)]
+        tops = [np.full(self._size, top) for top, _ in layers]
         # In a slot where a layer has nobody, its running sum holds only rounding error.
-        tops = [
-            np.where(layer.total(np.ones((1, len(layer.last))), self._size)[0] > 0, top, -np.inf)
-            for top, layer in layers
-        ]
+        for top, (_, layer) in zip(tops, layers, strict=True) if len(layers) > 1 else ():
+            top[layer.total(np.ones((1, len(layer.last))), self._size)[0] == 0] = -np.inf
         self.level = np.max(tops, axis=0) if level is None else level
         self._layers = [
             layer._replace(by_slot=layer.by_slot * np.exp(np.minimum(top - self.level, 100)))
@@ -193,12 +193,13 @@ class RiskSets:
     def total(self, values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
         """Sum hazard times weights times `values`, of shape (k, rows), over each slot's risk set."""
         weights = np.broadcast_to(weights, len(self.eta))
-        parts = (
-            layer.total(values[:, layer.rows] * (layer.by_row * weights[layer.rows]), self._size)
-            * layer.by_slot
-            for layer in self._layers
-        )
-        return sum(parts, next(parts))
+        parts = []
+        for layer in self._layers:
+            parts.append(
+                layer.total(values[:, layer.rows] * (layer.by_row * weights[layer.rows]), self._size)
+            )
+            parts[-1] *= layer.by_slot
+        return sum(parts[1:], parts[0])
 
     def accrue(self, increments: np.ndarray) -> np.ndarray:
         """Sum `increments`, of shape (k, slots), over each row's time at risk, times its hazard."""
