@@ -18,7 +18,9 @@ from .explore.ampute import ampute as ampute
 from .explore.describe import describe as describe
 from .explore.little import little_test as little_test
 from .joint.plan import covariate as covariate
+from .models.aft import aft as aft
 from .models.ate import ate as ate
+from .models.cox import cox as cox
 from .models.equations import estimating_equations as estimating_equations
 from .models.gee import gee as gee
 from .models.glm import glm as glm
@@ -29,6 +31,7 @@ from .models.glm import probit as probit
 from .models.heckman import heckman as heckman
 from .models.impute import impute as impute
 from .models.iv import iv as iv
+from .models.kaplan_meier import kaplan_meier as kaplan_meier
 from .models.mmrm import mmrm as mmrm
 from .models.multinomial import multinomial as multinomial
 from .models.mvn import mvn as mvn
@@ -41,6 +44,7 @@ from .reporting.report import report as report
 from .results.imputations import Imputations as Imputations
 from .results.pool import pool as pool
 from .sensitivity.bounds import bounds as bounds
+from .sensitivity.censoring import censoring_tipping_point as censoring_tipping_point
 from .sensitivity.lee import lee_bounds as lee_bounds
 from .sensitivity.tipping import tipping_point as tipping_point
 from .storage.files import load as load

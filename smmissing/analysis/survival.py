@@ -13,7 +13,7 @@ import pandas as pd
 from smmissing.analysis.regression import Regression
 from smmissing.data.design import ALL_ROWS, Design, Rows, TermCode
 from smmissing.data.expression import Expression, Values
-from smmissing.data.follow_up import STATUS, Classes, FollowUp
+from smmissing.data.follow_up import STATUS, STRATUM, Classes, FollowUp
 from smmissing.data.outcome import Outcome
 from smmissing.data.sampling import Sampling
 from smmissing.data.source import Source
@@ -51,6 +51,7 @@ class TimeToEvent(Regression):
     """
 
     title = "Time to event"
+    has_residuals = False
 
     follow_up: FollowUp
     subjects: np.ndarray | None = None
@@ -90,6 +91,10 @@ class TimeToEvent(Regression):
     @property
     def covariates(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.design.variables + self.follow_up.strata_variables))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(super().columns + self.variables))
 
     @property
     def outcome_name(self) -> str:
@@ -191,7 +196,7 @@ class TimeToEvent(Regression):
             isinstance(rows, slice) and start is not None and cause == EVENT and not self.is_subdistribution
         )
         if is_shared and values.keys().isdisjoint(
-            (STATUS, *self.follow_up.variables, *self.follow_up.strata_variables)
+            (STATUS, STRATUM, *self.follow_up.variables, *self.follow_up.strata_variables)
         ):
             placed = self._placed
         else:

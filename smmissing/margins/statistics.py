@@ -11,6 +11,7 @@ import numpy as np
 
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.linearised import Linearisation, LinearisedFit
+from smmissing.analysis.survival import TimeToEvent
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.errors import silenced
@@ -20,6 +21,7 @@ from smmissing.results.base import Results
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.records import Estimates
 from smmissing.results.weighted import WeightedResults
+from smmissing.weighting.survival import risk_set_weights
 from smmissing.weighting.weigh import weigh
 
 #: Takes an analysis and then the arguments of its ``fit``.
@@ -65,8 +67,9 @@ def _weighted(result: WeightedResults, analysis: Analysis, statistic: Statistic)
     source.namespace = source.namespace.frozen()
     with silenced():
         weights = weigh(replace(analysis, source=source), result.options)
-        fit = LinearisedFit(
-            statistic(analysis, rows, values, weights.total, params), rows, values, weights.total
-        )
+        total = weights.total
+        if isinstance(analysis, TimeToEvent):
+            total = risk_set_weights(analysis, weights, result.options)
+        fit = LinearisedFit(statistic(analysis, rows, values, total, params), rows, values, total)
         found = stack(weights, fit, replace(result.options, cov_type="HC0"))
     return Estimates([""] * len(found.params), found.params, found.cov, analysis.sampling.df(np.inf))

@@ -136,6 +136,7 @@ class AcceleratedFailure(LatentRegression):
 
     title = "Accelerated failure time"
     details = (ParametricCurves,)
+    has_residuals = False
 
     law: LogTimes
     timing: TimeToEvent

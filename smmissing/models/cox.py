@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from smmissing.analysis.fit import SolvedEquations
-from smmissing.analysis.regression import FormulaPredictor
+from smmissing.analysis.regression import FormulaPredictor, Regression
 from smmissing.analysis.survival import Hazard, TimeToEvent
 from smmissing.data.design import Rows
 from smmissing.data.expression import Values
-from smmissing.data.follow_up import read_follow_up, split_formula
+from smmissing.data.follow_up import STRATUM, read_follow_up, split_formula
 from smmissing.data.intake import DataOptions
 from smmissing.errors import FormulaError
 from smmissing.models.base import StandardModel, constructor
@@ -43,6 +43,20 @@ class Cox(TimeToEvent):
     ) -> CoxSolution:
         weights = self.sampling.take(rows).row_weights if weights is None else weights
         return CoxSolution(self.hazard(rows, values, weights, start))
+
+    def maximum(self, rows: Rows, values: Values) -> float:
+        """Where `rows` stack several imputations, each has risk sets of its own."""
+        stratum = self.follow_up.stratum(rows, values)
+        copies = np.arange(len(stratum)) // self.nobs
+        return super().maximum(rows, {**values, STRATUM: stratum * (copies[-1] + 1) + copies})
+
+    def spans(self, other: Regression) -> bool:
+        def settings(each: Regression) -> tuple[object, ...]:
+            assert isinstance(each, Cox)
+            strata = {classes.code for classes in each.follow_up.strata}
+            return each.follow_up.times, strata, each.is_efron, each.is_subdistribution
+
+        return settings(self) == settings(other) and super().spans(other)
 
     @property
     def cov_types(self) -> tuple[str, ...]:
@@ -144,7 +158,9 @@ class CoxSolution(SolvedEquations):
 
     @property
     def extras(self) -> Mapping[str, Extra]:
-        return {"llf": self._hazard.baseline.log_likelihood}
+        return (
+            {} if self._hazard.analysis.is_subdistribution else {"llf": self._hazard.baseline.log_likelihood}
+        )
 
 
 class CoxModel(StandardModel[Cox]):

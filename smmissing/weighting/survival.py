@@ -7,13 +7,25 @@ from dataclasses import replace
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.fit import SolvedEquations
+from smmissing.analysis.linearised import Linearisation, LinearisedFit
 from smmissing.analysis.survival import TimeToEvent
+from smmissing.data.design import Rows
+from smmissing.data.expression import Values
 from smmissing.errors import IdentificationError
+from smmissing.numerics.links import bounded_exp
+from smmissing.numerics.newton import maximize
+from smmissing.numerics.scaling import gram, whiten
 from smmissing.numerics.survival.exposure import crude_hazard
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT
 from smmissing.results.weighted import WeightingOptions
-from smmissing.weighting.base import InverseWeights
+from smmissing.weighting.augmentation import augment
+from smmissing.weighting.base import InverseWeights, WeightedEstimate
 from smmissing.weighting.weigh import weigh
+
+_MOST_PERIODS = 16
+# In rows. It keeps a small sample's weights near the inverse probabilities, and fades in a large one.
+_RAKING_RIDGE = 30.0
 
 
 @weigh.register
@@ -50,3 +62,74 @@ def _summaries(analysis: TimeToEvent) -> dict[str, np.ndarray]:
             for cause, label in enumerate(("subject_events", "competing_events"), EVENT):
                 summaries[label] = np.bincount(first, np.minimum(status, EVENT + 1) == cause)[first]
     return summaries
+
+
+@augment.register
+def _augment(
+    analysis: TimeToEvent,
+    weights: InverseWeights,
+    fit: SolvedEquations,
+    options: WeightingOptions,
+    cov_type: str,
+) -> WeightedEstimate:
+    """Score every row against doubly robust risk sets. A `fit` of further statistics is left as it is."""
+    if len(fit.theta) == len(analysis.names) and not isinstance(fit, LinearisedFit):
+        refit = analysis.fit(
+            analysis.complete_rows, {}, risk_set_weights(analysis, weights, options), fit.params
+        )
+        assert isinstance(refit, SolvedEquations)
+        fit = refit
+    return augment.dispatch(Analysis)(analysis, weights, fit, options, cov_type)
+
+
+def risk_set_weights(analysis: TimeToEvent, weights: InverseWeights, options: WeightingOptions) -> np.ndarray:
+    """Return weights for the complete rows under which risk sets are right if either of dr's models is.
+
+    Augmenting each risk set itself (Qi, Wang and Prentice 2005) can make a late one negative. So the inverse
+    probabilities are raked instead, to the augmented sums over risk sets in each period of time.
+    """
+    rows, total = analysis.complete_rows, weights.total
+    if options.method != "dr" or not analysis.incomplete:
+        return total
+    hazard = analysis.hazard(rows, {}, total)
+    count = len(hazard.baseline.slots)
+    n_periods = min(int(np.sqrt(count) / 3) + 1, _MOST_PERIODS)
+    periods = 1.0 * (np.arange(count) * n_periods // count == np.arange(n_periods)[:, None])
+
+    def summands(rows: Rows, values: Values) -> np.ndarray:
+        own = hazard.residuals(rows, values)
+        competes = own.risk.placed.spells.status > EVENT
+        by_period = own.integral(periods), hazard.baseline.accrue(own.risk, periods * hazard.baseline.jumps)
+        return np.vstack(
+            [*by_period, own.scores.T, own.Z, own.Z * own.expected, competes, own.Z * competes]
+        ).T
+
+    observed = summands(rows, {})
+    centre = total @ observed / total.sum()
+    basis = whiten(observed - centre, drop_aliased=True).transform
+    if 3 * basis.shape[1] > len(total):
+        return total
+    means = Linearisation(
+        np.zeros(basis.shape[1]), lambda *at: (summands(*at) - centre) @ basis / total.sum()
+    )
+    target = augment.dispatch(Analysis)(
+        analysis, weights, LinearisedFit(means, rows, {}, total), options, "HC0"
+    )
+    return _rake(total, (observed - centre) @ basis, target.params, analysis.sampling.row_weights.sum())
+
+
+def _rake(weights: np.ndarray, Z: np.ndarray, means: np.ndarray, size: float) -> np.ndarray:
+    """Tilt `weights` towards giving whitened columns these `means`, and scale them to a sum of `size`."""
+    centred, shares = Z - means, weights / weights.sum()
+
+    def objective(tilt: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        tilted = len(Z) * shares * bounded_exp(centred @ tilt)
+        ridge = _RAKING_RIDGE * np.eye(len(tilt))
+        return (
+            -tilted.sum() - tilt @ ridge @ tilt / 2,
+            -tilted @ centred - ridge @ tilt,
+            gram(centred, tilted) + ridge,
+        )
+
+    tilted = shares * bounded_exp(centred @ maximize(objective, np.zeros(len(means)), tol=1e-6).x)
+    return size * tilted / tilted.sum()
