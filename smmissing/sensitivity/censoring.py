@@ -17,7 +17,6 @@ from smmissing.data.arguments import read_numbers, read_subgroup
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Expression, Values
 from smmissing.data.follow_up import STATUS, STOP
-from smmissing.data.sample import as_elementwise
 from smmissing.errors import DataError
 from smmissing.imputation.pooling import check_m
 from smmissing.margins.statistics import fitted_data
@@ -277,9 +276,9 @@ def censoring_tipping_point(
 
 def _read_subgroup(analysis: TimeToEvent, condition: str) -> Expression:
     """A subgroup may read columns that the fit imputes, but no other incomplete ones."""
-    expression = Expression(as_elementwise(condition), analysis.source)
+    expression = Expression(condition, analysis.source)
     if expression.levels != (False, True) or not set(expression.variables) & set(analysis.incomplete):
-        read_subgroup(analysis.source, as_elementwise(condition))
+        read_subgroup(analysis.source, condition)
     elif unknown := [
         v
         for v in expression.variables
