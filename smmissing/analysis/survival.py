@@ -158,14 +158,16 @@ class TimeToEvent(Regression):
         return is_last & (self.follow_up.status == CENSORED) & (stop < stop.max())
 
     @cached_property
-    def is_narrowly_stratified(self) -> bool:
-        """Whether most rows are in strata too small to have a hazard estimated, as matched sets are."""
+    def stratum_size(self) -> float:
+        """The size of a typical row's stratum; infinite if the strata are broad."""
+        if len(self.broad_strata) == len(self.follow_up.strata):
+            return np.inf
         stratum = self.follow_up.stratum(ALL_ROWS, {})
-        known = stratum[stratum >= 0]
-        return (
-            len(self.broad_strata) < len(self.follow_up.strata)
-            and np.median(np.bincount(known)[known]) < _FEWEST_IN_STRATUM
-        )
+        return float(np.median(np.bincount(stratum[stratum >= 0])[stratum[stratum >= 0]]))
+
+    @property
+    def is_narrowly_stratified(self) -> bool:
+        return self.stratum_size < _FEWEST_IN_STRATUM
 
     def pooled_spells(self) -> Spells:
         """Return the follow-up within those strata that are fully observed, unless they are narrow."""

@@ -23,18 +23,25 @@ from smmissing.distributions.hazards import PiecewiseHazard
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import DataError, FormulaError
 from smmissing.imputation.setup import Setup, regression_setup, set_up
+from smmissing.joint.clusters import cluster_values
 from smmissing.joint.formula_plan import Models, plan_imputation
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models
 from smmissing.numerics.survival.exposure import period_exposures
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT, Spells
 
-_PERIODS, _PERIODS_FOR_STRATA = 5, 8
+_PERIODS = 10
 _FEWEST_EVENTS, _EVENTS_PER_COEFFICIENT = 3, 8
 _ROWS_FOR_TESTS, _TEST_LEVEL = 6000, 0.05
 
 
 def _stand_in(analysis: TimeToEvent, source: Source, terms: Sequence[TermCode]) -> Regression:
     """Return a Poisson regression of the events, which has the same covariates to impute and to identify."""
+    known = [
+        each
+        if all(source.variable(v) is analysis.source.variable(v) for v in each.variables)
+        else each.rebased(source)
+        for each in analysis.expressions
+    ]
     source, name = source.with_variable("events", 1.0 * (analysis.follow_up.status == EVENT))
     return Regression(
         source=source,
@@ -42,7 +49,7 @@ def _stand_in(analysis: TimeToEvent, source: Source, terms: Sequence[TermCode]) 
         auxiliary=analysis.auxiliary,
         formula=analysis.formula,
         outcome=Outcome(name, source),
-        design=Design(list(terms), source, analysis.expressions),
+        design=Design(list(terms), source, known),
         family=analysis.family,
     )
 
@@ -128,6 +135,10 @@ def _with_context(analysis: TimeToEvent) -> tuple[Regression, list[str]]:
     if analysis.subjects is not None and follow_up.start is not None:
         sampling = Sampling(sampling.size, sampling.weights, analysis.subjects)
         context["row_start"] = Variable("", follow_up.start)
+        for name in analysis.covariates + analysis.auxiliary:
+            variable = source.variable(name)
+            if variable.missing.any() and (own := cluster_values(variable, analysis.subjects)) is not None:
+                source = source.with_values(name, own[analysis.subjects])
         context.update({f"first_{each.name}": each.take(first) for each in _markers(analysis)})
     elif narrow:
         stratum = np.unique(follow_up.stratum(ALL_ROWS, {}, narrow), return_inverse=True)[1]
@@ -181,9 +192,9 @@ def _without(plan: Plan, terms: Sequence[TermCode], names: Sequence[str]) -> tup
     return tuple(term for term in terms if set(names).isdisjoint(plan.reads([term])))
 
 
-def _tables(analysis: TimeToEvent, has_ended: np.ndarray, periods: int) -> tuple[np.ndarray, np.ndarray]:
+def _tables(analysis: TimeToEvent, has_ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     spells: Spells = analysis.pooled_spells()._replace(status=has_ended * EVENT)
-    return period_exposures(spells, analysis.sampling.row_weights, periods)
+    return period_exposures(spells, analysis.sampling.row_weights, _PERIODS)
 
 
 def _with_hazard(
@@ -199,7 +210,7 @@ def _with_hazard(
         return plan
     # An incomplete stratum is a covariate whose effect is free to change.
     has_strata = any(each.observed.min() < 0 for each in analysis.follow_up.strata)
-    tables = _tables(analysis, has_ended, _PERIODS_FOR_STRATA if has_strata else _PERIODS)
+    tables = _tables(analysis, has_ended)
     design = Design(terms, plan.source, plan.expressions)
     affordable = int(has_ended.sum() // (_EVENTS_PER_COEFFICIENT * len(design.names))) - 1
     degree = int(np.clip(affordable, 1, 4)) if has_strata else 0
@@ -219,9 +230,7 @@ def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...
     if is_lost.sum() < 2 * len(design.names) + _FEWEST_EVENTS:
         return plan
     columns = [term.columns for term in design.terms if any(map(plan.is_incomplete, term.variables))]
-    if columns and _is_needed(
-        PiecewiseHazard(*_tables(analysis, is_lost, _PERIODS)), design, np.r_[tuple(columns)]
-    ):
+    if columns and _is_needed(PiecewiseHazard(*_tables(analysis, is_lost)), design, np.r_[tuple(columns)]):
         return _with_hazard(plan, analysis, "censoring", is_lost, terms, True)
     return plan
 

@@ -30,6 +30,8 @@ from smmissing.results.records import Description, Extra, TermPositions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_FEWEST_TO_CALIBRATE = 100
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cox(TimeToEvent):
@@ -40,9 +42,11 @@ class Cox(TimeToEvent):
 
     def fit(
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
-    ) -> CoxSolution:
+    ) -> PartialLikelihood:
         weights = self.sampling.take(rows).row_weights if weights is None else weights
-        return CoxSolution(self.hazard(rows, values, weights, start))
+        # A small risk set moves with a row's own values, so completed data then offer no scores to calibrate.
+        kind = PartialLikelihood if values and self.stratum_size < _FEWEST_TO_CALIBRATE else CoxSolution
+        return kind(self.hazard(rows, values, weights, start))
 
     def maximum(self, rows: Rows, values: Values) -> float:
         """Where `rows` stack several imputations, each has risk sets of its own."""
@@ -126,19 +130,28 @@ class _Profile:
         return self.last
 
 
-class CoxSolution(SolvedEquations):
-    """A row's score is its score residual, against the fitted rows' risk sets and baseline hazard."""
+class PartialLikelihood(SolvedEquations):
+    """A row's score is its score residual."""
 
     has_cluster_factor = False
 
     def __init__(self, hazard: Hazard) -> None:
         self._hazard, self._profile = hazard, _Profile(hazard.baseline)
-        self.theta, self.transform, self.weights = (
-            hazard.baseline.theta,
-            hazard.transform,
-            hazard.baseline.weights,
+        self.theta, self.transform = hazard.baseline.theta, hazard.transform
+        self.fitted, self.weights = _CoxCases(self._profile), hazard.baseline.weights
+
+    def model_covariance(self) -> np.ndarray:
+        return self._hazard.inverse_information
+
+    @property
+    def extras(self) -> Mapping[str, Extra]:
+        return (
+            {} if self._hazard.analysis.is_subdistribution else {"llf": self._hazard.baseline.log_likelihood}
         )
-        self.fitted = _CoxCases(self._profile)
+
+
+class CoxSolution(PartialLikelihood):
+    """Other values are scored against the fitted rows' risk sets and baseline hazard."""
 
     def cases(self, rows: np.ndarray, values: Values) -> _CoxCases:
         Z = self._hazard.columns(rows, values)
@@ -152,15 +165,6 @@ class CoxSolution(SolvedEquations):
             spells._replace(start=start, status=spells.status * valid)
         )
         return _CoxCases(self._profile, placed, np.where(valid, Z, 0), valid)
-
-    def model_covariance(self) -> np.ndarray:
-        return self._hazard.inverse_information
-
-    @property
-    def extras(self) -> Mapping[str, Extra]:
-        return (
-            {} if self._hazard.analysis.is_subdistribution else {"llf": self._hazard.baseline.log_likelihood}
-        )
 
 
 class CoxModel(StandardModel[Cox]):

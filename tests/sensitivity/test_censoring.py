@@ -18,7 +18,7 @@ def trial(n, log_ratio):
 
 
 def test_the_true_ratio_recovers_the_fit_with_full_follow_up():
-    seen, whole = trial(3000, 1.5)
+    seen, whole = trial(2000, 1.5)
     model = smm.cox(FORMULA, seen)
     table = smm.censoring_tipping_point(model, "arm", by="arm", grid=[0, 1.5], exact=True, m=10, rng=0).table
     at_zero, at_truth = table.iloc[0], table.iloc[1]

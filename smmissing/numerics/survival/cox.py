@@ -14,11 +14,12 @@ from smmissing.numerics.newton import Solution, ascent_step, maximize
 from smmissing.numerics.sandwich import cluster_grams, cluster_sums
 from smmissing.numerics.scaling import column_names, gram
 from smmissing.numerics.separation import SeparationError
-from smmissing.numerics.survival.risk_sets import Placement, RiskSets, sum_by
+from smmissing.numerics.survival.risk_sets import HazardOverflowError, Placement, RiskSets, sum_by
 
 _TIGHT, _LOOSE = 1e-9, 1e-3
 # Where the likelihood has no maximum, every Newton step moves some log hazard ratio by 1 or more.
 _SUSPECT_STEP = 0.3
+_MOST_EXPECTED = 6.0
 
 
 class Baseline:
@@ -113,9 +114,14 @@ class Baseline:
 
     def residuals_of(self, placed: Placement, Z: np.ndarray) -> Residuals:
         """Return the residuals of other rows, with the baseline hazard and the means held."""
-        # A row far beyond every fitted hazard is as good as certain to fail, or to survive.
         eta = np.clip(self.theta @ Z, self.risk.eta.min() - 20, self.risk.eta.max() + 10)
-        return Residuals(self, RiskSets(placed, eta, self.risk.level), Z)
+        found = Residuals(self, RiskSets(placed, eta, self.risk.level), Z)
+        # Values under which a row could hardly have survived so long have next to no chance, though a working
+        # model may give them some. Their hazard falls away again, so that they cannot rule an expectation.
+        excess = np.log(np.maximum(found.expected / max(1.001 * self.expected.max(), _MOST_EXPECTED), 1))
+        return (
+            Residuals(self, RiskSets(placed, eta - 2 * excess, self.risk.level), Z) if excess.any() else found
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,7 +216,7 @@ def fit_cox(
     def objective(theta: np.ndarray) -> tuple[float, object, object]:
         try:
             baseline = at(theta)
-        except OverflowError:
+        except HazardOverflowError:
             return -np.inf, None, None
         return baseline.log_likelihood, lambda: baseline.gradient, baseline.information
 

@@ -7,7 +7,7 @@ import numpy as np
 from smmissing.numerics.survival.cox import Baseline
 from smmissing.numerics.survival.risk_sets import EVENT, Spells, Timeline
 
-_EVENTS_PER_PERIOD = 12
+_EVENTS_PER_PERIOD = 20
 
 
 def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool) -> Baseline:
@@ -18,7 +18,7 @@ def crude_hazard(spells: Spells, weights: np.ndarray, is_efron: bool) -> Baselin
 
 
 def period_exposures(spells: Spells, weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cut time into up to `most` periods with about equal numbers of events.
+    """Cut time into up to `most` periods, with fewer events at the ends, where risk sets change fastest.
 
     Returns the crude hazard that each row accrues in each, with shape (periods, rows), and the period of each
     row's event, or -1.
@@ -26,7 +26,9 @@ def period_exposures(spells: Spells, weights: np.ndarray, most: int) -> tuple[np
     baseline, is_event = crude_hazard(spells, weights, True), spells.status == EVENT
     times = spells.stop[is_event]
     count = int(np.clip(len(times) // _EVENTS_PER_PERIOD, 1, most))
-    ends = np.unique(np.quantile(times, np.arange(1, count + 1) / count, method="lower"))
+    ends = np.unique(
+        np.quantile(times, (1 - np.cos(np.pi * np.arange(1, count + 1) / count)) / 2, method="lower")
+    )
     period = np.searchsorted(ends, baseline.timeline.times)[baseline.slots]
     exposures = baseline.accrue(baseline.risk, (period == np.arange(len(ends))[:, None]) * baseline.jumps)
     return np.maximum(exposures, 0), np.where(is_event, np.searchsorted(ends, spells.stop), -1)

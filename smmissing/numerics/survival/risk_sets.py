@@ -8,11 +8,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from smmissing.errors import ConvergenceError
+
 #: Statuses. Competing events have codes from 2.
 CENSORED, EVENT = 0, 1
 # Running sums add and remove rows. Within this range of log hazards they lose at most six digits.
 _LAYER_WIDTH = 14.0
 _MOST_LAYERS = 60
+
+
+class HazardOverflowError(ConvergenceError):
+    """The relative hazards are too far apart to be summed."""
 
 
 class Spells(NamedTuple):
@@ -165,7 +171,7 @@ class RiskSets:
     """Placed rows with relative hazards exp(eta), in each slot measured in units of exp(level).
 
     Rows of very different hazards are summed in separate layers, so nothing overflows or cancels. Too many
-    layers raise ``OverflowError``. Give `level` to use the units of other rows.
+    layers raise `HazardOverflowError`. Give `level` to use the units of other rows.
     """
 
     def __init__(self, placed: Placement, eta: np.ndarray, level: np.ndarray | None = None) -> None:
@@ -223,7 +229,10 @@ def _split(stretch: Stretch, eta: np.ndarray) -> list[tuple[float, Stretch]]:
         return [(own.max(), stretch._replace(by_row=stretch.by_row * np.exp(own - own.max())))]
     depths = np.floor((own.max() - own) / _LAYER_WIDTH)
     if len(distinct := np.unique(depths)) > _MOST_LAYERS or not np.isfinite(depths).all():
-        raise OverflowError
+        raise HazardOverflowError(
+            "The hazards overflow: the rows' log hazard ratios lie thousands apart. Look for miscoded "
+            "values, or transform a skewed covariate."
+        )
     rows, by_row = np.arange(len(eta))[stretch.rows], np.broadcast_to(stretch.by_row, len(own))
     layers = []
     for members in (np.flatnonzero(depths == depth) for depth in distinct):
