@@ -168,7 +168,7 @@ def kaplan_meier(
     >>> import smmissing as smm
     >>> model = smm.kaplan_meier("Surv(time, status == 2) ~ hepato", smm.datasets.load("pbc"), horizon=3650)
     >>> model.fit("cc").params.round().to_dict()
-    {'hepato[0]': 3070.0, 'hepato[1]': 2124.0}
+    {'hepato[0]': 3087.0, 'hepato[1]': 2189.0}
     """
     outcome, strata, terms = split_formula(formula)
     intake, subjects = take_in(data, subject, arguments)

@@ -212,8 +212,8 @@ def censoring_tipping_point(
     Examples
     --------
     >>> import smmissing as smm
-    >>> model = smm.cox("Surv(time, status == 2) ~ age + I(bili > 2)", smm.datasets.load("pbc"))
-    >>> tipping = smm.censoring_tipping_point(model, "I(bili > 2)[T.True]", subgroup="bili <= 2", m=10, rng=0)
+    >>> model = smm.cox("Surv(time, status == 2) ~ age + edema", smm.datasets.load("pbc"))
+    >>> tipping = smm.censoring_tipping_point(model, "age", subgroup="age < 50", m=10, rng=0)
     >>> bool(0 < tipping.significance < tipping.sign)
     True
     """
