@@ -14,6 +14,7 @@ from smmissing.data.findings import Finding
 from smmissing.data.rules import Derived, MissingCodes, OnlyIf, Rule, show_rules
 from smmissing.data.skips import find_skips
 from smmissing.data.source import Source
+from smmissing.data.unnamed import find_unnamed_filters, find_unnamed_inputs
 from smmissing.errors import DataError, DataWarning, FormulaError, warn
 
 _MOST_DESCRIBED = 6
@@ -110,6 +111,9 @@ def require_imputable(
     # A bootstrap resample is not screened again: its repeated rows would make chance look telling.
     if np.bincount(source.rows).max() == 1:
         findings = gap_findings(source, names, targets, nominal)
+        if targets is not None and not findings:
+            unstated = [name for name in targets if not _has_stated_blanks(source.rules.get(name, ()))]
+            findings = find_unnamed_filters(source, unstated, names)
         _act(source, findings if targets is None else [_with_zero(source, each) for each in findings])
 
 
@@ -123,7 +127,8 @@ def _with_zero(source: Source, finding: Finding) -> Finding:
 
 def require_unfilled(source: Source, names: Sequence[str]) -> None:
     """Refuse a computed column whose value was made up where its input is missing, for any method."""
-    _act(source, find_computed(source, names, filled_only=True))
+    found = find_computed(source, names, filled_only=True) or find_unnamed_inputs(source, names)
+    _act(source, [each for each in found if not _has_stated_blanks(source.rules.get(each.column, ()))])
 
 
 def suggested_rules(source: Source, findings: Iterable[Finding]) -> dict[str, tuple[Rule, ...]]:

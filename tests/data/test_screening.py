@@ -153,3 +153,17 @@ def test_a_unit_with_no_value_among_many_is_imputed():
     data = D.assign(unit=[f"firm {k}" for k in unit], x=np.where(unit == 3, np.nan, X + unit))
     assert smm.describe(data).findings.empty
     assert not smm.describe(data[unit < 5]).findings.empty
+
+
+def test_a_filter_outside_the_model_warns_unless_it_only_marks_nonresponse():
+    data = studies.skip(np.random.default_rng(0), 400).data.assign(note=[[]] * 400, far=np.inf)
+    with pytest.warns(DataWarning, match=r"only_if\('smoker == 1', otherwise=0\)"):
+        result = fit("y ~ age + cigs", data)
+    assert list(result.analysis.source.narrowed().frame) == ["y", "age", "cigs"]
+    assert fit("y ~ age + cigs", data.rename(columns={"smoker": "responded"})).nobs == 400
+
+
+def test_a_threshold_of_a_column_outside_the_model_is_found():
+    data = D.assign(high=(D.x >= 25) * 1)
+    assert pasted(lambda: smm.glm("y ~ high", data)) == {"high": smm.derived("x >= 25")}
+    assert fit("y ~ high", data, "cc", rules={"high": smm.missing_codes(None)}).nobs == N
