@@ -20,6 +20,7 @@ from smmissing.results.weighted import WeightedResults
 
 if TYPE_CHECKING:
     from smmissing.analysis.regression import Regression
+    from smmissing.models.base import AnalysisModel
     from smmissing.results.summary import Summary
 
 
@@ -82,7 +83,7 @@ class FitStatistics(Details):
         source = (
             analysis.source
             if analysis.has_every_row
-            else analysis.source.like(self.result.model.source.frame)
+            else analysis.source.like(cast("AnalysisModel", analysis.model).source.frame)
         )
         y = analysis.outcome.observed if analysis.has_every_row else analysis.outcome.on(source)
         return source.to_series(y) - fitted.to_numpy()

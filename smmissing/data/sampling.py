@@ -145,7 +145,7 @@ class Sampling:
 class TwoWayClusters(Sampling):
     """Rows in `groups` and in `crossed` clusters at once (Cameron, Gelbach and Miller 2011)."""
 
-    groups: np.ndarray
+    groups: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
     crossed: np.ndarray = field(kw_only=True)
 
     @property

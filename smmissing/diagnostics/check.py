@@ -141,7 +141,7 @@ def check(result: Results, repeats: int, rng: Seed, n_jobs: int | None, progress
     lasting = (chances**2).sum() / (chances * (1 - chances)).sum()
     noise = np.sqrt(moves.var() * (lasting + 1 / len(moves)) + getattr(result, "mcse", 0.0) ** 2)
     methods = [name for name in ("cc", "ipw", "dr", "mi") if name in model.methods and name != result.method]
-    seeded = {"rng": seed} if "mi" in methods else {}
+    seeded: dict[str, Any] = {"rng": seed} if "mi" in methods else {}
     others = with_names(stored.names, partial(compare, model, methods, **seeded)) if methods else None
     return Check(
         result,

@@ -31,7 +31,8 @@ def _values(design: Design, name: str, count: int) -> tuple[list[Any], bool]:
         return [int(x) if x.is_integer() else x for x in distinct.tolist()], False
     if count < _MOST_CURVES:
         return list({float(f"{x:.3g}"): 0 for x in np.quantile(seen, np.linspace(0.1, 0.9, count))}), True
-    return np.linspace(*np.quantile(seen, [0.01, 0.99]), count).tolist(), True
+    low, high = np.quantile(seen, [0.01, 0.99])
+    return np.linspace(low, high, count).tolist(), True
 
 
 def plot_margins(

@@ -169,8 +169,7 @@ def _read_request(population: Population, asked: MarginsRequest) -> tuple[Reques
         key if isinstance(key, str) else columns.get(key, str(key)): x
         for key, x in (asked.atexog or {}).items()
     }
-    is_listed = isinstance(at, Mapping | pd.DataFrame)
-    if is_listed:
+    if isinstance(at, Mapping | pd.DataFrame):
         scenarios = read_scenarios(
             design, at.assign(**held) if isinstance(at, pd.DataFrame) else {**at, **held}
         )
@@ -194,7 +193,7 @@ def _read_request(population: Population, asked: MarginsRequest) -> tuple[Reques
             f"{at!r}."
         )
     notes += ["Each row keeps its own offset or exposure."] * (population.offset is not None)
-    if is_listed and method is None and variables is None and not is_ratio:
+    if not isinstance(at, str) and method is None and variables is None and not is_ratio:
         return Request(design, population.means, population.offset, margins(scenarios)), "margin", notes
     # In the order of the coefficients.
     ordered = [

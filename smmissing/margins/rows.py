@@ -227,7 +227,7 @@ class Spread:
 
     def sampled(self) -> np.ndarray:
         """The variance over samples, under the design."""
-        sums, total, count = self._sums, self._sums[-1].sum(), np.count_nonzero(self._sums[-1])
+        sums, total, count = self._sums, self._sums[-1].sum(), int(np.count_nonzero(self._sums[-1]))
         influence = (sums[:-1] - np.outer(sums[:-1].sum(axis=1) / total, sums[-1])) / total
         return self._design.meat(influence.T) * (
             count / max(count - 1, 1) if self._design.is_independent else 1

@@ -99,12 +99,12 @@ def constructor(function: Callable[Arguments, ModelT]) -> Callable[Arguments, Mo
     @wraps(function)
     def construct(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> ModelT:
         given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
-        if isinstance(given.get("data"), Imputations):
+        if isinstance(data := given.get("data"), Imputations):
             from smmissing.models.imputed_data import ImputedModel
 
             signature.bind(*arguments, **keywords)
             make = partial(_with_data, construct, given)
-            model = cast("ModelT", ImputedModel(make, given["data"]))
+            model = cast("ModelT", ImputedModel(make, data))
         else:
             model = function(*arguments, **keywords)
             del given["data"]

@@ -133,7 +133,9 @@ class StoredAnalysis:
     def build(self, model: AnalysisModel) -> Analysis:
         for analysis in self._candidates(model):
             rows = None if self.rows is None else _rows(analysis, model)
-            if analysis.nobs == self.nobs and (rows is None or np.array_equal(rows, self.rows)):
+            if analysis.nobs == self.nobs and (
+                rows is None or self.rows is None or np.array_equal(rows, self.rows)
+            ):
                 known = analysis.expressions
                 designs = {
                     name: Design(terms, analysis.source, known) for name, terms in self.designs.items()
