@@ -90,7 +90,7 @@ def _without(analysis: LongitudinalT, hidden: np.ndarray) -> LongitudinalT:
     if not hidden.any():
         return analysis
     panel, remaining = analysis.grid, ~np.isnan(analysis.outcomes) & ~hidden
-    for visit in np.flatnonzero(~remaining.any(axis=0)):
+    for visit in np.flatnonzero(~remaining.any(axis=0)).tolist():
         raise IdentificationError(
             f"All {hidden[:, visit].sum()} outcomes at {panel.name_visit(visit)} follow an intercurrent "
             "event, which leaves none for the imputation model. Check the events' visits."
@@ -157,7 +157,7 @@ def _require_normal(analysis: Longitudinal, strategies: set[str], kept: np.ndarr
         )
     if kept.any():
         raise DataError(
-            f"{analysis.grid.name_subjects(kept.any(axis=1))} were measured after their event. Only normal "
+            f"{analysis.grid.name_subjects(kept.sum(axis=1) > 0)} were measured after their event. Only normal "
             "outcomes can be imputed given such values. Use after_event='discard', or move those events."
         )
 
@@ -167,7 +167,7 @@ def _require_retrieved(analysis: Longitudinal, subjects: SubjectEvents, kept: np
     for arm in np.unique(subjects.arms):
         own = after & (subjects.arms == arm)[:, None]
         count, lost = (own & kept).sum(axis=0), own & ~kept
-        for visit in np.flatnonzero(lost.any(axis=0) & (count < _FEWEST_RETRIEVED)):
+        for visit in np.flatnonzero(lost.any(axis=0) & (count < _FEWEST_RETRIEVED)).tolist():
             raise IdentificationError(
                 f"At {panel.name_visit(visit)}, {panel.name_subjects(lost[:, visit])} of one arm are to be "
                 f"imputed from retrieved dropouts, but that arm has {count[visit]} measured after the event, "

@@ -192,7 +192,8 @@ class ConditionalMeans:
             return np.zeros(missing.shape)
         if not isinstance(delta, Mapping) or [find_name(str(key), [name]) for key in delta] != [0]:
             raise DataError(f"Only the outcome is imputed, so write delta={{{name!r}: ...}}, not {delta!r}.")
-        return read_shift(self.analysis.grid.full_source(), *delta.values()).reshape(missing.shape) * missing
+        (amount,) = delta.values()
+        return read_shift(self.analysis.grid.full_source(), amount).reshape(missing.shape) * missing
 
     def results(self, delta: Delta = None) -> Results:
         trial, shift, description = self.trial, self.read_delta(delta), self.description

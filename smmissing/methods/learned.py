@@ -24,9 +24,6 @@ from smmissing.weighting.augmentation import augment
 from smmissing.weighting.learners import CrossFitting, LearnerOptions, Split, combine_repeats, features
 from smmissing.weighting.stages import Study, right_hand_side
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 ROLES = ("response", "working")
 
 
@@ -35,7 +32,7 @@ class LearnedOptions(DoublyRobustOptions, LearnerOptions):
 
 
 def fit_dr_or_learned(
-    analysis: Analysis, *, cov_type: str | None = None, rng: Seed = None, **options: Unpack[LearnedOptions]
+    analysis: Analysis, *, cov_type: str | None = None, rng: Seed = None, **options: object
 ) -> Results:
     """Fit by dr, with learners in place of the nuisance regressions if any are given."""
     own = {name: value for name, value in options.items() if name in LearnerOptions.__annotations__}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from textwrap import shorten
-from typing import Protocol, TypedDict
+from typing import TYPE_CHECKING, Protocol, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,9 @@ from smmissing.data.arguments import read_groups
 from smmissing.data.survey import Replicated
 from smmissing.errors import DataError, IdentificationError
 from smmissing.parallel import Seed, resolve_seed
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 FOLDS, REPEATS = 5, 3
 #: Learned probabilities are raised to this, or to a tenth of their class's share if that is less.
@@ -127,7 +130,7 @@ class Split:
 
     def _fitted(
         self, role: str, X: np.ndarray, y: np.ndarray, usable: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, Learner]]:
+    ) -> Iterator[tuple[np.ndarray, BaseEstimator]]:
         from sklearn.base import clone, is_classifier
         from sklearn.utils.validation import has_fit_parameter
 
@@ -158,11 +161,10 @@ class Split:
                 f"The {role} learner is a classifier, but must predict a number. Give a regressor."
             )
         for rows, learner in self._fitted(role, X, y, usable):
-            predicted[rows] = (
-                learner.predict_proba(X[rows]) @ learner.classes_
-                if is_classifier
-                else learner.predict(X[rows])
-            )  # type: ignore[attr-defined]
+            if is_classifier:
+                predicted[rows] = learner.predict_proba(X[rows]) @ np.unique(y[usable])
+            else:
+                predicted[rows] = learner.predict(X[rows])
         return predicted
 
     def probabilities(
@@ -172,7 +174,7 @@ class Split:
         shares = np.bincount(codes) / len(codes)
         predicted, least = np.empty((len(codes), len(shares))), np.minimum(LEAST_PROBABILITY, shares / 10)
         for rows, learner in self._fitted(role, X, codes, np.ones(len(codes), dtype=bool)):
-            predicted[rows] = learner.predict_proba(X[rows])  # type: ignore[attr-defined]
+            predicted[rows] = learner.predict_proba(X[rows])
         count = int((predicted < least)[:, needed].any(axis=1).sum())
         fact = f"{role} learner gives {count} of the {len(codes)} rows a probability under {least.max():.2g}"
         if count > _MOST_RAISED * len(codes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from smmissing.errors import DataError
 from smmissing.numerics.strategies import MAR, STRATEGIES
 
 #: A strategy, the name of a column of strategies, or a table of subject, visit and strategy.
-Assume = str | pd.DataFrame
+Assume: TypeAlias = str | pd.DataFrame
 AfterEvent = Literal["keep", "discard"]
 _CHOICES = ", ".join(map(repr, STRATEGIES))
 

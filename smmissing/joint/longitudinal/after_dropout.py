@@ -121,9 +121,9 @@ class AfterDropout:
                 means[name] = mean
         if not np.isnan(self.kept).all():
             given_kept = self._given_kept(visits, values, own, in_reference, rng)
-            for visit, column in zip(visits, given_kept.T, strict=True):
-                if len(rows := chain.factors[visit.position].missing_rows):
-                    state.cells[visit.name] = column[rows]
+            for each, column in zip(visits, given_kept.T, strict=True):
+                if len(rows := chain.factors[each.position].missing_rows):
+                    state.cells[each.name] = column[rows]
         return self._with_gaps(chain, state, means)
 
     def _in_arm(self, in_reference: np.ndarray | bool) -> dict[str, np.ndarray]:
