@@ -157,8 +157,9 @@ def _require_normal(analysis: Longitudinal, strategies: set[str], kept: np.ndarr
         )
     if kept.any():
         raise DataError(
-            f"{analysis.grid.name_subjects(kept.sum(axis=1) > 0)} were measured after their event. Only normal "
-            "outcomes can be imputed given such values. Use after_event='discard', or move those events."
+            f"{analysis.grid.name_subjects(kept.sum(axis=1) > 0)} were measured after their event. Only "
+            "normal outcomes can be imputed given such values. Use after_event='discard', or move those "
+            "events."
         )
 
 

@@ -82,7 +82,9 @@ def report(
         FollowUp.of(result, by),
         _named(also),
     )
-    differences = _differences({"Main analysis": result, **others}, follow_up.by if follow_up else None, alpha)
+    differences = _differences(
+        {"Main analysis": result, **others}, follow_up.by if follow_up else None, alpha
+    )
     results: list[Block] = [result.summary(alpha, exponentiate=ratios)]
     if comparison is not None:
         is_plotted = len(result.estimates.names) <= _MOST_PLOTTED

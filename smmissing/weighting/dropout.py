@@ -22,8 +22,9 @@ from smmissing.numerics.response import Step, logistic_step, tilt_step
 from smmissing.numerics.sandwich import Block
 from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
 from smmissing.weighting.base import InverseWeights
+from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.overlap import find_cap, judge_positivity, judge_separation
-from smmissing.weighting.stages import right_hand_side
+from smmissing.weighting.stages import Study, right_hand_side
 
 _REMEDY = "or use method='mi', which extrapolates"
 
@@ -37,10 +38,8 @@ class StayingModel:
     design: Design
     step: Step
     fit: GLMFit
-
-    @property
-    def text(self) -> str:
-        return f"logit, {readable(right_hand_side(self.design))}"
+    names: Sequence[str]
+    text: str
 
 
 @dataclass(eq=False)
@@ -107,7 +106,7 @@ class Dropout(InverseWeights):
         for model in self.models:
             design, everyone = model.design, np.ones(len(model.cells), dtype=bool)
             fit = ResponseFit(
-                self.analysis.outcome.name, model.text, design.names, model.step, everyone, design
+                self.analysis.outcome.name, model.text, model.names, model.step, everyone, design
             )
             results[model.name] = fit.results(Sampling(len(everyone)))
             steps[model.name] = BalanceStep(design, ALL_ROWS, before[model.cells], self.inverse[model.cells])
@@ -208,10 +207,15 @@ def fit_dropout(
     default = default_terms(panel, analysis, later)
     if not seen[:, 0].all():
         _add_model(
-            dropout, panel, "First-visit model", at_one_visit(panel, default + (terms or []), 0), first
+            dropout,
+            panel,
+            "First-visit model",
+            at_one_visit(panel, default + (terms or []), 0),
+            first,
+            terms is None,
         )
     if not seen[later].all():
-        _add_model(dropout, panel, "Dropout model", terms or default, later)
+        _add_model(dropout, panel, "Dropout model", terms or default, later, terms is None)
     read = [readable(name) for model in dropout.models for name in model.design.variables]
     unused = [v for v in analysis.auxiliary if v not in read and f"previous({v})" not in read]
     if terms is None and dropout.models and unused:
@@ -231,13 +235,28 @@ def fit_dropout(
     return dropout
 
 
-def _add_model(dropout: Dropout, panel: Panel, name: str, terms: list[TermCode], at_risk: np.ndarray) -> None:
-    cells, design = np.flatnonzero(at_risk), design_at(panel, terms, at_risk, "response")
-    step, fit = logistic_step(name, design.matrix(), dropout.seen[at_risk])
-    fault = "in which everyone drops out"
-    dropout.notes += judge_separation(step, design.names, len(step.stranded), len(cells), fault, _REMEDY)
+def _add_model(
+    dropout: Dropout, panel: Panel, name: str, terms: list[TermCode], at_risk: np.ndarray, is_default: bool
+) -> None:
+    (design, source), stays = design_at(panel, terms, at_risk, "response"), dropout.seen[at_risk]
+    step, fit = logistic_step(name, design.matrix(), stays)
+    fault, names, text = "in which everyone drops out", design.names, right_hand_side(design)
+    dropout.notes += judge_separation(step, names, len(step.stranded), len(stays), fault, _REMEDY)
+    if is_default and design.variables:
+        own, expressions = tuple(term.factors for term in design.terms if term.factors), design.expressions
+        study = Study(source, design.variables, (), own, tuple(expressions.values()))
+        # Shrinking the effects of the visit and of other factors would unbalance them.
+        exact = [term for term in own if all(expressions[code].levels is not None for code in term)]
+        # Rows that are certain to stay keep their probability of one.
+        rows, certain = np.arange(len(stays))[step.rows], step.certain
+        flexible = FlexibleDesign.learn(study, design.variables, rows, 1.0 * stays[None, rows], exact=exact)
+        is_open = np.bincount(rows, minlength=len(stays)) > 0
+        step, fit = logistic_step(name, flexible.matrix(), stays, None, is_open, flexible.ridge)
+        step = replace(step, transform=flexible.transform @ step.transform, certain=certain)
+        names, text = list(map(readable, flexible.names)), flexible.text
+    cells = np.flatnonzero(at_risk)
     dropout.staying.flat[cells[step.rows]] = step.probability
-    dropout.models.append(StayingModel(name, cells, design, step, fit))
+    dropout.models.append(StayingModel(name, cells, design, step, fit, names, f"logit, {readable(text)}"))
 
 
 def _shifted(dropout: Dropout, model: StayingModel) -> StayingModel:

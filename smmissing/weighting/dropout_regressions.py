@@ -57,7 +57,7 @@ def find_histories(
                 notes.append(f"{panel.labels[visit]} ({lags})")
         else:
             cells = at_risk[:, None] & (np.arange(panel.n_visits) == visit)
-            design = design_at(panel, at_one_visit(panel, terms, visit), cells, "working")
+            design = design_at(panel, at_one_visit(panel, terms, visit), cells, "working")[0]
             known, text = design.matrix(), readable(right_hand_side(design))
         if count <= _independent(known).shape[1]:
             raise IdentificationError(

@@ -1,4 +1,4 @@
-"""Helper formulas for repeated measures, in which ``previous(v)`` is v at the visit before."""
+"""Nuisance formulas for repeated measures, in which ``previous(v)`` is v at the visit before."""
 
 from __future__ import annotations
 
@@ -73,8 +73,13 @@ def looks_back(term: TermCode, source: Source) -> bool:
     return any(Lagged(code, source).looks_back for code in term)
 
 
-def design_at(panel: Panel, terms: Sequence[TermCode], rows: np.ndarray, option: str) -> Design:
-    """Compile `terms` on the marked cells of the grid alone, which give the levels. None may be missing."""
+def design_at(
+    panel: Panel, terms: Sequence[TermCode], rows: np.ndarray, option: str
+) -> tuple[Design, Source]:
+    """Compile `terms` on the marked cells of the grid alone, which give the levels. None may be missing.
+
+    The source of those cells is returned too.
+    """
     factors = {code: Lagged(code, panel.source) for term in terms for code in term}
     positions, columns = np.flatnonzero(rows), {}
     for factor in factors.values():
@@ -94,4 +99,4 @@ def design_at(panel: Panel, terms: Sequence[TermCode], rows: np.ndarray, option:
     source.namespace = panel.source.namespace
     design = Design([tuple(factors[code].code for code in term) for term in terms], source)
     design.names = [readable(name) for name in design.names]
-    return design
+    return design, source
