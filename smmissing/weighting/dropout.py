@@ -246,7 +246,8 @@ def _add_model(
         own, expressions = tuple(term.factors for term in design.terms if term.factors), design.expressions
         study = Study(source, design.variables, (), own, tuple(expressions.values()))
         # Shrinking the effects of the visit and of other factors would unbalance them.
-        exact = [term for term in own if all(expressions[code].levels is not None for code in term)]
+        factors = {code for code, e in expressions.items() if e.levels or len(np.unique(e.observed)) <= 2}
+        exact = [term for term in own if factors.issuperset(term)]
         # Rows that are certain to stay keep their probability of one.
         rows, certain = np.arange(len(stays))[step.rows], step.certain
         flexible = FlexibleDesign.learn(study, design.variables, rows, 1.0 * stays[None, rows], exact=exact)

@@ -8,6 +8,8 @@ import pytest
 from scipy.special import expit
 
 import smmissing as smm
+from smmissing.data.expression import Expression
+from smmissing.data.visits.wide import Wide
 from smmissing.errors import DataError, IdentificationError
 from tests.trials import FORMULA, LAYOUT, TRUTH, errors_in_se, trial
 
@@ -193,3 +195,18 @@ def test_a_site_that_misses_a_visit_borrows_from_the_others():
 def test_refusals(change, options, error, match):
     with pytest.raises(error, match=match):
         gee(change(DATA), **options)
+
+
+def test_factors_at_one_visit_are_named_by_code_that_gives_them():
+    """The imputation model builds curves and products from those names."""
+    data = trial(60).assign(wage=lambda d: np.exp(d.full), group=lambda d: d.arm.map({0: "a", 1: "b"}))
+    data = data.assign(
+        **{"age now": 40 + 5 * data.x + data.visit, "dose": data.visit**2 * (1 + 2 * data.arm)}
+    )
+    formula = "y ~ np.log(wage) + np.sqrt(Q('age now')) + dose + I(x * visit) + group"
+    panel, analysis = smm.gee(formula, data, **LAYOUT).analysis().on_grid()
+    wide = Wide(panel, map(panel.source.variable, analysis.covariates))
+    codes = wide.at_visit(analysis.design.expressions.values(), 2)
+    assert "np.log(wage_2)" in codes and len(codes) == 5
+    for code in codes:
+        np.testing.assert_allclose(Expression(code, wide.source).observed, wide.expressions[code].observed)

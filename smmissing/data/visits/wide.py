@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -41,6 +42,25 @@ class AtVisit(Expression):
         return self._long.evaluate(inputs)
 
 
+class _Substitute(ast.NodeTransformer):
+    """Puts `codes` in place of the columns that they stand for."""
+
+    def __init__(self, codes: Mapping[str, str]) -> None:
+        self._codes = codes
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.parse(self._codes.get(node.id, node.id), mode="eval").body
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node.func) == "Q" and isinstance(node.args[0], ast.Constant):
+            return self.visit_Name(ast.Name(str(node.args[0].value)))
+        return self.generic_visit(node)
+
+
+def _as_given(variable: Variable, values: np.ndarray) -> list[object]:
+    return [variable.levels[int(v)] if variable.levels and not np.isnan(v) else v for v in values.tolist()]
+
+
 class Wide:
     """A baseline column keeps its name, and one that varies over visits becomes one column for each.
 
@@ -60,7 +80,7 @@ class Wide:
     """
 
     def __init__(self, panel: Panel, variables: Iterable[Variable]) -> None:
-        self.n_visits, self.labels = panel.n_visits, panel.labels
+        self.n_visits, self.labels, self._long = panel.n_visits, panel.labels, panel.source
         self.courses: dict[str, list[Course]] = {}
         self.spread: dict[str, list[str]] = {}
         self.expressions: dict[str, Expression] = {}
@@ -116,6 +136,22 @@ class Wide:
         course = self.courses[name][visit]
         return name in self.spread or (course.keys is None and not course.table[0, visit])
 
+    def _code(self, name: str, visit: int) -> str:
+        """Return formula code for a variable at a visit, in the wide columns."""
+        course, variable = self.courses[name][visit], self._long.variable(name)
+        values = _as_given(variable, course.table[:, visit])
+        if course.base is None:
+            return repr(values[0])
+        base = quote(course.base)
+        if self.is_copy(name, visit):
+            return base
+        if course.keys is None:
+            return f"I({base} + {values[0]!r})"
+        conditions = (
+            f"{base} == {key!r}" for key in _as_given(self._long.variable(course.base), course.keys)
+        )
+        return f"np.select([{', '.join(conditions)}], {values!r}, {values[0]!r})"
+
     def at_visit(self, factors: Iterable[Expression], visit: int) -> TermCode:
         """Return a term at one visit, less the factors that are then the same for everyone."""
         codes = []
@@ -124,12 +160,15 @@ class Wide:
             bases = [course.base for course in courses.values() if course.base is not None]
             if not bases:
                 continue
-            code = f"{long.name} at {self.labels[visit]}"
             if all(c.base == name and self.is_copy(name, visit) for name, c in courses.items()):
                 code = long.name
             elif long.is_raw and long.variables[0] in self.spread:
                 is_boxed = long.levels is not None and self.source.variable(bases[0]).levels is None
                 code = f"C({quote(bases[0])})" if is_boxed else quote(bases[0])
+            else:
+                # The imputation model may build further terms from this code, so it must be able to run.
+                written = _Substitute({name: self._code(name, visit) for name in courses})
+                code = ast.unparse(written.visit(ast.parse(long.name.strip(), mode="eval")))
             if code not in self.expressions:
                 self.expressions[code] = AtVisit(code, long, visit, courses, self)
             codes.append(code)
