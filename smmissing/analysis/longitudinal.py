@@ -112,8 +112,8 @@ class LongData:
         """Return the data as if the outcome had not been measured in the given rows."""
         frame, hidden = self.source.frame.copy(deep=False), np.isin(np.arange(len(self.source)), rows)
         for label in map(self.source.label, self.own_columns):
-            subjects = self.subjects[self.subjects >= 0]
-            if frame[label][self.subjects >= 0].groupby(subjects).nunique().max() > 1:
+            # Of an outcome with several columns, one that is constant within subjects is their baseline.
+            if len(self.own_columns) == 1 or frame[label].groupby(self.subjects).nunique().max() > 1:
                 frame[label] = frame[label].mask(hidden)
         return replace(self, source=self._with_frame(frame))
 

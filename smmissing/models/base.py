@@ -123,7 +123,7 @@ class Subject:
     """What a report says of the data behind a fit.
 
     `naive` makes the fit that ignores missing values, on the rows that `naive_label` names. `visits` has the
-    arguments ``time`` and ``groups`` of repeated measures.
+    arguments ``time`` and ``groups`` of repeated measures, and `sampled` has ``weights`` and ``design``.
     """
 
     source: Source
@@ -133,6 +133,7 @@ class Subject:
     naive_label: str = "Complete cases"
     is_weighted: bool = False
     visits: Mapping[str, Any] = field(default_factory=dict)
+    sampled: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Model(FittedModel):
@@ -299,7 +300,10 @@ class AnalysisModel(Model, Generic[AnalysisT]):
         naive = None if result.method == "cc" else partial(self.run, "cc", same)
         is_weighted = analysis.sampling.weights is not None
         auxiliary = [name for name in analysis.auxiliary if name not in self.intake.design_variables]
-        return Subject(self.source, analysis.variables, auxiliary, naive, is_weighted=is_weighted)
+        sampled = {"weights": self.intake.weights, "design": self.intake.design}
+        return Subject(
+            self.source, analysis.variables, auxiliary, naive, is_weighted=is_weighted, sampled=sampled
+        )
 
 
 class StandardModel(AnalysisModel[AnalysisT]):

@@ -112,7 +112,7 @@ def _describe(subject: Subject) -> Missingness:
     for role, given in subject.visits.items():
         source = source.with_column(names[role], source.argument(given, role))
     variables = [name for name in dict.fromkeys(subject.variables) if name not in names.values()]
-    return describe_source(source, variables, subject.auxiliary, **names)
+    return describe_source(source, variables, subject.auxiliary, **names, **subject.sampled)
 
 
 def _beside_naive(
@@ -140,8 +140,8 @@ def _missing_data(result: Results, found: Missingness | None) -> list[Block]:
         blocks.append(Plot(found.plot_visits, "Missing values over the visits."))
     if len(found.comparison):
         note = (
-            "These are unweighted. Differences speak against missing completely at random, but no table can "
-            "show that values are missing at random."
+            "Differences speak against missing completely at random, but no table can show that values are "
+            "missing at random."
         )
         blocks.append(Summary(None, [comparison_table(found.comparison)], [note]))
     return blocks

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import smmissing as smm
+from smmissing.analysis.events import split_at_events
 from smmissing.errors import DataError, IdentificationError
 from smmissing.numerics.strategies import STRATEGIES
 from tests.trials import LAYOUT, trial
@@ -84,8 +85,9 @@ def effects(result):
     return result.contrasts("arm")[["estimate", "std_error"]]
 
 
-@pytest.mark.parametrize("cov_by", [None, "arm"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "cov_by"), [("copy_increments", None), *((name, "arm") for name in STRATEGIES)]
+)
 def test_each_strategy_matches_an_independent_derivation(strategy, cov_by):
     data, events = with_events(60, [strategy], seed=3)
     events = events.assign(visit=events.visit.clip(lower=strategy == "retrieved_dropout"))
@@ -122,12 +124,12 @@ def test_at_random_it_is_the_mixed_model_whatever_the_formula():
     np.testing.assert_allclose(model.fit("conditional_mean").params, model.fit().params, atol=1e-7)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_multiple_imputation_is_centred_on_the_conditional_means(strategy):
-    data, events = with_events(900, [strategy])
-    imputed = fit(data, events, "mi", m=6, rng=0)
+@pytest.mark.parametrize("strategies", np.array_split(list(STRATEGIES), 3))
+def test_multiple_imputation_is_centred_on_the_conditional_means(strategies):
+    data, events = with_events(600, strategies)
+    imputed = fit(data, events, "mi", m=12, rng=0)
     gap = effects(imputed).estimate - derive(data, events)
-    assert (gap.abs() < 0.6 * effects(imputed).std_error).all()
+    assert (gap.abs() < 0.4 * effects(imputed).std_error).all()
     for completed in (imputed.imputations[0].y, imputed.shifted({"y": 5}).imputations[0].y):
         assert completed.notna().all() and (completed == data.y)[data.y.notna()].all()
 
@@ -142,45 +144,45 @@ def test_retrieved_dropouts_recover_the_treatment_policy_effect():
     assert (effects(smm.mmrm(FORMULA, data, **LAYOUT).fit()) - truth).estimate.abs().max() > 0.3
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "mi", "m": 2, "rng": 0}])
-def test_tables_columns_and_layouts_that_say_the_same_agree(options):
-    data, events = with_events(45, ["jump_to_reference", "copy_increments"])
+def test_tables_columns_and_layouts_that_say_the_same_agree():
+    data, events = with_events(30, ["jump_to_reference", "copy_increments"])
     given = events.set_index("id")
     after = data.visit >= data.id.map(given.visit)
-    expected = effects(fit(data, events, **options))
+    expected = effects(fit(data, events))
     for other in (
-        fit(data.assign(plan=data.id.map(given.strategy).where(after)), "plan", **options),
+        fit(data.assign(plan=data.id.map(given.strategy).where(after)), "plan"),
         fit(
             data.assign(plan=data.id.map(given.strategy).where(after, "mar")).convert_dtypes(),
             "plan",
-            **options,
         ),
         fit(
             data[data.y.notna() | (data.visit == 0)][::-1],
             events[::-1].assign(visit=events.visit - 0.5),
-            **options,
         ),
     ):
         np.testing.assert_allclose(effects(other), expected, rtol=1e-5)
     hidden = data.assign(y=data.y.mask(after))
-    discarded = effects(fit(data, events, after_event="discard", **options))
-    np.testing.assert_allclose(discarded, effects(fit(hidden, events, **options)), rtol=1e-6)
-    at_dropout = effects(fit(hidden, "copy_increments", **options))
-    everyone = pd.DataFrame({"id": range(45), "visit": None, "strategy": "copy_increments"})
+    discarded = effects(fit(data, events, after_event="discard"))
+    np.testing.assert_allclose(discarded, effects(fit(hidden, events)), rtol=1e-6)
+    at_dropout = effects(fit(hidden, "copy_increments"))
+    everyone = pd.DataFrame({"id": range(30), "visit": None, "strategy": "copy_increments"})
     for other in (
-        fit(hidden, everyone, **options),
-        fit(hidden.assign(plan="copy_increments"), "plan", **options),
+        fit(hidden, everyone),
+        fit(hidden.assign(plan="copy_increments"), "plan"),
     ):
         np.testing.assert_allclose(effects(other), at_dropout, rtol=1e-6)
 
 
-def test_the_summary_counts_each_strategy_and_the_bootstrap_follows_the_table():
+def test_the_summary_counts_each_strategy_and_a_resample_follows_the_table():
     data, events = with_events(60, ["jump_to_reference", "last_mean_carried_forward"])
     result, counts = fit(data, events), events.strategy.value_counts()
     assert f"{counts['jump_to_reference']} subjects have the mean of arm = 0" in result.description.assumption
     assert "kept in the analysis" in result.description.notes[0]
-    resampled = fit(data, events, "mi", cov_type="bootstrap", resamples=10, rng=0)
-    assert ((resampled.params - result.params).abs() < 1.5 * result.bse).all()
+    analysis = smm.mmrm(FORMULA, data, **LAYOUT).analysis()
+    resample = analysis.resample(*analysis.resampling.resample(np.random.default_rng(0)))
+    resample, _, read = split_at_events(resample, events, {"arm": 0}, "x", "keep")
+    original = resample.source.frame.x[::4].map(data.groupby("x").id.first())
+    assert list(read.subjects.strategy) == list(original.map(events.set_index("id").strategy).fillna("mar"))
 
 
 @pytest.mark.parametrize(

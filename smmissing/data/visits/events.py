@@ -89,7 +89,7 @@ def _from_table(
     for fault, mask, remedy in (
         ("no strategy", names == "", f"Use one of {_CHOICES}."),
         (f"a repeated {subject}", listed.duplicated(keep=False), "Keep each subject's first event."),
-        (f"a {subject} that is not in the data", ~listed.isin(known), "Check its type."),
+        (f"a subject whose {subject} is not in the data", ~listed.isin(known), "Check its type."),
     ):
         if mask.any():
             raise DataError(f"The table of events has {fault} in {table.name_rows(mask)}. {remedy}")
