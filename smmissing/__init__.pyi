@@ -32,6 +32,7 @@ from .models.heckman import heckman as heckman
 from .models.impute import impute as impute
 from .models.iv import iv as iv
 from .models.kaplan_meier import kaplan_meier as kaplan_meier
+from .models.mixed import mixed as mixed
 from .models.mmrm import mmrm as mmrm
 from .models.multinomial import multinomial as multinomial
 from .models.mvn import mvn as mvn

@@ -73,6 +73,8 @@ MODELS = {
     "ate": Entry(lambda d: smm.ate("y ~ x + z", "arm ~ z", d), plain=None, gaps="y", refuses="margins predictions"),  # noqa: E501
     "gee": Entry(lambda d: smm.gee("score ~ x + arm * visit", d, **VISITS), gaps="score"),
     "mmrm": Entry(lambda d: smm.mmrm("score ~ arm * visit", d, **VISITS), "reml", "score", refuses="margins", approximate="ipw conditional_mean"),  # noqa: E501
+    "mixed": Entry(lambda d: smm.mixed("score ~ x + z + (1 | id)", d)),
+    "mixed counts": Entry(lambda d: smm.mixed("count ~ x + (1 | id)", d, "poisson"), refuses="margins", methods="cc mi"),  # noqa: E501
     "heckman": Entry(lambda d: smm.heckman("wage ~ x", "~ x + z", d), plain=None, gaps="", refuses="tipping"),
     "mvn": Entry(lambda d: smm.mvn(d, ["y", "x"]), "ml", refuses="margins predictions tipping"),
     "table": Entry(lambda d: smm.table(d, ["sick", "g"]), "ml", "sick", refuses="margins predictions tipping"),  # noqa: E501

@@ -1,0 +1,1 @@
+"""Likelihoods of mixed models."""
