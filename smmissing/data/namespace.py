@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import patsy.builtins
-from patsy.util import no_pickling
 
 from smmissing.data.splines import bs, curve
 
@@ -46,7 +45,7 @@ class Portable(dict[str, Any]):
         from joblib import wrap_non_picklable_objects
 
         items = {
-            name: _ByState(value) if getattr(type(value), "__getstate__", None) is no_pickling else value
+            name: _ByState(value) if type(value).__module__.startswith("patsy.") else value
             for name, value in self.items()
         }
         return Portable, (wrap_non_picklable_objects(items, keep_wrapper=False),)

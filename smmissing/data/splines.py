@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from patsy import stateful_transform
-from patsy.splines import BS
 
 #: Inside `shared_knots`, the splines that have been fitted, by their code.
 SHARED: ContextVar[dict[str, Any] | None] = ContextVar("shared_splines", default=None)
@@ -27,36 +26,57 @@ def shared_knots() -> Iterator[None]:
 
 def knots_of(transform: Any) -> np.ndarray:
     """Return the knots of a fitted stateful transform; none unless it is a spline."""
-    # patsy has no public name for them.
-    return np.asarray(getattr(transform, "_all_knots", ()), dtype=float)
+    # patsy has no public name for the knots of cr() and cc().
+    return np.asarray(getattr(transform, "knots", getattr(transform, "_all_knots", ())), dtype=float)
 
 
-class ExtendedSpline(BS):
-    """The basis of ``bs()``, continued in a straight line outside the observed range.
+class ExtendedSpline:
+    """The basis of patsy's ``bs()``, continued in a straight line outside the observed range.
 
     Imputations and predictions cross the boundary knots. A line is safer there than a cubic.
     """
 
-    def transform(
+    def memorize_chunk(
         self,
         x: Any,
-        df: Any = None,
+        df: int | None = None,
         knots: Any = None,
         degree: int = 3,
         include_intercept: bool = False,
-        **_: Any,
-    ) -> np.ndarray:
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+    ) -> None:
+        x = np.asarray(x, dtype=float).ravel()
+        if degree < 0 or degree % 1 or (df is None and knots is None):
+            raise ValueError("bs needs df or knots, and a whole degree of zero or more.")
+        count = len(knots) if df is None else df - degree - include_intercept
+        if count < 0 or (knots is not None and len(knots) != count):
+            raise ValueError(f"df={df} does not suit degree={degree} and these knots.")
+        inner = np.quantile(x, np.linspace(0, 1, count + 2)[1:-1]) if knots is None else np.sort(knots)
+        low, high = (
+            (x.min() if lower_bound is None else lower_bound),
+            (x.max() if upper_bound is None else upper_bound),
+        )
+        self.knots = np.r_[[low] * (degree + 1), inner, [high] * (degree + 1)].astype(float)
+        self._degree, self._has_intercept = int(degree), include_intercept
+        if (np.diff(self.knots) < 0).any():
+            raise ValueError(f"The knots of bs must lie between its bounds, {low:g} and {high:g}.")
+
+    def memorize_finish(self) -> None:
+        pass
+
+    def transform(self, x: Any, *_: Any, **__: Any) -> np.ndarray:
         from scipy.interpolate import BSpline
 
         x = np.asarray(x, dtype=float).ravel()
-        edges = knots_of(self)
+        edges, degree = self.knots, self._degree
         spline = BSpline.construct_fast(edges, np.eye(len(edges) - degree - 1), degree)
         inside = np.clip(x, edges[0], edges[-1])
         basis = spline(inside)
         outside = np.flatnonzero(inside != x)
         if degree > 0 and len(outside):
             basis[outside] += spline(inside[outside], nu=1) * (x - inside)[outside, None]
-        return basis if include_intercept else basis[:, 1:]
+        return basis if self._has_intercept else basis[:, 1:]
 
 
 bs = stateful_transform(ExtendedSpline)
@@ -72,7 +92,7 @@ class Curve:
         x = np.asarray(x, dtype=float).ravel()
         self._centre, self._spread = x.mean(), x.std()
         self._knots = np.unique(np.quantile((x - self._centre) / self._spread, np.linspace(0.03, 0.97, 6)))
-        self._all_knots = self._centre + self._spread * self._knots
+        self.knots = self._centre + self._spread * self._knots
         basis = self._basis(x[:: len(x) // 5000 + 1])
         triangle = np.linalg.qr(basis / np.sqrt(len(basis)), mode="r")
         self._whiten = np.linalg.pinv(triangle * np.sign(np.diag(triangle))[:, None])[:, 2:]

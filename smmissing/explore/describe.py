@@ -50,6 +50,9 @@ class Missingness:
         Why some columns' values could not be used.
     """
 
+    _source: Source | None = None
+    _sampling: Sampling | None = None
+
     def __init__(
         self,
         columns: Sequence[DescribedColumn],
