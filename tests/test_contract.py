@@ -62,6 +62,9 @@ MODELS = {
     "ordinal": Entry(lambda d: smm.ordinal("grade ~ x + z", d)),
     "multinomial": Entry(lambda d: smm.multinomial("grade ~ x", d)),
     "tobit": Entry(lambda d: smm.tobit("floored ~ x + z", d, left=0)),
+    "cox": Entry(lambda d: smm.cox("Surv(time, event) ~ x + z + strata(g)", d)),
+    "aft": Entry(lambda d: smm.aft("Surv(time, event) ~ x + z", d)),
+    "kaplan_meier": Entry(lambda d: smm.kaplan_meier("Surv(time, event) ~ sick", d, horizon=1), gaps="sick", refuses="margins predictions"),  # noqa: E501
     "survey": Entry(lambda d: smm.ols("y ~ x", d, design=smm.survey(weights="w", strata="arm", psu="id"), subset="visit > 0"), methods="cc ipw mi"),  # noqa: E501
     "panel": Entry(lambda d: smm.ols("y ~ lag(x, 1)", d, panel=("id", "visit")), refuses="tipping", methods="cc ipw mi"),  # noqa: E501
     "rules": Entry(lambda d: smm.ols("y ~ x + xz", d.assign(xz=d.x * d.z), rules={"xz": smm.derived("x * z")}), methods="cc ipw mi"),  # noqa: E501

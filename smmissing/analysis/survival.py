@@ -194,20 +194,7 @@ class TimeToEvent(Regression):
                 f"The model has {len(names)} coefficients but only {n_events} events in the {len(X)} rows "
                 "used, which leaves nothing to estimate their errors from. Use fewer terms."
             )
-        is_shared = (
-            isinstance(rows, slice) and start is not None and cause == EVENT and not self.is_subdistribution
-        )
-        if is_shared and values.keys().isdisjoint(
-            (STATUS, STRATUM, *self.follow_up.variables, *self.follow_up.strata_variables)
-        ):
-            placed = self._placed
-        else:
-            timeline = (
-                SubdistributionTimeline(spells, weights)
-                if self.is_subdistribution
-                else Timeline(spells, cause)
-            )
-            placed = timeline.place(spells)
+        placed = self.place(rows, values, weights, cause)
         whitening = whiten(X, names=self.design.names)
         Z = whitening.apply(X).T[1:]
         if not names:
@@ -218,6 +205,20 @@ class TimeToEvent(Regression):
 
         near = None if start is None else whitening.inverse[1:, 1:] @ start
         return Hazard(self, fit_cox(placed, Z, weights, self.is_efron, near, named), whitening)
+
+    def place(self, rows: Rows, values: Values, weights: np.ndarray, cause: int = EVENT) -> Placement:
+        """Return `rows` on the timeline of their own events."""
+        follow_up = self.follow_up
+        is_whole = isinstance(rows, slice) and cause == EVENT and not self.is_subdistribution
+        if is_whole and values.keys().isdisjoint(
+            (STATUS, STRATUM, *follow_up.variables, *follow_up.strata_variables)
+        ):
+            return self._placed
+        spells = follow_up.spells(rows, values)
+        timeline = (
+            SubdistributionTimeline(spells, weights) if self.is_subdistribution else Timeline(spells, cause)
+        )
+        return timeline.place(spells)
 
     @cached_property
     def _placed(self) -> Placement:

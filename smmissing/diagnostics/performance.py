@@ -16,10 +16,14 @@ from smmissing.data.sampling import Sampling
 from smmissing.errors import DataError
 from smmissing.methods.bootstrap import IMPUTATIONS_EACH, over_resamples
 from smmissing.methods.options import FrequentistOptions, Method
+from smmissing.models.aft import AcceleratedFailure
 from smmissing.models.base import AnalysisModel
+from smmissing.models.cox import Cox
 from smmissing.models.glm import GLM
 from smmissing.numerics.discrimination import area_under_curve, grouped_means
 from smmissing.numerics.regression import fit_glm
+from smmissing.numerics.survival.concordance import Ranking
+from smmissing.numerics.survival.cox import fit_cox
 from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
 from smmissing.results.performance import Performance
@@ -56,6 +60,27 @@ def _of_glm(analysis: GLM, data: FittedRows, params: np.ndarray) -> Mapping[str,
         "Calibration intercept": fit_glm(ones, y, family, weights, eta).params[0],
         "Calibration slope": fit_glm(np.column_stack([ones, linear]), y, family, weights, offset).params[1],
     }
+
+
+@measures.register
+def _of_cox(analysis: Cox, data: FittedRows, params: np.ndarray) -> Mapping[str, float]:
+    risk = analysis.design.matrix(data.rows, data.values)[:, 1:] @ params
+    placed = analysis.place(data.rows, data.values, data.weights)
+    Z = ((risk - risk.mean()) / risk.std())[None]
+    refit = fit_cox(placed, Z, data.weights, analysis.is_efron, None, lambda _: "the linear predictor")
+    return {
+        "C index": Ranking(placed, risk).concordance(data.weights),
+        "Calibration slope": refit.theta[0] / risk.std(),
+    }
+
+
+@measures.register
+def _of_aft(analysis: AcceleratedFailure, data: FittedRows, params: np.ndarray) -> Mapping[str, float]:
+    X, placed = (
+        analysis.design.matrix(data.rows, data.values),
+        analysis.events.place(data.rows, data.values, data.weights),
+    )
+    return {"C index": Ranking(placed, -X @ params[: X.shape[1]]).concordance(data.weights)}
 
 
 def _measured(analysis: Analysis | None, sets: list[FittedRows], params: np.ndarray) -> pd.DataFrame:

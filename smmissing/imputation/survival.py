@@ -29,7 +29,7 @@ from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_mode
 from smmissing.numerics.survival.exposure import period_exposures
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT, Spells
 
-_PERIODS = 10
+_PERIODS, _MOST_DEGREE = 10, 3
 _FEWEST_EVENTS, _EVENTS_PER_COEFFICIENT = 3, 8
 _ROWS_FOR_TESTS, _TEST_LEVEL = 6000, 0.05
 
@@ -96,14 +96,14 @@ def set_up_follow_up(analysis: TimeToEvent, models: Models) -> Setup:
         for cause, label in enumerate(follow_up.causes, EVENT):
             label = "the event" if len(follow_up.causes) == 1 else f"{follow_up.ending.code} = {label}"
             plan = _with_hazard(plan, analysis, label, follow_up.status == cause, terms, is_open)
-        plan = with_censoring(plan, analysis, terms) if is_open else plan
+        plan = _with_censoring(plan, analysis, terms) if is_open else plan
     for name in unknown_endings:
         plan = _with_ending(plan, analysis, name, terms, wishes.get(name))
         terms += plan.main_effects([name])[1:]
-    return naming_hazards(regression_setup(analysis, replace(planned, plan=plan, outcome=None)))
+    return _naming_hazards(regression_setup(analysis, replace(planned, plan=plan, outcome=None)))
 
 
-def naming_hazards(setup: Setup) -> Setup:
+def _naming_hazards(setup: Setup) -> Setup:
     """Let the summary show each hazard under its own name, as it does a column."""
     source = setup.layout.source
     for node in setup.plan.nodes:
@@ -213,18 +213,19 @@ def _with_hazard(
     tables = _tables(analysis, has_ended)
     design = Design(terms, plan.source, plan.expressions)
     affordable = int(has_ended.sum() // (_EVENTS_PER_COEFFICIENT * len(design.names))) - 1
-    degree = int(np.clip(affordable, 1, 4)) if has_strata else 0
-    if is_open and not degree and affordable > 0 and len(tables[0]) > 1:
-        degree = int(
-            _is_needed(PiecewiseHazard(*tables, 1), design, slice(len(design.names), 2 * len(design.names)))
-        )
+    degree = int(np.clip(affordable, 1, _MOST_DEGREE)) if has_strata else 0
+    while is_open and not has_strata and degree < min(affordable, _MOST_DEGREE, len(tables[0]) - 1):
+        added = np.arange(len(design.names)) + (degree + 1) * len(design.names)
+        if not _is_needed(PiecewiseHazard(*tables, degree + 1), design, added):
+            break
+        degree += 1
     law = PiecewiseHazard(*tables, degree)
     source, name = plan.source.with_variable(f"hazard of {label}", law.observed)
     node = Node(name, terms, law, may_add_terms=is_open, random_intercepts=analysis.subjects is None)
     return replace(plan, source=source).then(node)
 
 
-def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...]) -> Plan:
+def _with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...]) -> Plan:
     """Append the hazard of censoring if it depends on an incomplete covariate, of which it then tells."""
     design, is_lost = Design(terms, plan.source, plan.expressions), analysis.is_lost
     if is_lost.sum() < 2 * len(design.names) + _FEWEST_EVENTS:
@@ -235,7 +236,7 @@ def with_censoring(plan: Plan, analysis: TimeToEvent, terms: tuple[TermCode, ...
     return plan
 
 
-def _is_needed(law: PiecewiseHazard, design: Design, tested: np.ndarray | slice) -> bool:
+def _is_needed(law: PiecewiseHazard, design: Design, tested: np.ndarray) -> bool:
     """Test some coefficients on the complete rows. If those mislead, the price is only a larger model."""
     X = design.matrix()
     rows = np.flatnonzero(~np.isnan(X).any(axis=1))

@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.linearised import Linearisation, LinearisedFit
+from smmissing.analysis.statistics import FittedRows, fitted_rows
 from smmissing.analysis.survival import TimeToEvent
-from smmissing.data.design import ALL_ROWS, Rows
+from smmissing.data.design import Rows
 from smmissing.data.expression import Values
 from smmissing.errors import silenced
 from smmissing.methods.weighted import stack
@@ -28,17 +30,11 @@ from smmissing.weighting.weigh import weigh
 Statistic = Callable[[Any, Rows, Values, np.ndarray, np.ndarray | None], Linearisation]
 
 
-def fitted_data(result: Results) -> Iterator[tuple[Rows, Values, np.ndarray]]:
-    """Yield the rows that were fitted, their imputed values and the estimates: once for each imputation."""
-    analysis, completions = result.analysis, result.completions
-    assert analysis is not None
-    if completions is None or (isinstance(result, ImputedResults) and not analysis.incomplete):
-        yield analysis.complete_rows, {}, result.estimates.params
-        return
-    for number, estimate in enumerate(completions.analyses):
-        values = completions.values(number)
-        rows = ALL_ROWS if analysis.subset is None else np.flatnonzero(analysis.members(ALL_ROWS, values))
-        yield rows, {name: column[rows] for name, column in values.items()}, estimate.params
+def fitted_data(result: Results) -> Iterator[FittedRows]:
+    """Yield the data sets of `fitted_rows`, or just one if they are all the same."""
+    assert result.analysis is not None
+    are_alike = isinstance(result, ImputedResults) and not result.analysis.incomplete
+    return islice(fitted_rows(result), 1 if are_alike else None)
 
 
 def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
@@ -47,7 +43,7 @@ def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
     assert analysis is not None
     if isinstance(result, WeightedResults):
         return _weighted(result, analysis, statistic)
-    for rows, filled, params in fitted_data(result):
+    for rows, filled, _, params in fitted_data(result):
         sampling = analysis.sampling.take(rows)
         found = statistic(analysis, rows, filled, sampling.row_weights, params)
         values.append(found.value)
@@ -63,7 +59,7 @@ def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
 
 def _weighted(result: WeightedResults, analysis: Analysis, statistic: Statistic) -> Estimates:
     """A result is too small to hold the scores of its nuisance models, so these are fitted again."""
-    ((rows, values, params),), source = fitted_data(result), copy.copy(analysis.source)
+    ((rows, values, _, params),), source = fitted_data(result), copy.copy(analysis.source)
     source.namespace = source.namespace.frozen()
     with silenced():
         weights = weigh(replace(analysis, source=source), result.options)

@@ -25,7 +25,7 @@ from smmissing.data.sampling import Sampling
 from smmissing.distributions.log_times import LogTimes
 from smmissing.errors import DataError, FormulaError, IdentificationError
 from smmissing.imputation.setup import Setup, set_up
-from smmissing.imputation.survival import naming_hazards, set_up_follow_up, with_censoring
+from smmissing.imputation.survival import set_up_follow_up
 from smmissing.joint.formula_plan import Models
 from smmissing.margins.estimate import get_margeff
 from smmissing.margins.population import find_population
@@ -200,14 +200,15 @@ class AcceleratedFailure(LatentRegression):
 
 @set_up.register
 def _set_up(analysis: AcceleratedFailure, models: Models) -> Setup:
-    events = analysis.events
-    if np.isnan(analysis.outcome.observed).any():
-        return replace(set_up_follow_up(events, models), analysis=analysis)
-    setup = set_up.dispatch(LatentRegression)(analysis, models)
-    last = setup.plan.nodes[-1]
-    if not last.may_add_terms:
-        return setup
-    return naming_hazards(replace(setup, plan=with_censoring(setup.plan, events, last.terms)))
+    """Covariates are imputed under free-form hazards, unless the user has named every model.
+
+    A parametric distribution seldom fits real times, and its misfit would pass into the imputed values.
+    """
+    if not np.isnan(analysis.outcome.observed).any():
+        setup = set_up.dispatch(LatentRegression)(analysis, models)
+        if not setup.plan.nodes[-1].may_add_terms:
+            return setup
+    return replace(set_up_follow_up(analysis.events, models), analysis=analysis)
 
 
 @weigh.register

@@ -20,6 +20,7 @@ from smmissing.errors import DataError, IdentificationError, SizeLimitError
 from smmissing.models.base import SCORE_METHODS, StandardModel, constructor
 from smmissing.models.details.survival import GroupCurves
 from smmissing.models.survival import take_in
+from smmissing.numerics.survival.exposure import crude_hazard
 from smmissing.numerics.survival.risk_sets import CENSORED
 from smmissing.results.records import Description
 
@@ -94,6 +95,8 @@ class KaplanMeier(TimeToEvent):
             raise IdentificationError(
                 f"The group {self.names[list(self.groups).index(absent[0])]} has no row."
             )
+        if self.follow_up.start is not None:
+            self._require_survivors(rows, values, weights)
         request = CurveRequest(
             np.array([self.horizon]), [{STRATUM: group} for group in self.groups], False, True
         )
@@ -102,6 +105,21 @@ class KaplanMeier(TimeToEvent):
             return LinearisedFit(lost, rows, values, weights)
         lived = Linearisation(request.times - lost.value, lambda *at: -lost.influence(*at))
         return LinearisedFit(lived, rows, values, weights)
+
+    def _require_survivors(self, rows: Rows, values: Values, weights: np.ndarray) -> None:
+        """With late entry, a curve can fall to zero for good while most subjects have yet to enter."""
+        spells = self.follow_up.spells(rows, values)
+        crude = crude_hazard(spells._replace(status=np.sign(spells.status)), weights, False)
+        times, strata = crude.timeline.times, crude.timeline.strata
+        is_emptied = (crude.by_slot(crude.jumps[None])[0, :-1] > 1 - 1e-9) & (strata[:-1] == strata[1:])
+        if is_emptied.any():
+            time = times[:-1][is_emptied].min()
+            start, stop = self.follow_up.times
+            raise IdentificationError(
+                f"Everyone at risk in a group has an event at time {time:g}, before others enter, so its curve "
+                f"would be zero from then on. Start from a later time t: write np.maximum({start}, t) for the "
+                f"start, and keep the rows with {stop} > t."
+            )
 
     @property
     def cov_types(self) -> tuple[str, ...]:

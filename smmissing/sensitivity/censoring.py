@@ -232,7 +232,7 @@ def censoring_tipping_point(
     analysis = cast("TimeToEvent", start.analysis)
     if analysis.subset is not None:
         raise DataError("The subset is unknown in some rows. Choose the rows by fully observed columns.")
-    completed = [values for _, values, _ in fitted_data(start)]
+    completed = [data.values for data in fitted_data(start)]
     if start.completions is None and analysis.incomplete:
         analysis = analysis.take(np.flatnonzero(analysis.complete))
     if by is not None and subgroup is not None:

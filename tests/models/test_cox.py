@@ -314,3 +314,12 @@ def test_a_shift_and_the_bootstrap_reach_the_curves():
     resampled = model.fit("cc", cov_type="bootstrap", resamples=60, rng=0)
     assert_allclose(resampled.bse, model.fit("cc").bse, 0.3)
     assert resampled.survival(1).equals(model.fit("cc").survival(1))
+
+
+@pytest.mark.parametrize("model", [smm.cox, smm.aft])
+def test_performance_corrects_the_c_index_for_optimism(model):
+    noise = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 5)), columns=list("abcde"))
+    fit = model("Surv(time, event) ~ z + a + b + c + d + e", cohort(60).join(noise)).fit("cc")
+    found = fit.performance(resamples=20, rng=0).to_frame().loc["C index"]
+    assert found["apparent"] == pytest.approx(fit.concordance()["estimate"])
+    assert 0.01 < found["optimism"] < 0.1

@@ -65,3 +65,9 @@ def test_the_plot_has_the_curves_and_the_numbers_at_risk():
     assert_allclose(heights, fit.survival(times).estimate["f"])
     women = [str((PBC.months[PBC.sex == "f"] >= tick).sum()) for tick in axes.get_xticks()]
     assert [text.get_text() for text in axes.texts][1 : len(women) + 2] == ["sex = f", *women]
+
+
+def test_a_risk_set_that_empties_before_others_enter_is_refused():
+    data = cohort(100).assign(start=lambda d: 0.9 * d.time, event=1)
+    with pytest.raises(smm.IdentificationError, match="before others enter"):
+        smm.kaplan_meier("Surv(start, time, event) ~ 1", data).fit("cc")

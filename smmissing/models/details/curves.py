@@ -136,7 +136,7 @@ class Curves(Details):
         return Scenarios(labels, values, np.array([last_times[each] for each in strata]))
 
     def _used(self) -> Iterator[tuple[Rows, Values]]:
-        return ((rows, values) for rows, values, _ in fitted_data(self.result))
+        return ((data.rows, data.values) for data in fitted_data(self.result))
 
     def _last_time(self, scenario: Scenario) -> float:
         follow_up, (rows, values) = self._events.follow_up, next(self._used())

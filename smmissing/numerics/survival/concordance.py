@@ -40,6 +40,10 @@ class Ranking:
         for stretch in after_competing:
             self.last[stretch.rows] = stretch.last
 
+    def concordance(self, weights: np.ndarray) -> float:
+        concordant, comparable = self.against(self, weights) @ weights
+        return float(concordant / comparable)
+
     def against(self, others: Ranking, weights: np.ndarray) -> np.ndarray:
         """Return the weight of `others` that is concordant, and that is comparable, with each row.
 
