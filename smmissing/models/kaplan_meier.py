@@ -116,9 +116,9 @@ class KaplanMeier(TimeToEvent):
             time = times[:-1][is_emptied].min()
             start, stop = self.follow_up.times
             raise IdentificationError(
-                f"Everyone at risk in a group has an event at time {time:g}, before others enter, so its curve "
-                f"would be zero from then on. Start from a later time t: write np.maximum({start}, t) for the "
-                f"start, and keep the rows with {stop} > t."
+                f"Everyone at risk in a group has an event at time {time:g}, before others enter, so its "
+                "curve would be zero from then on. Start from a later time t: write "
+                f"np.maximum({start}, t) for the start, and keep the rows with {stop} > t."
             )
 
     @property

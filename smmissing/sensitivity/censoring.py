@@ -235,17 +235,7 @@ def censoring_tipping_point(
     completed = [data.values for data in fitted_data(start)]
     if start.completions is None and analysis.incomplete:
         analysis = analysis.take(np.flatnonzero(analysis.complete))
-    if by is not None and subgroup is not None:
-        raise TypeError("Give by or subgroup, not both.")
-    chosen = (
-        split_by(analysis.source, by)
-        if by
-        else [subgroup]
-        if subgroup is None or isinstance(subgroup, str)
-        else list(subgroup)
-    )
-    if len(chosen) not in (1, 2):
-        raise TypeError("Give one subgroup, or two.")
+    chosen = _choose_subgroups(analysis, subgroup, by)
     subgroups = [None if rows is None else _read_subgroup(analysis, rows) for rows in chosen]
     ends, generator = _read_until(analysis, until), np.random.default_rng([seed, 1])
     count = m or max(IMPUTATIONS, len(completed))
@@ -262,16 +252,30 @@ def censoring_tipping_point(
         label = f"Log hazard ratio after censoring{where}"
         axes.append(Axis(analysis.follow_up.times[-1], rows, name, label, 1.0, _MOST_LOG_RATIO, _pace))
     assumption = "Apart from this change of hazard, censoring is independent of the event, given the terms."
-    start.description = replace(
-        start.description,
-        seed=seed,
-        assumption=" ".join(
-            filter(None, [assumption, start.description.assumption if analysis.incomplete else None])
-        ),
-    )
+    given = start.description
+    if start.analysis is not None and start.analysis.incomplete:
+        start.description = replace(given, seed=seed, assumption=f"{assumption} {given.assumption}")
+    else:
+        start.description = replace(
+            given, seed=seed, assumption=assumption, notes=analysis.describe("mi").notes
+        )
     return trace_tipping(
         _AfterCensoring(start, analysis, futures, term, axes, null), grid, points, alpha, exact
     )
+
+
+def _choose_subgroups(
+    analysis: TimeToEvent, subgroup: str | Sequence[str] | None, by: str | None
+) -> Sequence[str | None]:
+    if by is not None:
+        if subgroup is not None:
+            raise TypeError("Give by or subgroup, not both.")
+        return split_by(analysis.source, by)
+    if subgroup is None or isinstance(subgroup, str):
+        return [subgroup]
+    if len(subgroup) not in (1, 2):
+        raise TypeError("Give one subgroup, or two.")
+    return subgroup
 
 
 def _read_subgroup(analysis: TimeToEvent, condition: str) -> Expression:

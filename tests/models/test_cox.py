@@ -154,6 +154,9 @@ def test_a_fixed_covariate_gets_one_value_over_a_subjects_rows():
     for arguments in ({"groups": "id"}, {"groups": "site", "subject": "id"}):
         fit = smm.cox(formula, holed, **arguments).fit(m=3, rng=0)
         completed = fit.imputations[0]
+        # A mean over later rows would count a subject's survival twice.
+        assert "mean" not in fit.description.helpers["Model for age"]
+        assert "Model for later bili" in fit.description.helpers
         assert completed.groupby("id").age.nunique(dropna=False).eq(1).all()
         assert completed.age[data.id % 3 > 0].equals(data.age[data.id % 3 > 0])
     with pytest.raises(smm.DataError, match="as subject="):
