@@ -320,6 +320,21 @@ def test_rules_survive_saving_resampling_and_clusters(study):
     assert (np.abs(np.log(resampled.bse / result.bse)) < 0.7).all()
 
 
+def test_a_model_of_visits_takes_columns_as_the_rules_leave_them():
+    plain = smm.datasets.load("btheb")
+    data = plain.assign(first=plain.bdi // 2, second=(plain.bdi - plain.bdi // 2).fillna(-9)).drop(
+        columns="bdi"
+    )
+    rules = {"bdi": smm.derived("first + second"), "second": smm.missing_codes(-9)}
+    fits = [
+        smm.mmrm("bdi ~ treatment * C(month)", frame, groups="id", time="month", rules=own).fit()
+        for frame, own in ((data, rules), (plain, None))
+    ]
+    np.testing.assert_allclose(fits[0].params, fits[1].params)
+    with pytest.raises(DataError, match="cannot fill in 'cigs'"):
+        smm.mvn(make(studies.skip).data, rules=ZERO)
+
+
 def test_describe_counts_skips_apart_and_codes_as_missing():
     _, _, data, _ = make(studies.skip)
     rules = {**BLANK, "age": smm.missing_codes(-1)}
