@@ -17,7 +17,9 @@ from smmissing.data.expression import Values
 from smmissing.data.intake import FlatIntake
 from smmissing.data.rules import Rules
 from smmissing.data.sampling import Sampling
-from smmissing.data.visits.layout import read_visits
+from smmissing.data.source import Source
+from smmissing.data.visits.layout import Visits, read_visits
+from smmissing.data.visits.panel import Panel
 from smmissing.errors import IdentificationError, SizeLimitError
 from smmissing.methods.cc import fit_cc
 from smmissing.methods.mi import fit_mi
@@ -95,9 +97,8 @@ class GEE(Longitudinal):
             )
         return super().available()
 
-    def _on(self, *arguments: Any) -> Self:
-        analysis = super()._on(*arguments)
-        visits = analysis.visits
+    def _on(self, source: Source, visits: Visits, offset: np.ndarray | None, panel: Panel | None) -> Self:
+        analysis = super()._on(source, visits, offset, panel)
         if self.structure == "ar1":
             visits.require_order("The AR(1) working correlation")
         if self.structure == "unstructured" and len(visits.labels) > MOST_UNSTRUCTURED_VISITS:
@@ -181,7 +182,7 @@ class GEE(Longitudinal):
         return self.describe_lags(description) if self.structure == "ar1" else description
 
 
-def _is_time(variables: Sequence[str], time: Any) -> bool:
+def _is_time(variables: Sequence[str], time: object) -> bool:
     return isinstance(time, str) and tuple(variables) == (time,)
 
 
@@ -321,7 +322,7 @@ class GEEModel(LongitudinalModel[GEE]):
         return self.run(method, options)
 
 
-def _structure(cov_struct: Any) -> str:
+def _structure(cov_struct: object) -> str:
     name = (cov_struct if isinstance(cov_struct, str) else type(cov_struct).__name__).lower()
     name = "ar1" if name in ("autoregressive", "ar(1)") else name
     if name not in STRUCTURES:
@@ -337,7 +338,7 @@ def gee(
     groups: Any,
     time: Any,
     family: Any = "gaussian",
-    cov_struct: Any = "independence",
+    cov_struct: object = "independence",
     auxiliary: str | Sequence[str] | None = None,
     rules: Rules = None,
     offset: Any = None,

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from smmissing.data.rules import rule_sentences
 from smmissing.explore.describe import Missingness
-from smmissing.models.base import Subject
+from smmissing.models.base import AnalysisModel, Subject
 from smmissing.results.base import Results
 from smmissing.results.formats import format_cell
 from smmissing.results.imputed import ImputedResults
@@ -96,17 +96,20 @@ def share(count: int, total: int) -> str:
 def counts(result: Results, found: Missingness | None) -> str:
     """Say how many rows there were, and what they lacked."""
     supplied, complete, used, sentences = result.nobs_supplied, result.nobs_complete, result.nobs, []
-    absent = 0 if found is None else found.n_absent
+    absent, total = 0 if found is None else found.n_absent, supplied
     if supplied and complete is not None:
         total, rows = supplied + absent, "scheduled visits" if absent else "rows"
+        if isinstance(result.model, AnalysisModel) and result.model.intake.condition:
+            members = len(result.model.source)
+            sentences.append(f"The data had {supplied:,} rows." if members < supplied else "")
+            total, rows = members, "rows in the subpopulation" if members < supplied else "rows"
         sentences.append(f"Of {total:,} {rows}, {complete:,} ({share(complete, total)}) were complete.")
         sentences.append(f"{absent:,} had no row in the data." if absent else "")
     if found is not None:
         lacking = found.variables["missing"][found.incomplete[::-1]]
         parts = [f"{name} ({count:,}; {share(count, found.nobs)})" for name, count in lacking.items()]
-        sentences.append(
-            f"{'In the rows, v' if absent else 'V'}alues were missing for {listed(parts)}." if parts else ""
-        )
+        where = "Over all the rows in the data, values" if absent or found.nobs != total else "Values"
+        sentences.append(f"{where} were missing for {listed(parts)}." if parts else "")
     if used is not None:
         only = result.method == "ipw" and complete is not None and complete < used
         how = f", of which the {used - (complete or 0):,} incomplete ones informed only the weights" * only
@@ -192,16 +195,17 @@ def _imputation(result: Results) -> list[str]:
 
 def _nuisance(label: str, text: str) -> str:
     """Turn one of a summary's labelled lines into a sentence."""
-    label, text = label.replace("Model for", "Distribution of"), text.rstrip(".")
+    text = text.rstrip(".")
     if label == "Calibration":
         return f"The imputations were calibrated {text}."
     if label == "Degrees of freedom":
         return f"Tests and intervals used {text} degrees of freedom."
-    if label.startswith(("Distribution of", "Working correlation", "Covariance over")):
+    if label.startswith(("Working correlation", "Covariance over")):
         return f"The {_lowered(label)} was {text}."
-    if "model" in label:
-        text = re.sub(r"^(multinomial )?logit, ", r"a \1logistic regression on ", text)
-        return f"The {_lowered(label)} {'were' if label.endswith('models') else 'was'} {text}."
+    if "model" in label.lower():
+        text, is_clause = re.subn(r"^(multinomial )?logit, ", r"a \1logistic regression on ", text)
+        verb = "were" if label.endswith("models") else "was"
+        return f"The {_lowered(label)} {verb}{':' * (not is_clause)} {text}."
     return f"{label}: {text}."
 
 

@@ -112,7 +112,7 @@ def _describe(subject: Subject) -> Missingness:
     for role, given in subject.visits.items():
         source = source.with_column(names[role], source.argument(given, role))
     variables = [name for name in dict.fromkeys(subject.variables) if name not in names.values()]
-    return describe_source(source, variables, subject.auxiliary, **names, **subject.sampled)
+    return describe_source(source, variables, subject.auxiliary, **{**names, **subject.sampled})
 
 
 def _beside_naive(

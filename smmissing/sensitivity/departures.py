@@ -237,7 +237,7 @@ def shift_response(model: Model, request: Request) -> Refits:
         request.fitter(model, "delta"),
         [_outcome_or_column(model, t.variable) for t in request.targets],
     )
-    axes = list(map(_selection_axis, request.targets, request.names("tilt"), columns))
+    axes = list(map(_selection_axis, request.targets, request.names("coefficient"), columns))
     return _Refitted(fit, request, fit(delta=request.delta(request.origin)), axes)
 
 

@@ -258,7 +258,7 @@ def rearranged(source: Source, frame: pd.DataFrame, origins: Mapping[str, Variab
     return new
 
 
-def as_column(variable: Variable, values: np.ndarray) -> Any:
+def as_column(variable: Variable, values: np.ndarray) -> np.ndarray | pd.Categorical:
     """Return `values`, in the coding of `variable`, as a frame's column."""
     if variable.levels is None:
         return values

@@ -105,7 +105,7 @@ class _Planner:
             if name not in self.panel.courses and (wish.terms or (name == own and wish.law != "auto")):
                 raise FormulaError(
                     f"models gives a model for {name!r}, which varies over visits and so is modelled on the "
-                    f"earlier ones. Give it only {'' if name == own else 'a law or '}bounds, through "
+                    f"earlier ones. Give it only {'' if name == own else 'law= or '}bounds=, through "
                     "smmissing.covariate."
                 )
 

@@ -161,7 +161,7 @@ class VisitMeans(Details):
 
     def _covariates(self) -> Iterator[Values]:
         analysis, completions = self._analysis, self.result.completions
-        if completions is None or not analysis.source.any_missing(analysis.covariates).any():
+        if completions is None or set(completions.values(0)).isdisjoint(analysis.covariates):
             yield {}
         else:
             yield from map(completions.values, range(min(len(completions.analyses), _MOST_COMPLETIONS)))
