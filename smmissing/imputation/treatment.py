@@ -39,9 +39,7 @@ def _plan(analysis: TreatmentRegression, models: Models) -> AnalysisPlan:
     own = [term.factors for term in analysis.treatment_model.terms]
     covered = (name, *analysis.treatment_model.variables)
     others = [v for v in analysis.design.variables + analysis.auxiliary if v not in covered]
-    others = [
-        v for v in others if np.nanmin(source.variable(v).values) < np.nanmax(source.variable(v).values)
-    ]
+    others = [v for v in others if np.ptp(source.variable(v).examples) > 0]
     nodes.append(Node(name, tuple(dict.fromkeys([*own, *plan.main_effects(others)])), "plain"))
     return replace(planned, plan=replace(plan, nodes=(*nodes, plan.nodes[-1])))
 
