@@ -35,6 +35,7 @@ from smmissing.parallel import map_seeded
 _FORGETTING, _AVERAGED = 3, 2
 _CANDIDATES = 4
 _FOR_SCREENING = 8
+_NEGLIGIBLE = 0.2  # in standard errors of the most affected contrast
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -74,7 +75,7 @@ class Calibrator:
             completed = self.model.fill(draw.state.cells)
             odds = np.array([each(completed) for each in self.odds.values()])
             # Rows that stand for few others are sampled.
-            chances = np.minimum(2 * odds, 1)
+            chances = np.minimum(1.5 * odds, 1)
             sets, rows = np.nonzero(rng.random(odds.shape) < chances)
             if not len(rows):
                 continue
@@ -277,10 +278,10 @@ def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> 
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
-    signal = np.mean(np.square(estimate @ whitener) - variances)
-    if not signal > 0:
-        return None
+    signal = max(np.mean(np.square(estimate @ whitener) - variances), 1e-12)
     kept, back = signal / (signal + variances), spread @ whitener
+    if not np.linalg.norm(kept * (estimate @ whitener)) > _NEGLIGIBLE:
+        return None
     return Calibration(calibrator, estimate, (back * kept) @ whitener.T, back * np.sqrt(kept * variances))
 
 

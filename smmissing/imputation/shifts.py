@@ -58,6 +58,7 @@ def read_quantity(key: str, plan: Plan, layout: Layout) -> ShiftTarget:
             column, in_logs = match[1].strip(), True
         elif match := re.fullmatch(r"(.+?)\[(?:T\.)?(.+)\]", key):
             column, level = re.sub(r"^C\((.+)\)$", r"\1", match[1]), match[2]
+    source.require_raw(column, "delta")
     variable = source.variable(column)
     column = variable.name
     nodes = [n for n in plan.nodes if n.name in layout.targets(column) and plan.is_incomplete(n.name)]

@@ -143,6 +143,8 @@ def read_models(source: Source, models: Mapping[str, str | Covariate] | None) ->
     """Return the ``models`` option by column name. A string stands for the plain law."""
     if models is not None and not isinstance(models, Mapping):
         raise TypeError("models must be a dict such as {'x': 'z + w'}.")
+    for name in models or ():
+        source.require_raw(name, "models")
     return {
         source.variable(name).name: wish if isinstance(wish, Covariate) else Covariate(wish, "plain")
         for name, wish in (models or {}).items()

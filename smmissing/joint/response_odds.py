@@ -15,7 +15,7 @@ from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
 
 _MOST_LEVELS = 12
-_ROWS_FOR_FIT = 20_000
+_ROWS_FOR_FIT = 10_000
 # Prior sds on the log-odds scale, for each degree of polynomial.
 _PRIOR_SDS = np.array([1.0, 0.3, 0.2])
 
@@ -84,7 +84,7 @@ class ResponseOdds:
         sample = slice(None, None, len(weights) // _ROWS_FOR_FIT + 1)
         events, counts = is_missing[sample], weights[sample] / weights.mean()
         predictors = [_Predictor.of(variable, rows, variable.name in outcomes) for variable in variables]
-        blocks = [each.table[:, each.positions(completed)[sample]] for each in predictors]
+        blocks = [each.table.take(each.positions(completed)[sample], axis=1) for each in predictors]
         design = np.vstack([*blocks, np.full(len(events), 10.0)])
 
         def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:

@@ -109,7 +109,7 @@ def draw_imputations(
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
-    count = max(m or min(imputations_for(share), _MOST_AT_FIRST), FEWEST_IMPUTATIONS)
+    count = max(m or min(imputations_for(share), _MOST_AT_FIRST), 3 * CHAINS)
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])
     chains = run_until_mixed(

@@ -13,6 +13,9 @@ import numpy as np
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 
+# Two normal variables lose this much at a correlation of 0.5.
+_HINDERED = 0.33
+
 
 class JointUpdater:
     """Draws a row's missing values in order from their own models, and lets its observed values judge.
@@ -39,8 +42,11 @@ class JointUpdater:
         }
         self._layouts = list(dict.fromkeys(model.factors[k].columns for k in self._judges))
 
-    def update(self, rng: np.random.Generator) -> None:
-        rows = self.rows
+    def update(self, rng: np.random.Generator, adapt: bool) -> None:
+        """Move the rows, if single moves are hindered. With `adapt`, find out whether they are."""
+        rows, tunings = self.rows, [self._blocks[k].tuning for k in self._missing]
+        if not any(tuning.hindrance > _HINDERED or (adapt and not tuning.hindrance) for tuning in tunings):
+            return
         values = {name: column[rows] for name, column in self._values.items()}
         before = {columns: self._matrices[id(columns)].take(rows, axis=1) for columns in self._layouts}
         after = {columns: matrix.copy() for columns, matrix in before.items()}
@@ -51,6 +57,10 @@ class JointUpdater:
             change = after[factor.columns][: factor.width] - before[factor.columns][: factor.width]
             eta = block.eta.take(rows, axis=1) + block.regression.unpack(block.params)[0] @ change
             if position in self._missing:
+                if adapt:
+                    held = block.law.log_density(y, eta, block.shape) - block.log_density[rows]
+                    loss = np.nan_to_num(-held[self._missing[position]], nan=20.0).clip(-20, 20).mean()
+                    block.tuning.hindrance = max(block.tuning.hindrance, float(loss), 1e-9)
                 fresh = factor.possible.snap(block.law.draw(eta, block.shape, rng))
                 is_allowed = factor.allows(fresh, rows)
                 gain[self._missing[position] & ~is_allowed] = -np.inf

@@ -31,6 +31,8 @@ class Tuning:
     walks_always : bool
         Whether each is followed by a random-walk move, or only some.
     walk_size : float
+    hindrance : float
+        The log density that an imputed value loses when its predictors are redrawn, or 0 if unknown.
     """
 
     root: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
@@ -39,6 +41,7 @@ class Tuning:
     rounds: int = 1
     walks_always: bool = True
     walk_size: float = 0.7
+    hindrance: float = 0.0
 
 
 def inverse_root(precision: np.ndarray) -> np.ndarray:

@@ -124,8 +124,7 @@ class Sampler:
         """Update each variable's missing values, then each row's together, then make the moves in `also`."""
         for updater in self.updaters.values():
             updater.update(rng, adapt)
-        if len(self._joint.rows):
-            self._joint.update(rng)
+        self._joint.update(rng, adapt)
         for move in also:
             move(rng)
 
