@@ -9,13 +9,13 @@ Rubin 2006). The estimates are right if either the imputation model or the model
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from smmissing.analysis.fit import SolvedEquations
 from smmissing.data.design import ALL_ROWS
@@ -29,13 +29,15 @@ from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Ru
 from smmissing.joint.sampling.redraw import redraws
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.newton import maximize
+from smmissing.numerics.scaling import gram
 from smmissing.parallel import map_seeded
 
-# Steps that a hidden value takes to forget where it started, and further steps that are averaged.
+# Steps that a hidden value with a sticky sampler takes to forget where it started, and steps that are averaged.
 _FORGETTING, _AVERAGED = 3, 2
 _CANDIDATES = 4
-_FOR_SCREENING = 8
-_NEGLIGIBLE = 0.2  # in standard errors of the most affected contrast
+_RIDGE = 0.01
+_MANY_ROWS = 10_000
+_NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -70,6 +72,7 @@ class Calibrator:
 
     def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
         """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
+        sampled = [k for k in map(self.model.position, self.movable) if self.model.is_sampled(k)]
         total = np.zeros((self.model.nobs, len(self.fit.theta)))
         for draw in draws:
             completed = self.model.fill(draw.state.cells)
@@ -83,7 +86,8 @@ class Calibrator:
             with np.errstate(all="ignore"):
                 steps = redraws(self.model, draw, rows, hidden, rng)
                 gap = self.scores(rows, next(steps).values)
-                for step in islice(steps, _FORGETTING, _FORGETTING + _AVERAGED):
+                skipped = _FORGETTING if any(draw.state.tunings[k].walks_always for k in sampled) else 1
+                for step in islice(steps, skipped, skipped + _AVERAGED):
                     gap = gap - self.scores(rows, step.values) / _AVERAGED
             gap *= (odds[sets, rows] / chances[sets, rows])[:, None]
             for number in range(len(odds)):
@@ -118,20 +122,23 @@ def tilted_chances(scores: np.ndarray, weights: np.ndarray, change: np.ndarray) 
     """
     centred = scores - scores.mean(axis=0)
     flat, repeated = centred.reshape(-1, len(change)), np.tile(weights, len(scores))
-    whitener = _whitener((flat.T * repeated) @ flat / len(scores))
+    whitener = _whitener(gram(flat, repeated) / len(scores))
     flat, change = flat @ whitener, change @ whitener
     centred = flat.reshape(*scores.shape[:2], -1)
 
-    def objective(tilt: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def objective(tilt: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
         logits = centred @ tilt
-        total = logsumexp(logits, axis=0)
-        chances = np.exp(logits - total)
+        top = logits.max(axis=0)
+        chances = np.exp(logits - top)
+        total = chances.sum(axis=0)
+        chances /= total
         means = np.einsum("kr,kre->re", chances, centred)
-        information = (flat.T * (repeated * chances.ravel())) @ flat - (means.T * weights) @ means
         return (
-            tilt @ change - weights @ total - 0.005 * tilt @ tilt,
-            change - weights @ means - 0.01 * tilt,
-            information + 0.01 * np.eye(len(tilt)),
+            tilt @ change - weights @ (np.log(total) + top) - _RIDGE / 2 * tilt @ tilt,
+            change - weights @ means - _RIDGE * tilt,
+            lambda: (
+                gram(flat, repeated * chances.ravel()) - gram(means, weights) + _RIDGE * np.eye(len(tilt))
+            ),
         )
 
     return softmax(centred @ maximize(objective, np.zeros(len(change)), tol=1e-2, max_iter=20).x, axis=0)
@@ -257,7 +264,8 @@ def calibrate(
     explained = _model_scores(model, run.draws[:CHAINS]) if is_affordable else np.empty((model.nobs, 0))
     parts: list[np.ndarray] = []
     # The first few imputations are enough to show that there is no gap.
-    for draws in (run.draws[:_FOR_SCREENING], run.draws[_FOR_SCREENING:FEWEST_IMPUTATIONS]):
+    few = CHAINS if model.nobs > _MANY_ROWS else 2 * CHAINS
+    for draws in (run.draws[:few], run.draws[few:FEWEST_IMPUTATIONS]):
         batches = [draws[first : first + CHAINS] for first in range(0, len(draws), CHAINS)]
         parts += map_seeded(
             calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
@@ -278,10 +286,11 @@ def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> 
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
-    signal = max(np.mean(np.square(estimate @ whitener) - variances), 1e-12)
-    kept, back = signal / (signal + variances), spread @ whitener
-    if not np.linalg.norm(kept * (estimate @ whitener)) > _NEGLIGIBLE:
+    excess = np.sum(np.square(estimate @ whitener) - variances)
+    # Chance alone gives the excess this standard deviation.
+    if not excess > max(np.sqrt(2 * variances @ variances), _NEGLIGIBLE**2):
         return None
+    kept, back = excess / (excess + len(variances) * variances), spread @ whitener
     return Calibration(calibrator, estimate, (back * kept) @ whitener.T, back * np.sqrt(kept * variances))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -26,9 +27,9 @@ from smmissing.numerics.families import Family
 MOST_PARAMETERS = 3000
 MOST_INCOMPLETE_LEVELS = 200
 # Prior sds, on standardised columns and a standardised, log or logit scale.
-_HELPER_SD, _OUTCOME_SD, _JOINT_SD, _SHAPE_SD = 4.0, 10.0, 20.0, 15.0
-# The data say nothing of a level that is never seen with the target. This is a typical gap between levels.
-_UNSEEN_LEVEL_SD = 0.3
+_COVARIATE_SD, _OUTCOME_SD, _JOINT_SD, _SHAPE_SD = 4.0, 10.0, 20.0, 15.0
+# This many levels show how much levels differ, and a level with fewer rows is too small to matter.
+_ENOUGH = 5
 _ROWS_FOR_PRIOR = 20_000
 
 
@@ -204,7 +205,7 @@ class Builder:
         y = self._filled.get(node.name, observed)[rows]
         cases = Observations(y, matrix, np.ones(len(y)), None if offset is None else offset[rows])
         regression = ConditionalModel.start(law, cases, columns.has_intercept)
-        unseen = {} if not isinstance(node.law, str) else _unseen_levels(columns, width, variable.answered)
+        unseen = {} if node.is_outcome else self._unseen_levels(variable, columns, width, law)
         regression = replace(regression, prior=_weak_prior(regression, node, columns, matrix, unseen))
         family = node.law if isinstance(node.law, Family) else None
         possible = self._possible(node, law)
@@ -223,6 +224,50 @@ class Builder:
             node.random_intercepts,
             node.random_slopes,
         )
+
+    def _unseen_levels(
+        self, target: Variable, columns: Columns, width: int, law: Law
+    ) -> dict[str, np.ndarray]:
+        """Return a prior for each level that is never seen with the target, as a draw from among the others.
+
+        Each is the level's columns less their mean over the rest, in sds of the other levels' means.
+        """
+        contrasts, is_seen = {}, ~np.isnan(target.provisional)
+        if target.skipped is not None:
+            is_seen &= ~target.skipped
+        for k, term in enumerate(columns.terms[: columns.term_of[width - 1] + 1]):
+            expression = columns.design.expressions[term.factors[0]] if len(term.factors) == 1 else None
+            if expression is None or expression.levels is None:
+                continue
+            count = partial(np.bincount, minlength=len(expression.levels) + 1)
+            codes, values = expression.observed + 1, target.provisional[is_seen]
+            seen, lacking = count(codes[is_seen])[1:], count(codes[target.missing])[1:]
+            if seen.all() or not seen.any():
+                continue
+            means = (
+                count(codes[is_seen], values - values.mean())[1:][seen > 0] / seen[seen > 0] / values.std()
+            )
+            # A standard deviation is about twice as long on the scale of log-odds.
+            sd = np.sqrt((means @ means + 1) / len(means)) * (1 if law.support is None else 2)
+            table, own = term.products[0][0][1], np.flatnonzero(columns.term_of == k)
+            assert table is not None
+            for level in np.flatnonzero(seen == 0):
+                label = f"{term.name} = {expression.levels[level]}"
+                if len(means) < _ENOUGH <= lacking[level] and self._is_analysed(target.name):
+                    raise IdentificationError(
+                        f"{target.name!r} is missing in all {lacking[level]} rows where {label}, so the data "
+                        "cannot say what it is like there. Merge that level with another, leave those rows "
+                        f"out, or assume that it is as elsewhere by models={{{target.name!r}: ...}} without "
+                        f"{term.name}."
+                    )
+                contrasts[label] = np.zeros(width)
+                contrast = table[:, level] - table[:, :-1] @ seen / seen.sum()
+                contrasts[label][own] = contrast / columns.scale[own] / sd
+        return contrasts
+
+    def _is_analysed(self, name: str) -> bool:
+        """Whether `name` is in the formula, or there is none."""
+        return not self.plan.expressions or any(name in each.variables for each in self.plan.expressions)
 
     def _possible(self, node: Node, law: Law) -> PossibleValues:
         given = [
@@ -261,23 +306,6 @@ def _within_bounds(node: Node, target: ObservedVariable, variable: Variable) -> 
     return replace(learned, lower=max(lower, target.domain[0]), upper=min(upper, target.domain[1]))
 
 
-def _unseen_levels(columns: Columns, width: int, is_observed: np.ndarray) -> dict[str, np.ndarray]:
-    """Return, for each level never seen with the target, its columns less their mean over the rest."""
-    contrasts = {}
-    for k, term in enumerate(columns.terms[: columns.term_of[width - 1] + 1]):
-        expression = columns.design.expressions[term.factors[0]] if len(term.factors) == 1 else None
-        if expression is None or expression.levels is None:
-            continue
-        seen = np.bincount(expression.observed[is_observed] + 1, minlength=len(expression.levels) + 1)[1:]
-        table, own = term.products[0][0][1], np.flatnonzero(columns.term_of == k)
-        assert table is not None
-        for level in np.flatnonzero(seen == 0) if seen.any() else ():
-            contrast = np.zeros(width)
-            contrast[own] = (table[:, level] - table[:, :-1] @ seen / seen.sum()) / columns.scale[own]
-            contrasts[f"{term.name} = {expression.levels[level]}"] = contrast
-    return contrasts
-
-
 def _weak_prior(
     regression: ConditionalModel, node: Node, columns: Columns, matrix: np.ndarray, unseen: Values
 ) -> Prior:
@@ -286,7 +314,7 @@ def _weak_prior(
     Where a variable is in several terms, a prior on each coefficient would depend on the variable's origin.
     Those terms get only Zellner's prior, which is on the linear predictor as a whole.
     """
-    is_outcome = not isinstance(node.law, str)
+    is_outcome = node.is_outcome
     terms = [columns.terms[k] for k in columns.term_of[: regression.width]]
     uses = Counter(name for term in set(terms) for name in term.variables)
     is_shrunk = [
@@ -298,11 +326,11 @@ def _weak_prior(
         )
         for term in terms
     ]
-    ridge = np.where(is_shrunk, (_OUTCOME_SD if is_outcome else _HELPER_SD) ** -2, 0)
+    ridge = np.where(is_shrunk, (_OUTCOME_SD if is_outcome else _COVARIATE_SD) ** -2, 0)
     joint = matrix @ matrix.T / matrix.shape[1] / _JOINT_SD**2
     joint[np.diag_indices_from(joint)] += ridge + 1e-14
     for contrast in unseen.values():
-        joint += np.outer(contrast, contrast) / _UNSEEN_LEVEL_SD**2
+        joint += np.outer(contrast, contrast)
     split = regression.n_coefficients
     precision = np.eye(len(regression.template)) / _SHAPE_SD**2
     precision[:split, :split] = np.kron(np.eye(len(regression.law.predictors)), joint)

@@ -113,7 +113,7 @@ class Factor:
         if self.unseen:
             more = f" and {len(self.unseen) - 3} more levels" * (len(self.unseen) > 3)
             text += (
-                f"; never observed at {', '.join(self.unseen[:3])}{more}, where it is assumed near average"
+                f"; never observed at {', '.join(self.unseen[:3])}{more}, which it takes to be like the others"
             )
         return text
 

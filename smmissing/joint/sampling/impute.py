@@ -103,9 +103,12 @@ def draw_imputations(
     rng = np.random.default_rng(0)
     choice = warm_up(plan, rng)
     model, state, share = choice.chain, choice.state, choice.share
-    if state.is_settled:
-        with np.errstate(all="ignore"):
-            model, state = near_observed(plan, Sampler(model, state), rng)
+    with np.errstate(all="ignore"):
+        sampler = Sampler(model, state)
+        if state.is_settled:
+            model, state = near_observed(plan, sampler, rng)
+        else:
+            state = settled(sampler, rng).state()
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
@@ -115,7 +118,7 @@ def draw_imputations(
     chains = run_until_mixed(
         partial(run_chain, model),
         [Draw(state)] * CHAINS,
-        Schedule((2 if state.is_settled else 3) * spacing, spacing, -(-count // CHAINS)),
+        Schedule(2 * spacing, spacing, -(-count // CHAINS)),
         lambda traces, spacing: spacing_for_imputations(traces[..., is_checked], spacing),
         seeds,
         most_spacing=_MOST_SPACING,
