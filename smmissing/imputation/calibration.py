@@ -154,15 +154,15 @@ def _whitener(cov: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """The gap's posterior, with mean ``shrinkage @ estimate`` and covariance ``root @ root.T``."""
+    """The gap's posterior, with mean ``shrinkage * estimate`` and covariance ``root @ root.T``."""
 
     calibrator: Calibrator
     estimate: np.ndarray
-    shrinkage: np.ndarray
+    shrinkage: float
     root: np.ndarray
 
     def __call__(self, draw: Draw, rng: np.random.Generator) -> Draw:
-        change = self.shrinkage @ self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
+        change = self.shrinkage * self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
         return self.calibrator.moved(draw, change, rng)
 
     def on_resample(
@@ -179,10 +179,7 @@ class Calibration:
         assert isinstance(fit, SolvedEquations)
         odds = {names: each.take(rows) for names, each in whole.odds.items()}
         own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
-        # Scores are in each fit's own working parameters.
-        to_own = np.linalg.solve(whole.fit.transform, fit.transform).T
-        gap = np.linalg.solve(to_own, own.gaps([draw], rng).sum(axis=0))
-        return own.moved(draw, to_own @ self.shrinkage @ gap, rng)
+        return own.moved(draw, self.shrinkage * own.gaps([draw], rng).sum(axis=0), rng)
 
 
 def _movable(setup: Setup) -> tuple[str, ...]:
@@ -276,7 +273,7 @@ def calibrate(
 
 
 def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> Calibration | None:
-    """Return the gap's empirical Bayes posterior, under a prior that is alike for all coefficients.
+    """Return the gap's empirical Bayes posterior (Efron and Morris 1973), or None if it may well be chance.
 
     Fitting the imputation model removes from the gap whatever its `explained` scores predict (Newey 1985).
     """
@@ -286,12 +283,13 @@ def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> 
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
-    excess = np.sum(np.square(estimate @ whitener) - variances)
+    size = np.sum(np.square(estimate @ whitener))
+    excess = size - variances.sum()
     # Chance alone gives the excess this standard deviation.
     if not excess > max(np.sqrt(2 * variances @ variances), _NEGLIGIBLE**2):
         return None
-    kept, back = excess / (excess + len(variances) * variances), spread @ whitener
-    return Calibration(calibrator, estimate, (back * kept) @ whitener.T, back * np.sqrt(kept * variances))
+    kept = float(excess / size)
+    return Calibration(calibrator, estimate, kept, spread @ whitener * np.sqrt(kept * variances))
 
 
 def _model_scores(model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:

@@ -38,8 +38,10 @@ class _Predictor:
             commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS, None]
             table = (np.arange(len(counts)) == commonest) * _PRIOR_SDS[0]
         else:
-            z = ndtri((np.cumsum(counts) - counts / 2) / counts.sum()).clip(-2.5, 2.5)
-            hermite = np.array([z, (z * z - 1) / 2**0.5, z * (z * z - 3) / 6**0.5])
+            z = ndtri((np.cumsum(counts) - counts / 2) / counts.sum())
+            # Only the line goes on into the tails, where too few rows could check a curve.
+            inner = z.clip(-2.5, 2.5)
+            hermite = np.array([z, (inner**2 - 1) / 2**0.5, inner * (inner**2 - 3) / 6**0.5])
             table = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
         values, centred = variable.values[rows], table - (table @ counts / counts.sum())[:, None]
         return cls(variable.name, np.searchsorted(distinct[:-1], values), np.isnan(values), distinct, centred)
