@@ -262,18 +262,20 @@ def calibrate(
     parts: list[np.ndarray] = []
     # The first few imputations are enough to show that there is no gap.
     few = CHAINS if model.nobs > _MANY_ROWS else 2 * CHAINS
-    for draws in (run.draws[:few], run.draws[few:FEWEST_IMPUTATIONS]):
+    for draws, is_final in (run.draws[:few], False), (run.draws[few:FEWEST_IMPUTATIONS], True):
         batches = [draws[first : first + CHAINS] for first in range(0, len(draws), CHAINS)]
         parts += map_seeded(
             calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
         )
-        if (calibration := _shrunk(calibrator, np.mean(parts, axis=0), explained)) is None:
+        if (calibration := _shrunk(calibrator, np.mean(parts, axis=0), explained, is_final)) is None:
             break
     return calibration
 
 
-def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> Calibration | None:
-    """Return the gap's empirical Bayes posterior (Efron and Morris 1973), or None if it may well be chance.
+def _shrunk(
+    calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray, is_final: bool
+) -> Calibration | None:
+    """Return the gap, shrunk towards zero by how clearly it shows, or None if it may well be chance.
 
     Fitting the imputation model removes from the gap whatever its `explained` scores predict (Newey 1985).
     """
@@ -284,11 +286,11 @@ def _shrunk(calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray) -> 
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
     size = np.sum(np.square(estimate @ whitener))
-    excess = size - variances.sum()
-    # Chance alone gives the excess this standard deviation.
-    if not excess > max(np.sqrt(2 * variances @ variances), _NEGLIGIBLE**2):
+    # The size that chance gives, and in the end one standard deviation more.
+    chance = variances.sum() + is_final * np.sqrt(2 * variances @ variances)
+    if not size > max(chance, _NEGLIGIBLE**2):
         return None
-    kept = float(excess / size)
+    kept = float(1 - (chance / size) ** 2)
     return Calibration(calibrator, estimate, kept, spread @ whitener * np.sqrt(kept * variances))
 
 

@@ -34,9 +34,12 @@ class Fitted:
     def merit(self) -> float:
         fit = self.factor.regression.log_density(self.params, self.cases) @ self.cases.weights
         law = self.factor.law
-        size = len(self.params) + (law.scale.fitted_bounds if isinstance(law, Location) else 0)
-        is_sound = self.converged and np.isfinite(fit)
-        return float(fit - penalty(self.cases.weights.sum()) * size) if is_sound else -np.inf
+        regression = self.factor.regression
+        size = regression.free[: regression.n_coefficients].sum()
+        size += law.scale.fitted_bounds if isinstance(law, Location) else 0
+        # A needless parameter of shape does little harm, so it has only Akaike's penalty.
+        cost = penalty(self.cases.weights.sum()) * size + regression.free[regression.n_coefficients :].sum()
+        return float(fit - cost) if self.converged and np.isfinite(fit) else -np.inf
 
     def merit_beside(self, other: Fitted) -> float:
         """Return the merit on the measure of `other`: a cell's probability may be spread over its width."""
