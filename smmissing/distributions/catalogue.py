@@ -25,6 +25,7 @@ from smmissing.numerics.families import Family
 
 #: The summaries of a value on which the predictors of a density-ratio model may act.
 STATISTICS = ("value", "commonest value", "rank", "squared rank")
+_WINSORISED = 2.5  # in standard deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class ObservedVariable:
     domain : tuple of float
         Where the formula's terms are defined.
     reach : PossibleValues or None
-        The values that the tails of a tilted law may take. Without it, only observed ones.
+        The values that the tails of a density-ratio model may take. Without it, only observed ones.
     """
 
     name: str
@@ -49,6 +50,7 @@ class ObservedVariable:
     is_ordered: bool = True
     domain: tuple[float, float] = (-np.inf, np.inf)
     reach: PossibleValues | None = None
+    is_outcome: bool = False
 
     @cached_property
     def cells(self) -> Bins:
@@ -92,7 +94,10 @@ def density_ratio(target: ObservedVariable, statistics: Sequence[str] = ("value"
     share = cells.counts / cells.counts.sum()
     scores = ndtri(np.cumsum(share) - share / 2)
     is_commonest = (np.arange(len(cells)) == cells.locate(commonest(observed))) * 1.0
-    offered = dict(zip(STATISTICS, (cells.means, is_commonest, scores, scores**2), strict=True))
+    # An outlying outcome must not drag its imputed covariates out to their extremes.
+    limit = _WINSORISED * observed.std() if target.is_outcome else np.inf
+    value = (cells.means - observed.mean()).clip(-limit, limit)
+    offered = dict(zip(STATISTICS, (value, is_commonest, scores, scores**2), strict=True))
     # Orthonormal statistics nest each model in the next, and suit one prior.
     basis, names = np.ones((len(cells), 1)), []
     for name in statistics:

@@ -80,7 +80,10 @@ class Builder:
             )
         if variable.levels is None and not is_nominal(node.name, self._users):
             target = ObservedVariable(
-                node.name, observed, domain=domain(node.name, self.plan.source, self._users)
+                node.name,
+                observed,
+                domain=domain(node.name, self.plan.source, self._users),
+                is_outcome=node.is_outcome,
             )
             return (
                 replace(target, reach=_within_bounds(node, target, variable))
