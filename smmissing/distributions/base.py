@@ -1,4 +1,4 @@
-"""What the chain needs to know about a conditional distribution."""
+"""What the sequential model needs to know about a conditional distribution."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ class Law(ABC):
     support: np.ndarray | None = None
     #: Whether it takes whole numbers without end.
     is_count: bool = False
-    #: The values of a continuous law that have a probability of their own.
-    heaps: tuple[float, ...] = ()
+    #: The values of a continuous distribution that have a probability of their own.
+    point_masses: tuple[float, ...] = ()
     #: One unit of the first predictor, on the scale of the user's linear predictor.
     unit: float = 1.0
 
@@ -74,13 +74,15 @@ class Law(ABC):
     def quantile_within(
         self, part: np.ndarray, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return quantiles within each row's `part`, and its log chance. The last part is off `heaps`."""
-        is_heap, heap = part < len(self.heaps), np.take(self.heaps, part, mode="clip")
-        values, log_chance = self._off_heaps(normal, eta, shape)
-        on_heap = self.log_density(heap, eta, shape)
-        return np.where(is_heap, heap, values), np.where(is_heap, on_heap, log_chance)
+        """Return quantiles within each row's `part`, and its log chance. The last part is continuous."""
+        is_mass, mass = part < len(self.point_masses), np.take(self.point_masses, part, mode="clip")
+        values, log_chance = self._off_point_masses(normal, eta, shape)
+        on_mass = self.log_density(mass, eta, shape)
+        return np.where(is_mass, mass, values), np.where(is_mass, on_mass, log_chance)
 
-    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _off_point_masses(
+        self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         raise NotImplementedError
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The cells on which a discrete law lives: observed values, and thin tails that reach beyond them."""
+"""The support of a discrete distribution: observed values, and thin tails that reach beyond them."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ def with_tails(observed: np.ndarray, edges: np.ndarray | None, possible: Possibl
 def _tail(observed: np.ndarray, side: int, possible: PossibleValues) -> Tail | None:
     outward = np.sort(side * observed)
     size = int(np.clip(np.sqrt(len(observed)) / 2, 6, 40))
-    # Values that tie with the innermost join the tail, unless they are a heap.
+    # Values that tie with the innermost join the tail, unless they are a point mass.
     inner = np.searchsorted(outward, outward[-size])
     start = outward[inner - (0 < inner > len(outward) - 3 * size)]
     excess = outward[outward > start] - start

@@ -1,4 +1,4 @@
-"""The laws that users can name, and the one that each kind of variable starts with."""
+"""The distributions that users can name, and the one that each kind of variable starts with."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from scipy.special import ndtri
 from smmissing.distributions.base import Law
 from smmissing.distributions.bins import Bins, cell_edges, with_tails
 from smmissing.distributions.censored import censored_laws
-from smmissing.distributions.counts import LognormalCount, NegativeBinomial, Poisson
+from smmissing.distributions.counts import LognormalCount, NegativeBinomialCount, PoissonCount
 from smmissing.distributions.discrete import Discrete
 from smmissing.distributions.family import Logistic
 from smmissing.distributions.location import Location
 from smmissing.distributions.possible_values import PossibleValues
 from smmissing.distributions.scales import Scale
 from smmissing.distributions.ties import commonest, is_count, is_lumpy
-from smmissing.distributions.two_part import Heaped, TwoPart
+from smmissing.distributions.two_part import PointMass, TwoPart
 from smmissing.errors import DataError
 from smmissing.numerics.families import Family
 
@@ -99,7 +99,7 @@ def density_ratio(target: ObservedVariable, statistics: Sequence[str] = ("value"
     value = (cells.means - observed.mean()).clip(-limit, limit)
     offered = dict(zip(STATISTICS, (value, is_commonest, scores, scores**2), strict=True))
     # Orthonormal statistics nest each model in the next, and suit one prior.
-    basis, names = np.ones((len(cells), 1)), []
+    basis, names = np.ones((len(cells), 1)), list[str]()
     for name in statistics:
         centred = offered[name] - offered[name] @ share
         own = centred - basis @ (centred * share @ basis)
@@ -116,19 +116,19 @@ def _richer_density_ratio(target: ObservedVariable) -> Discrete:
 
 
 def two_part(target: ObservedVariable) -> TwoPart:
-    """A heap at the least or the greatest value, and a lognormal distance from it."""
-    observed, heap = target.observed, float(commonest(target.observed)) + 0.0  # never -0 in a name
-    rest = observed[observed != heap]
-    if len(np.unique(rest)) < 2 or rest.min() < heap < rest.max():
+    """A point mass at the least or the greatest value, and a lognormal distance from it."""
+    observed, mass = target.observed, float(commonest(target.observed)) + 0.0  # never -0 in a name
+    rest = observed[observed != mass]
+    if len(np.unique(rest)) < 2 or rest.min() < mass < rest.max():
         raise DataError(
-            f"A two-part law needs a commonest value at one end and several others, but that of "
-            f"{target.name!r} is {heap:g}, in a range of {observed.min():g} to {observed.max():g}. "
+            f"A two-part distribution needs a commonest value at one end and several others, but that of "
+            f"{target.name!r} is {mass:g}, in a range of {observed.min():g} to {observed.max():g}. "
             "Use law='auto'."
         )
-    # A draw must not be rounded on to the heap.
+    # A draw must not be rounded on to the point mass.
     margin = PossibleValues.learn(observed).step / 2
-    scale = Scale(lower=heap + margin) if heap < rest.min() else Scale(upper=heap - margin)
-    return TwoPart(heap, scale.standardised(rest))
+    scale = Scale(lower=mass + margin) if mass < rest.min() else Scale(upper=mass - margin)
+    return TwoPart(mass, scale.standardised(rest))
 
 
 def censored(target: ObservedVariable, on_log_scale: bool) -> Law:
@@ -136,17 +136,17 @@ def censored(target: ObservedVariable, on_log_scale: bool) -> Law:
         if law.scale.is_linear != on_log_scale:
             return law
     raise DataError(
-        f"A censored law needs a heap at an end of {target.name!r}, and over ten other "
+        f"A censored distribution needs a point mass at an end of {target.name!r}, and over ten other "
         f"{'positive ' * on_log_scale}values without one. Use law='auto'."
     )
 
 
 def poisson(target: ObservedVariable) -> Law:
-    return Poisson(_counts(target))
+    return PoissonCount(_counts(target))
 
 
 def negative_binomial(target: ObservedVariable) -> Law:
-    return NegativeBinomial(_counts(target))
+    return NegativeBinomialCount(_counts(target))
 
 
 def lognormal_count(target: ObservedVariable) -> Law:
@@ -155,20 +155,22 @@ def lognormal_count(target: ObservedVariable) -> Law:
 
 def _counts(target: ObservedVariable) -> np.ndarray:
     if not is_count(target.observed):
-        raise DataError(f"{target.name!r} has negative or fractional values, so no law for counts suits it.")
+        raise DataError(
+            f"{target.name!r} has negative or fractional values, so no distribution for counts suits it."
+        )
     return target.observed
 
 
 def hurdle(target: ObservedVariable) -> Law:
-    """A heap at the least count, and a negative binomial law for the others."""
+    """A point mass at the least count, and a negative binomial distribution for the others."""
     least = float(_counts(target).min())
     rest = target.observed[target.observed > least]
     if rest.min() != least + 1 or np.ptp(rest) == 0:
         raise DataError(
-            f"A hurdle law needs counts of {least + 1:g} and above, but {target.name!r} runs from "
-            f"{rest.min():g} to {rest.max():g} beside its heap at {least:g}. Use law='auto'."
+            f"A hurdle distribution needs counts of {least + 1:g} and above, but {target.name!r} runs from "
+            f"{rest.min():g} to {rest.max():g} beside its point mass at {least:g}. Use law='auto'."
         )
-    return Heaped(least, NegativeBinomial(rest), least + 1)
+    return PointMass(least, NegativeBinomialCount(rest), least + 1)
 
 
 def plain(target: ObservedVariable) -> Law:
@@ -177,7 +179,7 @@ def plain(target: ObservedVariable) -> Law:
 
 
 def automatic(target: ObservedVariable) -> Law:
-    """The simplest law that suits the kind of values. The data may then call for a richer one."""
+    """The simplest distribution that suits the kind of values. The data may then call for a richer one."""
     if len(np.unique(target.observed)) == 2 or not target.is_ordered:
         return multinomial(target)
     observed = target.observed
@@ -191,7 +193,7 @@ def automatic(target: ObservedVariable) -> Law:
 
 
 def outside_family(target: ObservedVariable, family: Family, has_offset: bool) -> Law | None:
-    """Return a law for an outcome whose values its family cannot have produced, if there is a better one.
+    """Return a better distribution for an outcome whose values its family cannot have produced.
 
     Such are a binary outcome in a linear model, and an amount in a Poisson one. The analysis needs only
     their mean, but imputing a covariate needs their distribution.
@@ -223,5 +225,5 @@ LAWS: dict[str, Callable[[ObservedVariable], Law]] = {
     "negative_binomial": negative_binomial,
     "lognormal_count": lognormal_count,
 }
-#: The laws that make sense for categories.
+#: The distributions that make sense for categories.
 FOR_CATEGORIES = ("auto", "plain", "ordinal", "tilted", "multinomial")

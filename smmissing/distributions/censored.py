@@ -19,8 +19,8 @@ class Censored(Location):
     def __init__(self, scale: Scale, limits: tuple[float, float], codes: tuple[float, float]) -> None:
         super().__init__(scale)
         self._limits, self._codes = limits, codes
-        self.heaps = tuple(code for code in codes if np.isfinite(code))
-        self.name += ", censored at " + " and ".join(f"{code:g}" for code in self.heaps)
+        self.point_masses = tuple(code for code in codes if np.isfinite(code))
+        self.name += ", censored at " + " and ".join(f"{code:g}" for code in self.point_masses)
         self.is_plain = False
 
     def _side(self, y: np.ndarray) -> np.ndarray:
@@ -60,7 +60,9 @@ class Censored(Location):
         side = self._side(latent)
         return np.where(side > 0, self._codes[0], np.where(side < 0, self._codes[1], latent))
 
-    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _off_point_masses(
+        self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         limits = np.array(self._limits)[:, None]
         low, high = np.where(np.isinf(limits), limits, self.standardise(limits, eta, shape)[0])
         # Each probability is taken from its nearer tail, which keeps the digits.
@@ -73,20 +75,20 @@ class Censored(Location):
     def walk(
         self, y: np.ndarray, size: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray | float]:
-        """Fresh draws take rows on and off the heaps; a walk moves only between the limits."""
+        """Fresh draws take rows on and off the point masses; a walk moves only between the limits."""
         moved, hastings = super().walk(y.clip(*self._limits), size, rng)
         stays = (self._side(y) != 0) | (self._side(moved) != 0)
         return np.where(stays, y, moved), np.where(stays, 0, hastings)
 
 
 def censored_laws(observed: np.ndarray) -> list[Censored]:
-    """Normal laws, on the variable's own scale and the log scale, censored at each well filled end."""
+    """Normal models, on the variable's own scale and the log scale, censored at each well filled end."""
     distinct, counts = np.unique(observed, return_counts=True)
     is_filled = is_well_filled(counts[[0, -1]], len(observed))
     codes = np.where(is_filled, distinct[[0, -1]], [-np.inf, np.inf])
     rest = observed[~np.isin(observed, codes)]
-    inner, is_heap = np.unique(rest), is_filled & (counts[[0, -1]] > 1.5 * np.quantile(counts, 0.85))
-    if not is_heap.any() or len(inner) <= 10 or (len(inner) > MOST_CELLS and is_lumpy(rest)):
+    inner, is_mass = np.unique(rest), is_filled & (counts[[0, -1]] > 1.5 * np.quantile(counts, 0.85))
+    if not is_mass.any() or len(inner) <= 10 or (len(inner) > MOST_CELLS and is_lumpy(rest)):
         return []
     # The code may lie well past the limit, as half a detection limit does. No draw is rounded on to it.
     gaps = PossibleValues.learn(rest).step or np.abs(inner[[2, -3]] - inner[[0, -1]])

@@ -1,4 +1,4 @@
-"""Laws for counts. Those with long tails start at the least observed count, as a length of stay does at 1."""
+"""Models for counts. Those with long tails start at the least observed count, as a length of stay does."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class _Excess(FamilyLaw):
         return count_walk(y, self._least, self._spread, size, rng)
 
 
-class Poisson(_Excess):
+class PoissonCount(_Excess):
     """Poisson regression."""
 
     def __init__(self, observed: np.ndarray, least: float = 0.0) -> None:
@@ -50,7 +50,7 @@ class Poisson(_Excess):
         return self._least + rng.poisson(np.exp(np.minimum(eta[0], 30)))
 
 
-class NegativeBinomial(_Excess):
+class NegativeBinomialCount(_Excess):
     """Negative binomial regression for the excess over the least count."""
 
     def __init__(self, observed: np.ndarray) -> None:

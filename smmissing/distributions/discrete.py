@@ -1,4 +1,4 @@
-"""Log-linear models on a finite set of values: multinomial, ordinal and tilted."""
+"""Log-linear models on a finite set of values: multinomial, ordinal and density-ratio."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Discrete(Law):
     """``P(cell k) ∝ exp(a[k] + statistics[k] @ eta)``, with a free baseline `a`.
 
     Indicator statistics give the multinomial logit, and a score gives adjacent-category logits. The value
-    itself gives the exponential tilt of an arbitrary distribution, which contains Poisson and binomial
+    itself gives the density-ratio model, which contains Poisson and binomial
     regression.
 
     Parameters

@@ -1,4 +1,4 @@
-"""Generalised linear models as conditional laws."""
+"""Generalised linear models as conditional distributions."""
 
 from __future__ import annotations
 
@@ -165,7 +165,7 @@ class QuasiLaw(FamilyLaw):
 
 
 def law_of_family(family: Family, observed: np.ndarray, *, centred: bool, adaptive: bool) -> Law:
-    """Return the law of an outcome.
+    """Return the distribution of an outcome.
 
     With `adaptive`, the outcome's values may overrule its family, but never its link. `centred` says that
     the design has an intercept, which can absorb the outcome's mean.

@@ -39,7 +39,7 @@ class Location(Law):
     def varied(
         self, errors: NormalErrors | SplineErrors | None = None, varying_spread: bool = False
     ) -> Location:
-        """Return the law on the same scale, with other errors and spread."""
+        """Return the distribution on the same scale, with other errors and spread."""
         return Location(self.scale, errors, varying_spread)
 
     def fixed(self) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""A law with a linear model for each of its predictors: arrays in, likelihood and derivatives out."""
+"""A distribution with a linear model for each of its predictors: its likelihood and derivatives."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Prior:
 
 @dataclass(frozen=True, eq=False)
 class ConditionalModel:
-    """A law's coefficients, one row per predictor, followed by its shape.
+    """A distribution's coefficients, one row per predictor, followed by its shape.
 
     Methods take and return only the `free` entries of that vector. The others keep their `template` values.
     """
@@ -119,7 +119,7 @@ class ConditionalModel:
         return stacked if self.free.all() else stacked[self.free]
 
     def total(self, params: np.ndarray, scores: Scores, cases: Observations) -> tuple[float, np.ndarray]:
-        """Return what `evaluate` does, from a law's `summed_scores`."""
+        """Return what `evaluate` does, from a distribution's `summed_scores`."""
         by_coefficient = (scores.eta * cases.weights) @ cases.columns.T
         gradient = np.concatenate([by_coefficient.ravel(), scores.shape])[self.free]
         value = float(scores.log_density @ cases.weights)

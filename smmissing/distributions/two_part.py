@@ -1,4 +1,4 @@
-"""A heap at one end of the range, such as zero costs or no drinks, beside a law for the other values."""
+"""Two-part models: a point mass at one end, such as zero costs, beside a model for the other values."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from smmissing.distributions.location import Location
 from smmissing.distributions.scales import Scale
 
 
-class Heaped(Law):
-    """`heap` with log-odds ``eta[-1]``, and otherwise the law `rest`, under which `stand_in` is possible."""
+class PointMass(Law):
+    """`mass` with log-odds ``eta[-1]``, and otherwise `rest`, under which `stand_in` is possible."""
 
-    def __init__(self, heap: float, rest: Law, stand_in: float) -> None:
-        self.heap, self._rest, self._stand_in = heap, rest, stand_in
-        self.predictors, self.shape_names = (*rest.predictors, f"log-odds of {heap:g}"), rest.shape_names
-        self.name, self.is_count = f"logistic for {heap:g}, and otherwise {rest.name}", rest.is_count
+    def __init__(self, mass: float, rest: Law, stand_in: float) -> None:
+        self.mass, self._rest, self._stand_in = mass, rest, stand_in
+        self.predictors, self.shape_names = (*rest.predictors, f"log-odds of {mass:g}"), rest.shape_names
+        self.name, self.is_count = f"logistic for {mass:g}, and otherwise {rest.name}", rest.is_count
 
     def _split(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Mark the rows off the heap, and give the others a value at which the rest can be evaluated."""
-        is_rest = y != self.heap
+        """Mark the rows off the point mass, and give the others a value that the rest allows."""
+        is_rest = y != self.mass
         return is_rest, np.where(is_rest, y, self._stand_in)
 
     @staticmethod
@@ -61,41 +61,43 @@ class Heaped(Law):
         return Information(in_eta, cross, rest.shape)
 
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        side = 1 if self.heap < self._stand_in else -1
-        # The chance of a value further from the heap, as a share of those that are off it.
+        side = 1 if self.mass < self._stand_in else -1
+        # The chance of a value further from the point mass, as a share of those that are off it.
         beyond = ndtr(-side * normal) / expit(-eta[-1])
         rest = self._rest.quantile(-side * ndtri(np.minimum(beyond, 1 - 1e-12)), eta, shape)
-        return np.where(beyond < 1, rest, self.heap)
+        return np.where(beyond < 1, rest, self.mass)
 
-    def _off_heaps(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _off_point_masses(
+        self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         return self._rest.quantile(normal, eta, shape), log_expit(-eta[-1])
 
     def draw(self, eta: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return np.where(rng.random(len(eta[0])) < expit(eta[-1]), self.heap, self._rest.draw(eta, shape, rng))
+        return np.where(rng.random(len(eta[0])) < expit(eta[-1]), self.mass, self._rest.draw(eta, shape, rng))
 
     def start(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         is_rest, y = self._split(y)
         intercepts, shape = self._rest.start(y, weights * is_rest + 1e-9)
-        on_heap = weights @ ~is_rest
-        return np.r_[intercepts, np.log((on_heap + 0.5) / (weights.sum() - on_heap + 0.5))], shape
+        on_mass = weights @ ~is_rest
+        return np.r_[intercepts, np.log((on_mass + 0.5) / (weights.sum() - on_mass + 0.5))], shape
 
     def walk(
         self, y: np.ndarray, size: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray | float]:
-        """Fresh draws take rows on and off the heap; a walk moves only those that are off it."""
+        """Fresh draws take rows on and off the point mass; a walk moves only those that are off it."""
         is_rest, y = self._split(y)
         moved, hastings = self._rest.walk(y, size, rng)
-        moved = np.where(moved == self.heap, y, moved)
-        return np.where(is_rest, moved, self.heap), np.where(is_rest, hastings, 0)
+        moved = np.where(moved == self.mass, y, moved)
+        return np.where(is_rest, moved, self.mass), np.where(is_rest, hastings, 0)
 
 
-class TwoPart(Heaped, Location):
-    """A heap beside a `Location` law, whose errors and spread can be varied like any other's."""
+class TwoPart(PointMass, Location):
+    """A point mass beside a `Location` model, whose errors and spread can be varied like any other's."""
 
-    def __init__(self, heap: float, scale: Scale, errors: Any = None, varying_spread: bool = False) -> None:
+    def __init__(self, mass: float, scale: Scale, errors: Any = None, varying_spread: bool = False) -> None:
         Location.__init__(self, scale, errors, varying_spread)
-        super().__init__(heap, Location(scale, errors, varying_spread), float(scale.backward(np.zeros(1))[0]))
-        self.heaps, self.is_plain = (heap,), False
+        super().__init__(mass, Location(scale, errors, varying_spread), float(scale.backward(np.zeros(1))[0]))
+        self.point_masses, self.is_plain = (mass,), False
 
     def varied(self, errors: Any = None, varying_spread: bool = False) -> TwoPart:
-        return TwoPart(self.heap, self.scale, errors, varying_spread)
+        return TwoPart(self.mass, self.scale, errors, varying_spread)

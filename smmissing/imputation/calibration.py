@@ -32,8 +32,7 @@ from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
 from smmissing.parallel import map_seeded
 
-# Steps that a hidden value with a sticky sampler takes to forget where it started, and steps that are averaged.
-_FORGETTING, _AVERAGED = 3, 2
+_AVERAGED = 2
 _CANDIDATES = 4
 _RIDGE = 0.01
 _MANY_ROWS = 10_000
@@ -72,7 +71,9 @@ class Calibrator:
 
     def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
         """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
-        sampled = [k for k in map(self.model.position, self.movable) if self.model.is_sampled(k)]
+        # All but a few hidden values must have left the observed one, where they start.
+        stays = np.clip(1 - min(tuning.freshness for tuning in draws[0].state.tunings), 0.1, 0.7)
+        skipped = int(np.log(0.05) / np.log(stays))
         total = np.zeros((self.model.nobs, len(self.fit.theta)))
         for draw in draws:
             completed = self.model.fill(draw.state.cells)
@@ -86,7 +87,6 @@ class Calibrator:
             with np.errstate(all="ignore"):
                 steps = redraws(self.model, draw, rows, hidden, rng)
                 gap = self.scores(rows, next(steps).values)
-                skipped = _FORGETTING if any(draw.state.tunings[k].walks_always for k in sampled) else 1
                 for step in islice(steps, skipped, skipped + _AVERAGED):
                     gap = gap - self.scores(rows, step.values) / _AVERAGED
             gap *= (odds[sets, rows] / chances[sets, rows])[:, None]

@@ -227,9 +227,9 @@ class AnalysedImputations:
         if self.run is None:
             note = "Nothing needed imputing, so this is the ordinary fit."
             return replace(given, assumption=None, notes=[*given.notes, note])
-        helpers, chain = dict(given.helpers), self.run.model
-        for factor in chain.factors:
-            clusters = "; random intercepts" * (factor.random_intercepts and chain.groups is not None)
+        helpers, model = dict(given.helpers), self.run.model
+        for factor in model.factors:
+            clusters = "; random intercepts" * (factor.random_intercepts and model.groups is not None)
             clusters += f" and slopes of {', '.join(factor.varying_columns)}" * bool(factor.varying_columns)
             helpers[f"Model for {self._shown(factor.target)}"] = factor.describe() + (
                 "; one value per cluster" if factor.per_cluster else clusters

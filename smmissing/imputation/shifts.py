@@ -156,26 +156,26 @@ class Departure:
             layout = replace(layout, source=layout.source.take(rows), hidden=hidden)
         return Departure(replace(self.plan, source=self.plan.source.take(rows)), layout, shifts, self.text)
 
-    def apply(self, chain: SequentialModel, draw: Draw, seed: int, number: int) -> dict[str, np.ndarray]:
+    def apply(self, model: SequentialModel, draw: Draw, seed: int, number: int) -> dict[str, np.ndarray]:
         """Return the completed targets of imputation `number`, shifted."""
         cells = dict(draw.state.cells)
         for quantity, shift in self.shifts:
             rng = np.random.default_rng(
-                [seed, number, chain.position(shift.target), int(shift.level) % 2**32]
+                [seed, number, model.position(shift.target), int(shift.level) % 2**32]
             )
             if quantity.through_outcome:
-                raw, function = self.layout.reveal(self.plan, chain.fill(cells), number)
+                raw, function = self.layout.reveal(self.plan, model.fill(cells), number)
                 with np.errstate(all="ignore"):
-                    change = function(shift_cells(chain, draw, shift, raw, rng)) - function(raw)
+                    change = function(shift_cells(model, draw, shift, raw, rng)) - function(raw)
                 shift = replace(shift, scale="value", amount=change)
-            factor, before = chain.factors[chain.position(shift.target)], cells[shift.target]
-            shifted = shift_cells(chain, draw, shift, before, rng)
+            factor, before = model.factors[model.position(shift.target)], cells[shift.target]
+            shifted = shift_cells(model, draw, shift, before, rng)
             # A value that has limits of its own was partly observed, and is not shifted.
             is_held = factor.limits is not None and factor.limits.restricted[factor.missing_rows]
             cells[shift.target] = np.where(is_held, before, shifted)
             if shift.scale == "value":
                 self._require_usable(quantity, shift.target, cells[shift.target])
-        return chain.fill(cells)
+        return model.fill(cells)
 
     def _require_usable(self, quantity: ShiftTarget, target: str, cells: np.ndarray) -> None:
         outside = ~np.isfinite(cells)

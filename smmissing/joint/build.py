@@ -1,4 +1,4 @@
-"""From a plan to factors: compiled columns, a law, the possible values and a weak prior."""
+"""From a plan to factors: compiled columns, a distribution, the possible values and a weak prior."""
 
 from __future__ import annotations
 
@@ -153,8 +153,8 @@ class Builder:
             "fills the gap. Correct these rows, or compute the term as a column and impute that."
         )
 
-    def chain(self) -> SequentialModel:
-        """Return the chain with each node's first law. Default models share the longest one's columns."""
+    def model(self) -> SequentialModel:
+        """Return the model that the choice starts from. Default factors share the longest one's columns."""
         nodes = self.plan.nodes
         longest = max((node.terms for node in nodes if node.has_default_terms), key=len, default=None)
         shared = None if longest is None else self.columns(longest)
@@ -184,7 +184,7 @@ class Builder:
                 node.law, target.observed, centred=() in node.terms, adaptive=node.may_change_law
             )
         if target.labels and node.law not in FOR_CATEGORIES:
-            raise DataError(f"{node.name!r} holds categories, so its law must be one of {FOR_CATEGORIES}.")
+            raise DataError(f"{node.name!r} holds categories, so its law= must be one of {FOR_CATEGORIES}.")
         return LAWS[node.law](target)
 
     def factor(self, node: Node, columns: Columns, law: Law, n_terms: int | None = None) -> Factor:

@@ -1,4 +1,4 @@
-"""A design in the form that the chain computes with: centred, scaled, one row of the array per column."""
+"""A design as the sampler computes with it: centred, scaled, one row of the array per column."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The plan of a chain that contains a regression formula."""
+"""The plan of a sequential model that contains a regression formula."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ def plan_imputation(
             f"models describes the outcome {analysis.outcome.name!r}, whose model is the formula and the "
             "family. Give it only bounds, and name further predictors in auxiliary=."
         )
-    # When the user has written out every model, the joint law is theirs, family included.
+    # When the user has written out every model, the joint distribution is theirs, family included.
     is_open = np.isnan(analysis.outcome.observed).any() or any(node.may_change_law for node in plan.nodes)
     bounds = own[0].bounds if own and start.outcome in analysis.outcome.variables else (None, None)
     if isinstance(analysis.distribution, Law):

@@ -1,4 +1,4 @@
-"""Which variables the chain models, in what order, and given what."""
+"""Which variables the sequential model models, in what order, and given what."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Node:
     may_add_terms, may_change_law : bool
         What the data may revise.
     may_leave_family : bool
-        Whether an outcome's law may give up the family's link too, to weigh imputed covariates better.
+        Whether an outcome's model may give up the family's link too, to weigh imputed covariates better.
     """
 
     name: str
@@ -96,7 +96,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Nodes in the chain's order, with the data that they read.
+    """Nodes in the sequential model's order, with the data that they read.
 
     Attributes
     ----------
@@ -213,7 +213,7 @@ def with_evidence(plan: Plan) -> Plan:
     """Add a model of whether a follow-up question was answered, for each filter that `plan` now imputes."""
     done = {node.name for node in plan.nodes}
     for name, condition in plan.source.evidence.items():
-        is_imputed = done.issuperset(filter(plan.is_incomplete, condition.inputs))
+        is_imputed = done.issuperset(each for each in condition.inputs if plan.is_incomplete(each))
         if is_imputed and name not in done and len(np.unique(plan.source.variable(name).examples)) > 1:
             plan = plan.then(Node(name, ((), (condition.code,)), "auto"))
     return plan

@@ -1,4 +1,4 @@
-"""The joint law of the incomplete variables: a product of conditional models."""
+"""The joint distribution of the incomplete variables: a product of conditional models."""
 
 from __future__ import annotations
 
@@ -107,14 +107,12 @@ class Factor:
         return Observations(y, self.columns.build(rows, values, len(self.terms)), weights, offset)
 
     def describe(self) -> str:
-        """Return the law and the right-hand side, for a summary."""
+        """Return the distribution and the right-hand side, for a summary."""
         names = [term.name for term in self.terms if term.factors]
         text = f"{self.law.name}, given {' + '.join(names)}" if names else self.law.name
         if self.unseen:
             more = f" and {len(self.unseen) - 3} more levels" * (len(self.unseen) > 3)
-            text += (
-                f"; never observed at {', '.join(self.unseen[:3])}{more}, which it takes to be like the others"
-            )
+            text += f"; never observed at {', '.join(self.unseen[:3])}{more}, assumed to be like the rest"
         return text
 
 
@@ -129,7 +127,7 @@ class SequentialModel:
     groups : ndarray or None
         Cluster codes. With them, each row-level factor has a random intercept.
     finish : callable or None
-        Given the chain, a state and a generator, redraws in place every cell that is not `counted`, and
+        Given the model, a state and a generator, redraws in place every cell that is not `counted`, and
         returns the means of discrete outcomes. With it, the sampler ignores all that follows dropout.
     """
 

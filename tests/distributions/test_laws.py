@@ -6,7 +6,7 @@ from scipy import stats
 
 from smmissing.distributions.catalogue import ObservedVariable, density_ratio, hurdle, multinomial, two_part
 from smmissing.distributions.censored import Censored
-from smmissing.distributions.counts import LognormalCount, NegativeBinomial
+from smmissing.distributions.counts import LognormalCount, NegativeBinomialCount
 from smmissing.distributions.family import FamilyLaw, QuasiLaw
 from smmissing.distributions.location import Location
 from smmissing.distributions.possible_values import PossibleValues
@@ -64,7 +64,7 @@ FAMILIES = {
     for name, y in [("gamma", POSITIVE), ("poisson", COUNTS), ("negative_binomial", COUNTS)]
 } | {
     "quasi": (QuasiLaw(resolve_family("poisson"), POSITIVE), POSITIVE),
-    "shifted": (NegativeBinomial(COUNTS + 1), COUNTS + 1),
+    "shifted": (NegativeBinomialCount(COUNTS + 1), COUNTS + 1),
     "hurdle": (hurdle(ObservedVariable("k", COUNTS)), COUNTS),
     "lognormal count": (LognormalCount(COUNTS + 1), COUNTS + 1),
 }
@@ -134,7 +134,9 @@ def test_parts_of_a_law_with_heaps_add_up_to_it(name):
     law, y = LAWS[name]
     normal = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
     eta, shape = one_row(law, y, len(normal))
-    parts = [law.quantile_within(np.full(20_000, k), normal, eta, shape) for k in range(len(law.heaps) + 1)]
+    parts = [
+        law.quantile_within(np.full(20_000, k), normal, eta, shape) for k in range(len(law.point_masses) + 1)
+    ]
     assert sum(np.exp(log_chance[0]) for _, log_chance in parts) == pytest.approx(1)
     by_parts = sum(np.mean(np.exp(log_chance) * values**2) for values, log_chance in parts)
     assert by_parts == pytest.approx(np.mean(law.quantile(normal, eta, shape) ** 2), rel=2e-3)

@@ -16,7 +16,7 @@ from tests.validation.shapes import SHAPES
 def sampler_for(formula, data, models=None):
     plan = plan_imputation(smm.glm(formula, data).analysis(), models).plan
     choice = warm_up(plan, np.random.default_rng(0))
-    return Sampler(choice.chain, choice.state)
+    return Sampler(choice.model, choice.state)
 
 
 def predictive(design, y, rows):
@@ -40,7 +40,7 @@ def test_stretching_alone_finds_the_exact_posterior_of_one_value(decimals):
                 block.draw(rng, adapt=False)
             move(rng)
             logs.append(np.log(sampler.values["x"][0]))
-    grid = np.linspace(np.log(x.mean()), np.log(sampler.chain.factors[0].possible.upper), 2000)
+    grid = np.linspace(np.log(x.mean()), np.log(sampler.model.factors[0].possible.upper), 2000)
     density = predictive(np.ones((40, 1)), np.log(x), np.ones((1, 1))).pdf(grid)
     density *= predictive(np.c_[np.ones(40), x], y, np.c_[np.ones(2000), np.exp(grid)]).pdf(9.0)
     mean = np.average(grid, weights=density)

@@ -185,7 +185,7 @@ def test_imputations_are_possible_values():
         ({"Solar_R": "Ozone"}, FormulaError, "Leave out the outcome"),
         ({"Month": "Wind"}, FormulaError, "neither in the formula"),
         ({"Solar_R": smm.covariate(bounds=(50, None))}, DataError, "outside its bounds"),
-        ({"Solar_R": smm.covariate(law="censored")}, DataError, "needs a heap at an end of 'Solar_R'"),
+        ({"Solar_R": smm.covariate(law="censored")}, DataError, "needs a point mass at an end of 'Solar_R'"),
     ],
 )
 def test_impossible_models_are_refused(models, error, message):

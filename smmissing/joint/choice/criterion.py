@@ -54,7 +54,7 @@ class Fitted:
     @property
     def off_point_masses(self) -> Fitted:
         """The same fit, on the rows in the continuous part of the distribution."""
-        if not (masses := self.factor.law.heaps):
+        if not (masses := self.factor.law.point_masses):
             return self
         cases = self.cases.take(np.flatnonzero(~np.isin(self.cases.y, masses)))
         return Fitted(self.factor, cases, self.params, self.converged)

@@ -67,7 +67,7 @@ def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> Spli
     spacing = 0.08 * max(np.subtract(*np.quantile(errors, [0.75, 0.25])), 0.2) * np.arange(len(knots))
     knots = np.maximum.accumulate(knots - spacing) + spacing
     widths = np.maximum([knots[0] - errors.min(), errors.max() - knots[-1]], np.diff(knots)[[0, -1]])
-    # A long tail on a log scale is a power law on the variable's own, so it is given only to skewed errors.
+    # A long tail on a log scale is a power law on the variable's own, so only skewed errors get one.
     skewness = standardised(errors, weights) ** 3 @ weights / count
     is_long = scale.is_linear or (scale.upper == np.inf and skewness > 1)
     return SplineErrors(knots, tuple(np.maximum(widths, 2.5 if is_long else 1.0)))

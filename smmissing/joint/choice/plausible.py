@@ -20,7 +20,7 @@ def near_observed(plan: Plan, sampler: Sampler, rng: np.random.Generator) -> tup
     Far out in a fitted tail nothing has tested the models, yet one value drawn there rules a slope. A row
     that stays there at every step is another matter, since its other values show that it belongs there.
     """
-    model = sampler.chain
+    model = sampler.model
     path = []
     for _ in range(_STEPS):
         sampler.update_cells(rng)

@@ -35,7 +35,7 @@ class Choice:
         The largest imputed share of a variable.
     """
 
-    chain: SequentialModel
+    model: SequentialModel
     state: State
     share: float
 
@@ -45,15 +45,15 @@ def _imputed_share(sampler: Sampler) -> float:
 
     A number is judged by its leverage too, since a few imputed extremes can hold most of its information.
     """
-    chain, shares = sampler.chain, [0.0]
-    for position, factor in enumerate(chain.factors):
+    model, shares = sampler.model, [0.0]
+    for position, factor in enumerate(model.factors):
         if factor.limits is not None:
             # A bracket holds much of the information of an exact value.
-            shares.append((len(factor.missing_rows) - factor.limits.restricted.sum() / 2) / chain.nobs)
-        elif chain.children[position] and len(rows := factor.missing_rows):
-            counted = np.ones(chain.nobs, dtype=bool) if factor.per_cluster else chain.counted(position)
-            shares.append(counted[rows].sum() / chain.nobs)
-            last = sampler.blocks[chain.children[position][-1]]
+            shares.append((len(factor.missing_rows) - factor.limits.restricted.sum() / 2) / model.nobs)
+        elif model.children[position] and len(rows := factor.missing_rows):
+            counted = np.ones(model.nobs, dtype=bool) if factor.per_cluster else model.counted(position)
+            shares.append(counted[rows].sum() / model.nobs)
+            last = sampler.blocks[model.children[position][-1]]
             shares.append(leverage_share(last, factor.target, rows) if factor.law.support is None else 0.0)
     return float(min(max(shares), 0.99))
 
@@ -61,13 +61,13 @@ def _imputed_share(sampler: Sampler) -> float:
 def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
     """Choose what `plan` leaves open."""
     builder = Builder(plan)
-    chain = builder.chain()
-    rows = _sample_rows(chain, rng)
+    model = builder.model()
+    rows = _sample_rows(model, rng)
     with np.errstate(all="ignore"):
-        filled = chain.fill(builder.placeholders, rows)
-        sample = chain if len(rows) == chain.nobs else chain.take(rows)
+        filled = model.fill(builder.placeholders, rows)
+        sample = model if len(rows) == model.nobs else model.take(rows)
         cells = {f.target: filled[f.target][f.missing_rows] for f in sample.factors if f.target in filled}
-        params = [factor.regression.initial for factor in chain.factors]
+        params = [factor.regression.initial for factor in model.factors]
         sampler = _start(sample, State(params, [Tuning() for _ in params], cells), rng)
         share = _adapt(sampler, rng)
         opened = [k for k, node in enumerate(plan.nodes) if node.may_add_terms or node.may_change_law]
@@ -84,17 +84,17 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
                 intercepts = sampler.intercepts.get(k)
                 effects = None if intercepts is None else intercepts.on_rows()
                 chooser = Chooser(builder, plan.nodes[k], rows, sampler.values, weights, effects)
-                if fitted := chooser.revised(chain.factors[k], sampler.blocks[k].params):
+                if fitted := chooser.revised(model.factors[k], sampler.blocks[k].params):
                     revised[k] = fitted
             pending = [k for k in doubted if k in revised]
             if revised:
-                chain, state = _revised(chain, sampler.state(), revised)
-                sampler = settled(Sampler(chain if len(rows) == chain.nobs else chain.take(rows), state), rng)
+                model, state = _revised(model, sampler.state(), revised)
+                sampler = settled(Sampler(model if len(rows) == model.nobs else model.take(rows), state), rng)
                 share = _adapt(sampler, rng)
         state = sampler.state()
-    if len(rows) < chain.nobs:
+    if len(rows) < model.nobs:
         state = replace(state, cells=builder.placeholders, effects={}, is_settled=False)
-    return Choice(chain, state, share)
+    return Choice(model, state, share)
 
 
 def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) -> tuple[np.ndarray, float]:
@@ -103,11 +103,11 @@ def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) 
     Imputed values bear out the model that drew them. So the rows that have the target, and for an outcome
     its predictors too, stand for the others. Imputed rows count only where too few like them are observed.
     """
-    model, block = sampler.chain, sampler.blocks[position]
+    model, block = sampler.model, sampler.blocks[position]
     factor, weights = block.factor, block.cases.weights
     needed = {factor.target, *factor.parents} if plan.nodes[position].is_outcome else {factor.target}
     imputed = [each for each in model.factors if each.target in needed]
-    is_missing = np.isnan([each.observed for each in imputed]).any(axis=0)
+    is_missing = np.isnan(sum((each.observed for each in imputed), np.zeros(model.nobs)))
     # Values that are known by their brackets are not missing at random.
     if not (weights @ is_missing and weights @ ~is_missing) or any(each.limits for each in imputed):
         return weights, 0.0
@@ -124,23 +124,23 @@ def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) 
     return weights, float(weights @ is_missing / weights.sum())
 
 
-def _sample_rows(chain: SequentialModel, rng: np.random.Generator) -> np.ndarray:
-    least_observed = min(len(factor.examples) for factor in chain.factors) / chain.nobs
-    widest = max(len(factor.regression.initial) for factor in chain.factors)
+def _sample_rows(model: SequentialModel, rng: np.random.Generator) -> np.ndarray:
+    least_observed = min(len(factor.examples) for factor in model.factors) / model.nobs
+    widest = max(len(factor.regression.initial) for factor in model.factors)
     size = int(max(_ROWS_FOR_CHOICE, max(_OBSERVED_FOR_CHOICE, 20 * widest) / least_observed))
-    if size >= chain.nobs:
-        return np.arange(chain.nobs)
-    if chain.groups is None:
-        return np.sort(rng.choice(chain.nobs, size, replace=False))
-    clusters = len(chain.first_of_cluster)
-    chosen = rng.permutation(clusters)[: max(clusters * size // chain.nobs, 300)]
-    return np.flatnonzero(np.isin(chain.groups, chosen))
+    if size >= model.nobs:
+        return np.arange(model.nobs)
+    if model.groups is None:
+        return np.sort(rng.choice(model.nobs, size, replace=False))
+    clusters = len(model.first_of_cluster)
+    chosen = rng.permutation(clusters)[: max(clusters * size // model.nobs, 300)]
+    return np.flatnonzero(np.isin(model.groups, chosen))
 
 
-def _start(chain: SequentialModel, state: State, rng: np.random.Generator) -> Sampler:
+def _start(model: SequentialModel, state: State, rng: np.random.Generator) -> Sampler:
     """Fit each factor to the rows that it has whole, which is far nearer than a fit to placeholders."""
-    sampler = Sampler(chain, state)
-    missing = {factor.target: np.isnan(factor.observed) for factor in chain.factors}
+    sampler = Sampler(model, state)
+    missing = {factor.target: np.isnan(factor.observed) for factor in model.factors}
     for block in sampler.blocks:
         names = (block.factor.target, *block.factor.parents)
         whole = ~np.any([missing[name] for name in names if name in missing], axis=0) * block.cases.weights
@@ -165,13 +165,13 @@ def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
 
 
 def _revised(
-    chain: SequentialModel, state: State, revised: dict[int, Fitted]
+    model: SequentialModel, state: State, revised: dict[int, Fitted]
 ) -> tuple[SequentialModel, State]:
-    """Put in the `revised` factors, and move any imputed value that a new law rules out."""
+    """Put in the `revised` factors, and move any imputed value that a new distribution rules out."""
     state = deepcopy(state)
     for position, fitted in revised.items():
         factor, law = fitted.factor, fitted.factor.law
-        chain = chain.with_factor(position, factor)
+        model = model.with_factor(position, factor)
         state.params[position], state.tunings[position] = fitted.params, Tuning()
         if factor.target in state.cells and isinstance(law, Location):
             cells = state.cells[factor.target]
@@ -182,13 +182,13 @@ def _revised(
             )
         if position in state.effects and not isinstance(law, Location):
             del state.effects[position]
-    return chain, state
+    return model, state
 
 
 def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:
     """Sweep for as long as the imputed share calls for, and return that share."""
     share, done = _imputed_share(sampler), 0
-    while (share or sampler.chain.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
+    while (share or sampler.model.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
         moves = stretches(sampler)
         for _ in range(needed - done):
             sampler.sweep(rng, adapt=True, also=moves)

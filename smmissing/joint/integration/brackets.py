@@ -31,7 +31,7 @@ def scores_within(
 def _score_of(law: Law, limit: np.ndarray, eta: np.ndarray, shape: np.ndarray, is_upper: bool) -> np.ndarray:
     """Return the normal score at which the distribution's quantile passes each `limit`."""
     far = np.inf if is_upper else -np.inf
-    if isinstance(law, Location) and law.has_normal_errors and not law.heaps:
+    if isinstance(law, Location) and law.has_normal_errors and not law.point_masses:
         return np.where(np.isnan(scores := law.standardise(limit, eta, shape)[0]), far, scores)
     scores, step = np.zeros(len(limit)), _FARTHEST
     for _ in range(36):

@@ -60,7 +60,7 @@ class Unknowns:
         self.touched &= self.present
         self.positions = [k for k in range(len(factors)) if unknown[k].any()]
         self.supports = {k: s for k in self.positions if (s := self._support(k, params[k])) is not None}
-        self._sizes = {k: len(heaps) + 1 for k in self.positions if (heaps := factors[k].law.heaps)}
+        self._sizes = {k: len(heaps) + 1 for k in self.positions if (heaps := factors[k].law.point_masses)}
         self._sizes |= {k: len(support) for k, support in self.supports.items()}
         self._choose_sums(unknown)
         self.drawn = unknown & ~(self.summed & np.isin(np.arange(len(factors)), list(self.supports))[:, None])
@@ -68,7 +68,7 @@ class Unknowns:
         self.texture = np.full(sequential.nobs, SMOOTH, dtype=np.int8)
         for k in np.flatnonzero(self.drawn.any(axis=1)).tolist():
             self.texture[self.drawn[k]] = np.maximum(self.texture[self.drawn[k]], self._texture(k))
-            self.texture[self.drawn[k] & ~self.summed[k] & bool(factors[k].law.heaps)] = STEPPED
+            self.texture[self.drawn[k] & ~self.summed[k] & bool(factors[k].law.point_masses)] = STEPPED
         # A product of two unknown values can be right on either branch of a hyperbola.
         for k, factor in enumerate(factors):
             for variables in {term.variables for term in factor.terms if len(term.variables) > 1}:

@@ -229,7 +229,7 @@ def choose_model(analysis: Regression, models: Models) -> JointModel | Misfit:
     is_family = isinstance(node.law, Family)
     nodes[position] = replace(node, may_add_terms=True, may_change_law=is_family, may_leave_family=is_family)
     choice = warm_up(replace(plan, nodes=tuple(nodes)), np.random.default_rng(0))
-    chosen = choice.chain.factors[position]
+    chosen = choice.model.factors[position]
     law = _own_law(analysis, node, chosen.observed[~np.isnan(chosen.observed)])
     if {term.factors for term in chosen.terms} != set(node.terms):
         return Misfit(
@@ -267,7 +267,7 @@ def _assemble(
 ) -> JointModel:
     assert planned.outcome is not None
     selections, extra = build_selections(planned, analysis.outcome, selection)
-    plan, sequential, state = planned.plan, choice.chain, choice.state
+    plan, sequential, state = planned.plan, choice.model, choice.state
     sequential = replace(sequential, factors=(*map(_stated_bounds, plan.nodes, sequential.factors), *extra))
     state.params += [factor.regression.initial for factor in extra]
     state.tunings += [Tuning() for _ in extra]

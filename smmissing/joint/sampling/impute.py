@@ -12,7 +12,7 @@ from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
 from smmissing.joint.choice.plausible import near_observed
 from smmissing.joint.choice.warmup import settled, warm_up
 from smmissing.joint.plan import Plan
-from smmissing.joint.sampling.outcomes import MeanModel, draw_outcome, fit_mean_model
+from smmissing.joint.sampling.outcomes import OutcomeModel, draw_outcome, fit_outcome_model
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.stretch import stretches
 from smmissing.joint.sequential import SequentialModel
@@ -39,13 +39,13 @@ class Draw:
         The parameters that it was drawn under, and in ``state.cells`` the imputed values.
     means : dict
         For a discrete outcome, the mean of each imputed cell.
-    mean_models : dict
+    outcome_models : dict
         For an outcome that was not drawn from its factor, what it was drawn from.
     """
 
     state: State
     means: dict[str, np.ndarray] = field(default_factory=dict)
-    mean_models: dict[str, MeanModel | None] = field(default_factory=dict)
+    outcome_models: dict[str, OutcomeModel | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ def draw_imputations(
     # A fixed stream makes the choice of models a function of the data alone.
     rng = np.random.default_rng(0)
     choice = warm_up(plan, rng)
-    model, state, share = choice.chain, choice.state, choice.share
+    model, state, share = choice.model, choice.state, choice.share
     with np.errstate(all="ignore"):
         sampler = Sampler(model, state)
         if state.is_settled:
@@ -163,10 +163,12 @@ def run_chain(
 
 
 def _complete(sampler: Sampler, rng: np.random.Generator) -> Draw:
-    draw, model = Draw(sampler.state()), sampler.chain
+    draw, model = Draw(sampler.state()), sampler.model
     for position in model.leaves:
         if model.factors[position].family is not None:
-            draw.mean_models[model.factors[position].target] = fit_mean_model(sampler.blocks[position], rng)
+            draw.outcome_models[model.factors[position].target] = fit_outcome_model(
+                sampler.blocks[position], rng
+            )
     cells, means = draw_leaves(sampler, draw, rng)
     draw.state.cells.update(cells)
     # Only the tuning of the missing values' proposals is needed again, and the rest is large.
@@ -179,12 +181,12 @@ def draw_leaves(
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Return missing values for the targets that no factor reads, and the means of discrete outcomes."""
     cells, means = {}, {}
-    for position in sampler.chain.leaves:
-        block, name = sampler.blocks[position], sampler.chain.factors[position].target
+    for position in sampler.model.leaves:
+        block, name = sampler.blocks[position], sampler.model.factors[position].target
         if block.factor.family is None or block.factor.per_cluster:
             cells[name] = sampler.draw_leaf(position, rng)
         else:
-            cells[name], mean = draw_outcome(block, rng, draw.mean_models[name])
+            cells[name], mean = draw_outcome(block, rng, draw.outcome_models[name])
             if block.factor.family.discrete:
                 means[name] = mean
     return cells, means
@@ -203,7 +205,7 @@ def _trace_names(model: SequentialModel) -> list[str]:
 def _monitor(sampler: Sampler) -> np.ndarray:
     """Return the standardised coefficients of the last factors, and the imputed values' means and sds."""
     parts = []
-    for block, children in zip(sampler.blocks, sampler.chain.children, strict=True):
+    for block, children in zip(sampler.blocks, sampler.model.children, strict=True):
         if not children:
             parts.append(block.regression.unpack(block.params)[0][0])
         elif len(block.factor.missing_rows):

@@ -19,14 +19,14 @@ class CellUpdater:
     """
 
     def __init__(self, sampler: Sampler, position: int) -> None:
-        chain = sampler.chain
+        model = sampler.model
         # A cycle would keep each finished chain's arrays alive until a garbage collection.
         self._sampler, self._own = weakref.proxy(sampler), sampler.blocks[position]
         factor = self._own.factor
         self._name, self.rows = factor.target, factor.missing_rows
-        self._child_positions = chain.children[position]
+        self._child_positions = model.children[position]
         self._children = [sampler.blocks[k] for k in self._child_positions]
-        counted = [chain.counted(k)[self.rows] for k in self._child_positions]
+        counted = [model.counted(k)[self.rows] for k in self._child_positions]
         self._counted = [None if mask.all() else mask.astype(float) for mask in counted]
         # Children often share columns, so each distinct set is rebuilt once.
         self._columns = list(
@@ -46,8 +46,8 @@ class CellUpdater:
         self._unit: np.ndarray | slice = slice(None)
         self._leaders = self.rows
         if factor.per_cluster:
-            assert chain.groups is not None
-            self._clusters, first, self._unit = np.unique(chain.groups[self.rows], True, True)
+            assert model.groups is not None
+            self._clusters, first, self._unit = np.unique(model.groups[self.rows], True, True)
             self._leaders = self.rows[first]
 
     def update(self, rng: np.random.Generator, adapt: bool) -> None:
@@ -63,6 +63,7 @@ class CellUpdater:
                         tuning.walk_size * np.exp(1.5 * (walked[~fresh].mean() - 0.45)), 2.0
                     )
         if adapt:
+            tuning.freshness = float(fresh.mean())
             tuning.rounds = 1 if fresh.mean() > 0.35 else 2
             tuning.walks_always = fresh.mean() < 0.75 or not self._is_gentle
         self._scatter()

@@ -18,7 +18,7 @@ _NORMAL_POOL = ndtri((np.arange(1000) + 0.5) / 1000)
 
 
 def draw_covariate(block: GibbsBlock, rng: np.random.Generator) -> np.ndarray:
-    """Return possible draws from a factor's own law, for its missing rows."""
+    """Return possible draws from a factor's own distribution, for its missing rows."""
     factor, rows = block.factor, block.factor.missing_rows
     drawn, pending = block.cases.y[rows], np.arange(len(rows))
     for _ in range(200):
@@ -32,7 +32,7 @@ def draw_covariate(block: GibbsBlock, rng: np.random.Generator) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class MeanModel:
+class OutcomeModel:
     """A draw of the analysis's coefficients on a factor's columns, with sorted standardised errors."""
 
     regression: ConditionalModel
@@ -69,7 +69,7 @@ def _follows_family(block: GibbsBlock) -> bool:
     return family.name == "binomial" and type(law) is FamilyLaw
 
 
-def fit_mean_model(block: GibbsBlock, rng: np.random.Generator) -> MeanModel | None:
+def fit_outcome_model(block: GibbsBlock, rng: np.random.Generator) -> OutcomeModel | None:
     """Return what to draw an outcome from, or None if its own factor will do.
 
     Another likelihood than the family's has other coefficients. So they are drawn by a Bayesian bootstrap
@@ -91,7 +91,7 @@ def fit_mean_model(block: GibbsBlock, rng: np.random.Generator) -> MeanModel | N
     regression = replace(
         regression, free=free, prior=Prior(regression.initial[free], precision[np.ix_(free, free)])
     )
-    model = MeanModel(regression, regression.fit(cases.take(seen)), _NORMAL_POOL)
+    model = OutcomeModel(regression, regression.fit(cases.take(seen)), _NORMAL_POOL)
     mean, spread = model.moments(block)
     weights, errors = cases.weights[seen], ((cases.y - mean) / spread)[seen]
     order, size = np.argsort(errors), max(len(seen), 200)
@@ -104,10 +104,10 @@ def fit_mean_model(block: GibbsBlock, rng: np.random.Generator) -> MeanModel | N
 
 
 def draw_outcome(
-    block: GibbsBlock, rng: np.random.Generator, model: MeanModel | None = None
+    block: GibbsBlock, rng: np.random.Generator, model: OutcomeModel | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return draws for an outcome's missing rows, and their means. A `model` is fitted unless it is given."""
-    model = model or fit_mean_model(block, rng)
+    model = model or fit_outcome_model(block, rng)
     law, rows, possible = block.law, block.factor.missing_rows, block.factor.possible
     family = block.factor.family
     assert family is not None

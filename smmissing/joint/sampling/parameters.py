@@ -31,6 +31,8 @@ class Tuning:
     walks_always : bool
         Whether each is followed by a random-walk move, or only some.
     walk_size : float
+    freshness : float
+        The share of fresh proposals that are accepted.
     hindrance : float
         The log density that an imputed value loses when its predictors are redrawn, or 0 if unknown.
     """
@@ -41,6 +43,7 @@ class Tuning:
     rounds: int = 1
     walks_always: bool = True
     walk_size: float = 0.7
+    freshness: float = 1.0
     hindrance: float = 0.0
 
 

@@ -83,11 +83,11 @@ class _Sweeper:
 
 
 def _advance(
-    chain: SequentialModel, others: Others, schedule: Schedule, walker: Walker, rng: np.random.Generator
+    model: SequentialModel, others: Others, schedule: Schedule, walker: Walker, rng: np.random.Generator
 ) -> Segment[Walker]:
     """Run one chain, whose trace holds all the parameters."""
     with np.errstate(all="ignore"):
-        sampler = Sampler(chain, walker.state)
+        sampler = Sampler(model, walker.state)
         if walker.directions is None:
             for block in settled(sampler, rng).blocks:
                 _disperse(block, rng)
@@ -105,7 +105,7 @@ def _advance(
 
 
 def sample_posterior(
-    chain: SequentialModel,
+    model: SequentialModel,
     states: Sequence[State],
     others: Others,
     watched: Callable[[np.ndarray], np.ndarray],
@@ -117,7 +117,7 @@ def sample_posterior(
 ) -> GibbsSample:
     """Run a chain from each of `states`, until the `watched` functions of the parameters have mixed."""
     run = run_until_mixed(
-        partial(_advance, chain, others),
+        partial(_advance, model, others),
         [Walker(replace(state, is_settled=True)) for state in states],
         Schedule(0, 1, draws),
         lambda traces, spacing: spacing_for_posterior(watched(traces), spacing),

@@ -60,4 +60,4 @@ def redraws(
     while True:
         sampler.update_cells(rng)
         leaves, means = draw_leaves(sampler, draw, rng)
-        yield Redrawn(sampler.chain.fill(sampler.cells() | leaves), means)
+        yield Redrawn(sampler.model.fill(sampler.cells() | leaves), means)

@@ -65,48 +65,48 @@ class State:
 
 
 class Sampler:
-    """A Markov chain on a chain's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
+    """A Markov chain on a model's parameters and missing values. Use it under ``np.errstate(all="ignore")``.
 
     A target that no factor reads is integrated out: its missing cells hold placeholders until `draw_leaf`.
     """
 
-    def __init__(self, chain: SequentialModel, state: State) -> None:
-        self.chain, state = chain, copy.deepcopy(state)
-        self.values = chain.fill(state.cells)
+    def __init__(self, model: SequentialModel, state: State) -> None:
+        self.model, state = model, copy.deepcopy(state)
+        self.values = model.fill(state.cells)
         self.matrices: dict[int, np.ndarray] = {}
         self.blocks: list[GibbsBlock] = []
-        for position, factor in enumerate(chain.factors):
+        for position, factor in enumerate(model.factors):
             if id(factor.columns) not in self.matrices:
                 self.matrices[id(factor.columns)] = factor.columns.build(ALL_ROWS, self.values)
             columns = self.matrices[id(factor.columns)][: factor.width]
             y = self.values.get(factor.target, factor.observed)
-            cases = Observations(y, columns, chain.fitting_weights(position), factor.offset)
+            cases = Observations(y, columns, model.fitting_weights(position), factor.offset)
             self.blocks.append(
                 GibbsBlock(factor, cases, state.params[position], state.tunings[position], self.values)
             )
         self.updaters: dict[int, CellUpdater | TiedUpdater] = {
             position: CellUpdater(self, position)
-            for position, factor in enumerate(chain.factors)
-            if chain.is_sampled(position) and len(factor.missing_rows) and position not in chain.tied
+            for position, factor in enumerate(model.factors)
+            if model.is_sampled(position) and len(factor.missing_rows) and position not in model.tied
         }
         free = [
             k
             for k in self.updaters
             if not (
-                chain.factors[k].per_cluster or any(chain.factors[j].random_slopes for j in chain.children[k])
+                model.factors[k].per_cluster or any(model.factors[j].random_slopes for j in model.children[k])
             )
         ]
-        self._joint = JointUpdater(chain, free, self.blocks, self.values, self.matrices)
-        for tie in chain.ties:
-            self.updaters[chain.position(tie.names[0])] = TiedUpdater(tie, chain, self.blocks, self.values)
-        self.intercepts = random_intercepts(chain, self.blocks, state.effects)
-        self._level_shifts = level_shifts(chain, self.blocks, self.intercepts, self.values)
+        self._joint = JointUpdater(model, free, self.blocks, self.values, self.matrices)
+        for tie in model.ties:
+            self.updaters[model.position(tie.names[0])] = TiedUpdater(tie, model, self.blocks, self.values)
+        self.intercepts = random_intercepts(model, self.blocks, state.effects)
+        self._level_shifts = level_shifts(model, self.blocks, self.intercepts, self.values)
 
     def row_slopes(self, position: int, rows: np.ndarray) -> dict[int, np.ndarray]:
         """Return a factor's random slopes on `rows`, by column."""
         if position in self.intercepts:
-            return self.intercepts[position].effects.row_slopes(self.chain, position, rows)
-        return {k: slopes[rows] for k, slopes in self.chain.factors[position].row_slopes.items()}
+            return self.intercepts[position].effects.row_slopes(self.model, position, rows)
+        return {k: slopes[rows] for k, slopes in self.model.factors[position].row_slopes.items()}
 
     def state(self) -> State:
         effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}
@@ -116,7 +116,7 @@ class Sampler:
     def cells(self) -> dict[str, np.ndarray]:
         return {
             f.target: self.values[f.target][f.missing_rows]
-            for f in self.chain.factors
+            for f in self.model.factors
             if f.target in self.values
         }
 
@@ -143,7 +143,7 @@ class Sampler:
                 block.draw(rng, adapt=True)
                 continue
             block.settle()
-            for _ in range(0 if self.chain.nobs > 100 * len(block.params) else 4):
+            for _ in range(0 if self.model.nobs > 100 * len(block.params) else 4):
                 block.draw(rng, adapt=True)
 
     def draw_leaf(self, position: int, rng: np.random.Generator) -> np.ndarray:
@@ -152,7 +152,7 @@ class Sampler:
         factor, rows = block.factor, block.factor.missing_rows
         drawn = draw_covariate(block, rng)
         if factor.per_cluster:
-            assert self.chain.groups is not None
-            _, first, unit = np.unique(self.chain.groups[rows], True, True)
+            assert self.model.groups is not None
+            _, first, unit = np.unique(self.model.groups[rows], True, True)
             return drawn[first][unit]
         return drawn

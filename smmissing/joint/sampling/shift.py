@@ -36,22 +36,22 @@ class Shift:
 
 
 def shift_cells(
-    chain: SequentialModel, draw: Draw, shift: Shift, cells: np.ndarray, rng: np.random.Generator
+    model: SequentialModel, draw: Draw, shift: Shift, cells: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Return `cells`, the target's values in `draw`, as they would be under `shift`.
 
-    A discrete value changes only if it must for the new law to hold, so the result is monotone in the shift.
+    A discrete value changes only if the new distribution needs it to, so the result is monotone in the shift.
     """
     if shift.scale == "value":
         return cells + shift.amount
     if shift.scale == "log":
         return cells * np.exp(shift.amount)
-    position = chain.position(shift.target)
-    factor, means = chain.factors[position], draw.means.get(shift.target)
+    position = model.position(shift.target)
+    factor, means = model.factors[position], draw.means.get(shift.target)
     uniforms = rng.random((2, len(cells)))
     if factor.per_cluster:
-        assert chain.groups is not None
-        uniforms = uniforms[:, _first_of_unit(chain.groups[factor.missing_rows])]
+        assert model.groups is not None
+        uniforms = uniforms[:, _first_of_unit(model.groups[factor.missing_rows])]
     if shift.scale == "log rate":
         ratio = np.exp(shift.amount)
         return _rescale_counts(cells, means, ratio, uniforms[0], rng) if factor.is_whole else cells * ratio
@@ -59,7 +59,7 @@ def shift_cells(
         # For a proportion, the chance of an event is itself the shifted value.
         chance = _chance_of_event(cells, means, shift.amount)
         return (uniforms[0] < chance) * 1.0 if factor.is_whole else chance
-    support, probabilities = full_conditional(chain, position, draw.state)
+    support, probabilities = full_conditional(model, position, draw.state)
     is_level = support == shift.level
     had_level = cells == shift.level
     has_level = uniforms[0] < _chance_of_event(had_level * 1.0, probabilities[is_level][0], shift.amount)
@@ -88,7 +88,7 @@ def _rescale_counts(
     uniforms: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Thin the events, or add more at the row's own rate. Poisson and negative binomial laws stay so."""
+    """Thin the events, or add more at the row's own rate. Poisson and negative binomial counts stay so."""
     rate, shifted = counts, counts.copy()
     if means is not None:
         alpha = max(((counts - means) ** 2 - means).sum() / (means @ means), 1e-8)
@@ -103,31 +103,31 @@ def _rescale_counts(
     return shifted
 
 
-def full_conditional(chain: SequentialModel, position: int, state: State) -> tuple[np.ndarray, np.ndarray]:
+def full_conditional(model: SequentialModel, position: int, state: State) -> tuple[np.ndarray, np.ndarray]:
     """Return a discrete target's values, and their probabilities (values, missing rows) given the rest."""
-    factor = chain.factors[position]
+    factor = model.factors[position]
     rows, support = factor.missing_rows, np.unique(factor.examples)
-    values = chain.fill(state.cells, rows)
+    values = model.fill(state.cells, rows)
 
     def log_density(k: int) -> np.ndarray:
-        cases = chain.factors[k].cases(rows, values, np.ones(len(rows)))
-        cases = cases._replace(offset=state.offsets(chain, k, rows, values))
-        eta, shape = chain.factors[k].regression.predictors(state.params[k], cases)
-        return chain.factors[k].law.log_density(cases.y, eta, shape)
+        cases = model.factors[k].cases(rows, values, np.ones(len(rows)))
+        cases = cases._replace(offset=state.offsets(model, k, rows, values))
+        eta, shape = model.factors[k].regression.predictors(state.params[k], cases)
+        return model.factors[k].law.log_density(cases.y, eta, shape)
 
     own, children = [], []
     with np.errstate(all="ignore"):
         for value in support:
             values[factor.target] = np.full(len(rows), value)
             own.append(log_density(position))
-            children.append([log_density(k) for k in chain.children[position]])
+            children.append([log_density(k) for k in model.children[position]])
     evidence = np.nan_to_num(np.reshape(children, (len(support), -1, len(rows))), nan=-np.inf, neginf=-np.inf)
-    # An imputed outcome need not come from its factor's law. Where that law excludes it, it tells nothing.
+    # An imputed outcome need not come from its factor. Where the factor excludes it, it tells nothing.
     evidence[:, np.isinf(evidence).all(axis=0)] = 0
     if factor.per_cluster:
-        assert chain.groups is not None
-        first = _first_of_unit(chain.groups[rows])
-        for k, child in enumerate(chain.children[position]):
-            if not chain.factors[child].per_cluster:
+        assert model.groups is not None
+        first = _first_of_unit(model.groups[rows])
+        for k, child in enumerate(model.children[position]):
+            if not model.factors[child].per_cluster:
                 evidence[:, k] = [np.bincount(first, row)[first] for row in evidence[:, k]]
     return support, softmax(np.array(own) + evidence.sum(axis=1), axis=0)

@@ -29,13 +29,13 @@ def leverage_share(child: GibbsBlock, parent: str, rows: np.ndarray) -> float:
 
 def stretches(sampler: Sampler) -> list[Stretch]:
     """Return a move for each number whose far-out imputed values rule the last model that reads it."""
-    chain, moves = sampler.chain, []
+    model, moves = sampler.model, []
     # With sampling weights the cells and the parameters have no joint density to be judged by.
-    for position in sorted(sampler.updaters.keys() - chain.tied.keys()) if chain.weights is None else ():
-        factor = chain.factors[position]
+    for position in sorted(sampler.updaters.keys() - model.tied.keys()) if model.weights is None else ():
+        factor = model.factors[position]
         if factor.law.support is not None or factor.per_cluster or factor.limits is not None:
             continue
-        last = sampler.blocks[chain.children[position][-1]]
+        last = sampler.blocks[model.children[position][-1]]
         if last.factor.random_slopes:
             continue
         rows = factor.missing_rows[last.cases.weights[factor.missing_rows] > 0]
@@ -56,7 +56,7 @@ class Stretch:
     def __init__(self, sampler: Sampler, position: int, rows: np.ndarray, centre: float) -> None:
         self._sampler, self._rows, self._centre = sampler, rows, centre
         self._own = sampler.blocks[position]
-        children = [sampler.blocks[k] for k in sampler.chain.children[position]]
+        children = [sampler.blocks[k] for k in sampler.model.children[position]]
         self._blocks, last = [self._own, *children], children[-1]
         layouts = dict.fromkeys(child.factor.columns for child in children)
         self._parts = [(columns, columns.part(self._own.factor.target)) for columns in layouts]
@@ -75,18 +75,20 @@ class Stretch:
             # Under a square the farthest value has a twin in the other tail, with slopes of its own.
             self._try(self._rows[:1], -np.exp(0.3 * rng.standard_normal()), rng)
         rows = self._rows[: int((len(self._rows) + 1) ** np.sqrt(rng.random()))]
-        size = np.exp(rng.uniform(0.7, 2.2)) / np.sqrt(self._sampler.chain.nobs)
+        size = np.exp(rng.uniform(0.7, 2.2)) / np.sqrt(self._sampler.model.nobs)
         self._try(rows, np.exp(size * rng.standard_normal()), rng)
 
     def _try(self, rows: np.ndarray, factor: float, rng: np.random.Generator) -> None:
         own, last, possible = self._own, self._blocks[-1], self._own.factor.possible
-        if heaps := own.law.heaps:
-            rows = rows[~np.isin(own.cases.y[rows], heaps)]
+        if point_masses := own.law.point_masses:
+            rows = rows[~np.isin(own.cases.y[rows], point_masses)]
         old = own.cases.y[rows]
         # A rounded value stands for a point drawn evenly within its step.
         point = old + possible.step * (rng.random(len(rows)) - 0.5)
         new = possible.snap(self._centre + (point - self._centre) * factor)
-        if not (len(rows) and possible.contains(new).all()) or (heaps and np.isin(new, heaps).any()):
+        if not (len(rows) and possible.contains(new).all()) or (
+            point_masses and np.isin(new, point_masses).any()
+        ):
             return
         kept = [(block.params, block.eta, block.shape, block.log_density) for block in self._blocks]
         before, params = self._log_posterior(), last.params.copy()
