@@ -95,14 +95,16 @@ def with_clusters(
         )
     covariates = list(dict.fromkeys(covariates + older))
     # The formula may have only their difference.
-    further = dummies + [name for tie in plan.ties for name in tie.names if name in covariates]
+    alone = {name for term in analysis.design.terms if len(term.variables) == 1 for name in term.variables}
+    tied = [name for tie in plan.ties for name in tie.names if name in covariates]
+    further = dummies + [name for name in tied if name not in alone]
     if not sets:
         return Clustered(plan, terms, covariates + dummies, further, [])
     own = [name for name in dict.fromkeys(variables) if name not in older]
     if copied := find_copied_column(plan.source, own, sets[0]):
         raise DataError(copied)
     source, cluster_level, means = cluster_context(
-        plan.source, sets[0], [v for v in covariates if v not in further]
+        plan.source, sets[0], [v for v in covariates if v not in tied]
     )
     carried = set(cluster_level) & set(analysis.incomplete)
     expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
