@@ -27,7 +27,7 @@ _SIGNATURES: dict[str, dict[str, int | None]] = {
 }
 
 
-class Shift(NamedTuple):
+class LaggedColumn(NamedTuple):
     """A variable that holds the unit's `column` at ``time - lag``."""
 
     column: str
@@ -95,11 +95,11 @@ class PanelSource(Source):
             return None
         return match[1], match[2], [ast.literal_eval(each) for each in match[3].split(", ")[1:]]
 
-    def shift(self, name: str) -> Shift:
+    def shift(self, name: str) -> LaggedColumn:
         match self._computed(name):
             case "lag" | "lead" as function, column, [k]:
-                return Shift(column, k if function == "lag" else -k)
-        return Shift(name, 0)
+                return LaggedColumn(column, k if function == "lag" else -k)
+        return LaggedColumn(name, 0)
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or self._computed(name) is not None
