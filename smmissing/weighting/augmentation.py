@@ -27,7 +27,7 @@ from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
 from smmissing.weighting.working_sequence import WorkingModel, fit_working
 
-_VALUES_PER_CHUNK = 2**20
+_VALUES_PER_CHUNK = 2**18
 _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
 _SHARES = (1.0, 0.5, 0.25, 0.05)
@@ -86,7 +86,8 @@ def _augmented_estimate(
         return total, jacobian
 
     # The last Newton step leaves an error of about tol / sqrt(n) standard errors.
-    tol = min(2e-11 * len(study.source) ** 2, 0.1)
+    size, is_default = len(study.source), all(term.is_default for term in terms)
+    tol = min(2e-9 * size**2, 0.02 * np.sqrt(size)) if is_default else min(2e-11 * size**2, 0.1)
     with np.errstate(all="ignore"):
         solution = find_root(equations, target.theta, scale=spread, tol=tol, max_iter=40)
     if not solution.converged:
@@ -123,6 +124,10 @@ class _Augmentation:
     rule: Rule | None = None
     _kept: dict[int, Chunk] = field(default_factory=dict)
 
+    @property
+    def is_default(self) -> bool:
+        return all(isinstance(model.inputs.design, FlexibleDesign) for model in self.models)
+
     def chunk(self, rows: np.ndarray, rule: Rule) -> Chunk:
         cells = self.expectation.nodes(rows, rule)
         cases = self.target.cases(cells.positions, cells.values)
@@ -139,8 +144,7 @@ class _Augmentation:
             scores = cases.at(self.target.theta).scores.T.reshape(len(unit), *probabilities.shape)
             return np.einsum("enr,nr->re", scores, probabilities) / np.where(unit > 0, unit, np.inf)
 
-        is_default = all(isinstance(model.inputs.design, FlexibleDesign) for model in self.models)
-        self.rule = self.expectation.choose_rule(len(rows), integrate, is_default)
+        self.rule = self.expectation.choose_rule(len(rows), integrate, self.is_default)
 
     def chunks(self, with_branches: bool) -> Iterator[Chunk]:
         """Build the cells a few rows at a time. As much as fits is kept between passes."""

@@ -142,6 +142,8 @@ class Expectation:
         ladder, error = [hermite_rule(order) for order in _ORDERS], 0.0
         while len(ladder) > 2 and self.size(ladder[1]) * max(n_rows, 100) <= _CHEAP_CELLS:
             del ladder[0]
+        if is_rough and self.size(ladder[0]) * n_rows > _DEAR_CELLS:
+            ladder.insert(0, hermite_rule(2))
         rule, budget = ladder[0], _FEWEST_NODES if is_rough else budget
         if self.size(rule) <= budget or len(self.models) == 1:
             coarse = integrate(rule) if dimensions else None
