@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import TypeVar
 
@@ -23,6 +23,17 @@ def resolve_seed(rng: Seed) -> tuple[np.random.SeedSequence, int]:
     return np.random.SeedSequence(seed), seed
 
 
+def with_progress(
+    items: Iterable[Task], total: int, label: str, progress: bool | None = None
+) -> Iterable[Task]:
+    """Show a bar as `items` are taken. By default only on a terminal or in a notebook, after two seconds."""
+    from tqdm import tqdm
+
+    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
+    delay = 2 if progress is None else 0
+    return tqdm(items, total=total, desc=label, disable=not shown, delay=delay, leave=False)
+
+
 def map_seeded(
     function: Callable[[Task, np.random.Generator], Output],
     tasks: Sequence[Task],
@@ -34,15 +45,10 @@ def map_seeded(
 ) -> list[Output]:
     """Call ``function(task, generator)`` for each task, with the same numbers for any worker count.
 
-    Each call of this function spawns fresh streams from `seeds`. With ``progress=None`` a bar appears on
-    a terminal or in a notebook, once the work has taken two seconds.
+    Each call of this function spawns fresh streams from `seeds`.
     """
     from joblib import Parallel, delayed
-    from tqdm import tqdm
 
     streams = [np.random.default_rng(child) for child in seeds.spawn(len(tasks))]
     calls = (delayed(function)(task, stream) for task, stream in zip(tasks, streams, strict=True))
-    shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
-    delay = 2 if progress is None else 0
-    with tqdm(calls, total=len(tasks), desc=label, disable=not shown, delay=delay, leave=False) as bar:
-        return list(Parallel(n_jobs=n_jobs)(bar))
+    return list(Parallel(n_jobs=n_jobs)(with_progress(calls, len(tasks), label, progress)))

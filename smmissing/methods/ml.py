@@ -48,6 +48,7 @@ def fit_ml(
     selection: Formulas | None = None,
     fixed: ByCoefficient | None = None,
     cov_type: str | None = None,
+    progress: bool | None = None,
 ) -> LikelihoodResults:
     """Maximise the observed-data likelihood of a joint model that contains the formula."""
     cov_type = analysis.read_cov_type(cov_type, ("HC0", "HC1", "nonrobust"))
@@ -62,7 +63,7 @@ def fit_ml(
         return _fit_from_start(cov_type, model)
     else:
         reason = "The rows lack too many values at once for numerical integration."
-    filled = Filled.draw(analysis, models, cov_type=cov_type, rng=0)
+    filled = Filled.draw(analysis, models, cov_type=cov_type, rng=0, progress=progress)
     use = "The estimates average the completed data's maxima, and their errors follow Rubin's rules."
     result = FilledLikelihoodResults(
         filled.pooled.estimates,

@@ -15,6 +15,7 @@ from smmissing.joint.integration.expectation import Expectation, WeightedNodes
 from smmissing.numerics.newton import find_root
 from smmissing.numerics.quadrature import Rule
 from smmissing.numerics.sandwich import Block, invert
+from smmissing.parallel import with_progress
 from smmissing.results.weighted import WeightingOptions
 from smmissing.weighting.base import (
     TARGET,
@@ -155,7 +156,8 @@ class _Augmentation:
             self.expectation.size(rule) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
         )
         size = max(_VALUES_PER_CHUNK // light, 16)
-        for first in range(0, len(rows), size):
+        starts = range(0, len(rows), size)
+        for first in with_progress(starts, len(starts), "sandwich" if with_branches else "solving"):
             chunk = self._kept.get(first)
             if chunk is None or (with_branches and not chunk[0].branches):
                 chunk = self.chunk(rows[first : first + size], rule)

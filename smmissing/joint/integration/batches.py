@@ -11,6 +11,7 @@ import numpy as np
 from smmissing.distributions.regression import Observations
 from smmissing.joint.integration.nodes import Nodes, Params, Section, normalise
 from smmissing.joint.integration.unknowns import Unknowns
+from smmissing.parallel import with_progress
 
 _NUMBERS_CACHED = 60_000_000
 _SCORES_AT_ONCE = 2**20
@@ -100,7 +101,8 @@ class Placement:
     """All the rows' nodes for one value of the parameters. Batches past a memory budget are built anew."""
 
     def __init__(self, sections: Sequence[Section], params: Params) -> None:
-        self.params, self.sections = params, [section.adapted(params) for section in sections]
+        shown = with_progress(sections, len(sections), "placing nodes")
+        self.params, self.sections = params, [section.adapted(params) for section in shown]
         self.parts = [(section, part) for section in self.sections for part in section.parts()]
         self.curvature: np.ndarray | None = None
         self._cache: list[Batch] = []
@@ -108,7 +110,8 @@ class Placement:
 
     def __iter__(self) -> Iterator[Batch]:
         yield from self._cache
-        for section, part in self.parts[len(self._cache) :]:
+        rest = self.parts[len(self._cache) :]
+        for section, part in with_progress(rest, len(rest), "integrating"):
             batch = Batch(section.unknowns, section.nodes(self.params, part), self.params)
             self._room -= batch.size
             if self._room >= 0:
