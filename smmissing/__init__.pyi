@@ -42,6 +42,7 @@ from .models.table import table as table
 from .models.tobit import tobit as tobit
 from .reporting.compare import compare as compare
 from .reporting.report import report as report
+from .reporting.table_one import table_one as table_one
 from .results.imputations import Imputations as Imputations
 from .results.pool import pool as pool
 from .sensitivity.bounds import bounds as bounds
