@@ -164,6 +164,16 @@ def test_a_derived_column_follows_its_inputs():
     )
 
 
+def test_a_derived_threshold_informs_its_inputs():
+    noise = normal(4000)
+    full = pd.DataFrame({"height": 1.7 + 0.09 * noise.x, "bmi": np.exp(3.3 + 0.16 * noise.z)})
+    full = full.assign(weight=full.bmi * full.height**2, y=0.1 * full.bmi + (full.bmi >= 30) + noise.e)
+    rules = {"bmi": smm.derived("weight / height ** 2"), "obese": smm.derived("(bmi >= 30) * 1")}
+    imputations = smm.impute(blank(full.drop(columns="bmi"), "weight", 0.5), rules=rules, m=4, rng=0)
+    expected = estimates("y ~ bmi + obese", full.assign(obese=(full.bmi >= 30) * 1))["obese"]
+    assert estimates("y ~ bmi + obese", imputations)["obese"] == pytest.approx(expected, abs=0.12)
+
+
 @pytest.mark.parametrize("edges", [[0, 10, 20, 40, np.inf], None])
 def test_brackets_and_top_codes_are_imputed_within_their_limits(edges):
     full = normal(2000, "z e").eval("income = exp(3 + 0.5 * z + 0.5 * e)").drop(columns="e")

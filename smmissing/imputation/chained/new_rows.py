@@ -175,7 +175,7 @@ def _run(system: System, rng: np.random.Generator) -> Chain:
     frame, equations = chain.frame, system.equations
     terms = [equation.terms(frame) for equation in equations]
     models = [
-        each.fit(frame, frame.design(own, each.fitted), rng, None)
+        each.fit(frame, frame.design(own, each.fitted), rng)
         for each, own in zip(equations, terms, strict=True)
     ]
     is_single = np.bincount(np.concatenate(system.gaps)).max() == 1

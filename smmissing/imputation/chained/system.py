@@ -12,19 +12,19 @@ import numpy as np
 from smmissing.data.columns import Variable
 from smmissing.data.design import MOST_CELLS, MOST_COLUMNS, Design
 from smmissing.data.limits import Limits
-from smmissing.data.recipes import Condition, Recipe, Skip
+from smmissing.data.recipes import Condition, Passive, Recipe, Skip
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, IdentificationError, SizeLimitError
 from smmissing.joint.clusters import cluster_values
 from smmissing.joint.plan import Covariate
-from smmissing.numerics.chained.basis import Column, Frame
+from smmissing.numerics.chained.basis import SCORE, Column, Frame
 from smmissing.numerics.chained.cluster_effects import Clusters
 from smmissing.numerics.chained.draws import Donors
 from smmissing.numerics.chained.equations import Equation, FollowUp, Memory
 
 # Columns that the others explain this well would hold each other in place, so they are drawn as a block.
 _TIED_R2, _MOST_TIED = 0.9, 6
-_WARM_UP = 3
+_WARM_UP, _MOST_DERIVED = 3, 4
 _IS_LOG = {"normal": False, "lognormal": True}
 
 
@@ -138,6 +138,31 @@ class System:
         names = {self.names[k] for k in positions}
         return {*positions, *(k for k, recipe in self.recipes.items() if not names.isdisjoint(recipe.inputs))}
 
+    def derived_from(self, position: int) -> list[int]:
+        """Return the derived columns that read a column, if they vary."""
+        derived = sorted(k for k in self.following([position]) if isinstance(self.recipes.get(k), Passive))
+        return [k for k in derived if len(self.columns[k].distinct) > 1][:_MOST_DERIVED]
+
+    def derived_features(
+        self, position: int, frame: Frame, rows: np.ndarray, cells: np.ndarray
+    ) -> np.ndarray:
+        """Return the main effects of a column and of those derived from it, were it `cells` in `rows`."""
+        features = []
+        for k in (position, *self.derived_from(position)):
+            column, values = self.columns[k], cells
+            if k != position:
+                inputs = {name: frame.values[self.names.index(name)][rows] for name in self.recipes[k].inputs}
+                values = self.computed(k, inputs | {self.names[position]: cells})
+            features.append(
+                column.features(column.main[-_MOST_DERIVED:] if column.is_discrete else [SCORE], values)
+            )
+        return np.vstack(features)
+
+    def computed(self, position: int, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Apply a column's recipe. As a predictor, a ratio that is undefined at a draw says nothing."""
+        values = self.recipes[position](inputs)
+        return np.where(np.isfinite(values), values, self.columns[position].rarest_first[-1])
+
 
 class Chain:
     """One Markov chain on the missing values.
@@ -172,10 +197,8 @@ class Chain:
     def _follow(self, positions: Sequence[int]) -> None:
         for position in positions:
             recipe, rows = self.system.recipes[position], self.system.gaps[position]
-            cells = recipe({name: self._drawn[name][rows] for name in recipe.inputs})
-            # As a predictor, a ratio or logarithm that is undefined at a draw says nothing.
-            column = self.system.columns[position]
-            self.frame.store(position, rows, np.where(np.isfinite(cells), cells, column.rarest_first[-1]))
+            inputs = {name: self._drawn[name][rows] for name in recipe.inputs}
+            self.frame.store(position, rows, self.system.computed(position, inputs))
 
     def sweep(self, rng: np.random.Generator) -> None:
         for k, equation in enumerate(self.system.equations):
@@ -216,6 +239,7 @@ def plan_system(
         bracketed = np.zeros_like(lacks) if variable.limits is None else variable.limits.bracketed & lacks
         is_numeric = variable.levels is None and bracketed.any()
         own = system.following([position])
+        is_input = bool(system.derived_from(position))
         for place, inside in (strata or {"": np.ones(len(source), dtype=bool)}).items():
             if not (lacks & inside).any():
                 continue
@@ -235,6 +259,7 @@ def plan_system(
                 np.flatnonzero(lacks & inside),
                 Donors(values, Column(values, _is_nominal(variable))),
                 limits=_limits(variable, bool(is_numeric)),
+                derive=partial(system.derived_features, position) if is_input else None,
                 follow_ups=_follow_ups(source, names, variable.name),
                 is_bracketed=bool(is_numeric),
                 is_whole=bool(usable.any() and (known[position][usable] % 1 == 0).all()),

@@ -48,10 +48,10 @@ class Matching:
     """Predictive mean matching within strata of predicted spread.
 
     The mean alone would miss a column that enters an analysis as a square or a product: given the outcome,
-    its spread then varies, and it may have two modes.
+    its spread then varies, and it may have two modes. A recipient has at least the `fewest` nearest donors.
     """
 
-    def __init__(self, design: np.ndarray, donors: Donors, rng: np.random.Generator) -> None:
+    def __init__(self, design: np.ndarray, donors: Donors, rng: np.random.Generator, fewest: int = 3) -> None:
         size = len(donors.values)
         weights = rng.standard_exponential(size, np.float32)
         weights /= weights.mean()
@@ -65,12 +65,13 @@ class Matching:
         pool = np.repeat(np.arange(size), counts)
         spreads = (self._slopes[1] @ design)[pool] + _jitter(len(pool), rng)
         strata = max(int(np.cbrt(size) / 1.2), 1) if size >= 50 else 1
+        strata = max(min(strata, size // (4 * fewest)), 1)
         self._cuts = np.sort(spreads)[np.arange(1, strata) * len(pool) // strata]
         self._range = self._means.min() - 1.0, self._means.max() + 1.0
         keys = self._keys(self._means[pool], spreads, rng)
         order = keys.argsort()
         self._pool, keys = pool[order], keys[order]
-        self._count = min(int(np.clip(np.sqrt(size / strata) / 2, 3, 10)), len(pool))
+        self._count = min(int(max(min(np.sqrt(size / strata) / 2, 10), fewest)), len(pool))
         self._borders = (keys[: -self._count] + keys[self._count :]) / 2
 
     def _keys(self, means: np.ndarray, spreads: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -79,15 +80,16 @@ class Matching:
         strata = np.searchsorted(self._cuts, spreads)
         return means.clip(low, high) + _jitter(len(means), rng) + 3.0 * float(high - low) * strata
 
-    def draw(self, design: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return an observed value for each row of `design`.
+    def draw(self, design: np.ndarray, rng: np.random.Generator, repeats: tuple[int, ...] = ()) -> np.ndarray:
+        """Return an observed value for each row of `design`, in an array of shape (*repeats, rows).
 
         Where donors run out, all of them lie to one side, so a donor's value is moved by the recipient's
         lead in prediction (Schenker and Taylor 1996). A point mass is a state in its own right, and stays.
         """
         means, spreads = self._slopes @ design
         keys = self._keys(means, spreads + _jitter(len(means), rng), rng)
-        chosen = self._pool[np.searchsorted(self._borders, keys) + rng.integers(self._count, size=len(keys))]
+        ranks = rng.integers(self._count, size=(*repeats, len(keys)))
+        chosen = self._pool[np.searchsorted(self._borders, keys) + ranks]
         donors = self._donors
         donated, moved = donors.values[chosen], donors.target[chosen] + means - self._means[chosen]
         return np.where(np.isin(donated, donors.column.point_masses), donated, donors.nearest(moved))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from smmissing.numerics.chained.cluster_effects import (
     varying_slopes,
 )
 from smmissing.numerics.chained.draws import BracketedNormal, Donors, Matching, SequentialLogits
+from smmissing.numerics.chained.passive import Reweighted
 from smmissing.numerics.chained.selection import choose_terms
 
 # A number with this few values gets a regression for each, if every slope has this many rows.
@@ -26,7 +27,7 @@ _ROWS_TO_CHOOSE_ON = 10_000
 _MOST_TARGETS = 8
 _ATTEMPTS, _STEPS_TO_COMPARE = 50, 15
 
-Sampler = Matching | SequentialLogits | BracketedNormal
+Sampler = Matching | Reweighted | SequentialLogits | BracketedNormal
 #: A level, and what to add to its log-odds for each recipient.
 LevelShift = tuple[float, np.ndarray]
 
@@ -78,6 +79,8 @@ class Equation:
         Curves and products, beside the main effects of `predictors`.
     written : callable or None
         Gives the terms of the user's `formula` on all rows, in place of both.
+    derive : callable or None
+        Gives features of the columns that are derived from this one, in some rows and at some values of it.
     is_bracketed : bool
         Whether to draw from a normal regression within `limits`: of the logarithm if `is_log` (None leaves
         that to `revised`), and rounded if `is_whole`. Recipients with a bracket are among the `fitted` rows.
@@ -96,6 +99,7 @@ class Equation:
     written: Callable[[Frame], np.ndarray] | None = None
     formula: str | None = None
     limits: Allowed | None = None
+    derive: Callable[[Frame, np.ndarray, np.ndarray], np.ndarray] | None = None
     follow_ups: Sequence[FollowUp] = ()
     is_bracketed: bool = False
     is_log: bool | None = None
@@ -156,16 +160,17 @@ class Equation:
         return design.take(self.fitted, axis=1), design.take(self.recipients, axis=1), memory
 
     def fit(
-        self, frame: Frame, design: np.ndarray, rng: np.random.Generator, start: np.ndarray | None
+        self, frame: Frame, design: np.ndarray, rng: np.random.Generator, start: np.ndarray | None = None
     ) -> Sampler:
         """Return the model under one draw of its parameters."""
         if self.is_bracketed:
             return BracketedNormal(design, frame.values[self.position][self.fitted], bool(self.is_log), rng)
-        if (levels := self.levels(frame.columns)) is None:
+        if (levels := self.levels(frame.columns)) is not None:
+            n_main = len(design) - len(self.selected)
+            return SequentialLogits(design, self.donors.values, levels, n_main, rng, start)
+        if self.derive is None or self.written is not None or self.per_cluster:
             return Matching(design, self.donors, rng)
-        return SequentialLogits(
-            design, self.donors.values, levels, len(design) - len(self.selected), rng, start
-        )
+        return Reweighted(design, self.donors, partial(self.derive, frame), self.fitted, rng)
 
     def draw(
         self, frame: Frame, memory: Memory, rng: np.random.Generator, shift: LevelShift | None = None
@@ -186,48 +191,53 @@ class Equation:
     ) -> np.ndarray:
         """Return values for the recipients, whose design is `wanted`."""
         rows, limits = self.recipients, self.limits
-
-        def attempt(which: np.ndarray | slice, limits: Allowed | None = limits) -> np.ndarray:
-            if isinstance(model, Matching):
-                return model.draw(wanted[:, which], rng)
-            if isinstance(model, SequentialLogits):
-                weights = 1.0 if limits is None else limits.contains(model.levels[:, None], rows[which])
-                if shift is not None:
-                    weights = weights * np.exp(
-                        (model.levels[:, None] == shift[0]) * shift[1][which].clip(-200, 200)
-                    )
-                return model.draw(wanted[:, which], rng, weights)
-            assert limits is not None
-            lower, upper = limits.lower[rows[which]], limits.upper[rows[which]]
-            cells = model.draw(wanted[:, which], rng, lower, upper)
-            whole = cells.round().clip(np.ceil(lower), np.floor(upper))
-            return np.where(
-                self.is_whole & (whole >= lower) & ((whole + model.shift > 0) | (not model.is_log)),
-                whole,
-                cells,
-            )
-
-        cells = attempt(slice(None))
+        attempt = partial(self._attempt, model, wanted, shift, rng)
+        cells = attempt(slice(None), limits)
         if limits is not None:
             free = attempt(slice(None), None) if self.follow_ups and not self.is_bracketed else cells
             blanks = [each.chance_of_blank(frame, rows, free) for each in self.follow_ups]
             # Rejection sampling. A row that runs out of attempts keeps a value that is known to be allowed.
             refused = np.arange(len(rows))
             for _ in range(_ATTEMPTS):
-                at, chance = rows[refused], limits.contains(cells[refused], rows[refused]) * 1.0
+                at, tried = rows[refused], cells[refused]
+                chance = limits.contains(tried, at) * 1.0
                 for each, blank in zip(self.follow_ups, blanks, strict=True):
-                    chance[
-                        each.passes(frame, at, cells[refused]) & each.unknown[at] & ~each.answered[at]
-                    ] *= blank
+                    chance[each.passes(frame, at, tried) & each.unknown[at] & ~each.answered[at]] *= blank
                 if not len(refused := refused[rng.random(len(at)) >= chance]):
                     break
-                cells[refused] = attempt(refused)
+                cells[refused] = attempt(refused, limits)
             outside = ~limits.contains(cells, rows) & ~np.isnan(limits.start[rows])
             cells[outside] = limits.start[rows[outside]]
         if self.clusters is not None and self.per_cluster:
             _, first, cluster = np.unique(self.clusters.codes[rows], return_index=True, return_inverse=True)
             cells = cells[first][cluster]
         return cells
+
+    def _attempt(
+        self,
+        model: Sampler,
+        wanted: np.ndarray,
+        shift: LevelShift | None,
+        rng: np.random.Generator,
+        which: np.ndarray | slice,
+        limits: Allowed | None,
+    ) -> np.ndarray:
+        """Draw for some of the recipients, within `limits` if the model can see to that."""
+        design, rows = wanted[:, which], self.recipients[which]
+        if isinstance(model, Matching):
+            return model.draw(design, rng)
+        if isinstance(model, Reweighted):
+            return model.draw(design, rows, rng)
+        if isinstance(model, SequentialLogits):
+            levels = model.levels[:, None]
+            odds = 1.0 if shift is None else np.exp((levels == shift[0]) * shift[1][which].clip(-200, 200))
+            return model.draw(design, rng, odds if limits is None else odds * limits.contains(levels, rows))
+        assert limits is not None
+        lower, upper = limits.lower[rows], limits.upper[rows]
+        cells = model.draw(design, rng, lower, upper)
+        whole = cells.round().clip(np.ceil(lower), np.floor(upper))
+        is_defined = (whole + model.shift > 0) | (not model.is_log)
+        return np.where(self.is_whole & (whole >= lower) & is_defined, whole, cells)
 
     def _with_scale(self, frame: Frame, design: np.ndarray, rng: np.random.Generator) -> Equation:
         """Choose between a bracketed column and its logarithm, by the likelihood of what was recorded."""
