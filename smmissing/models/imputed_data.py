@@ -75,8 +75,10 @@ class ImputedModel(Model):
         >>> smm.ols("Ozone ~ Solar_R + Wind", imputations).fit().m
         5
         """
-        usual = inspect.signature(self.models[0].fit).parameters["method"].default  # type: ignore[attr-defined]
-        return self.run(method or usual, options)
+        fit = self.models[0].fit  # type: ignore[attr-defined]
+        usual = inspect.signature(fit).parameters["method"].default
+        # A model whose default depends on its data shows it only by fitting.
+        return self.run(method or usual or fit().request.method, options)
 
     def run(self, name: str, options: Mapping[str, Any]) -> CombinedResults:
         method = self.method(name)

@@ -44,7 +44,7 @@ class TableOne(Summary):
     std_differences: pd.Series
 
 
-class _Described(NamedTuple):
+class _TableColumn(NamedTuple):
     """A column, with the label of each value if it is shown by level."""
 
     variable: Variable
@@ -143,7 +143,7 @@ def _frames(data: Any) -> Iterator[Any]:
 
 def _choose(
     source: Source, columns: Any, roles: Sequence[Any], median: Sequence[str]
-) -> tuple[list[_Described], list[str]]:
+) -> tuple[list[_TableColumn], list[str]]:
     """Return the columns to describe, and notes on those left out. Those with other `roles` need none."""
     variables, notes = choose_columns(source, columns)
     if columns is None:
@@ -157,7 +157,7 @@ def _choose(
     numbers = [variable.name for variable in variables if variable.levels is None]
     for name in set(median) - set(numbers):
         raise DataError(f"median names {name!r}, which is not among the table's numeric columns, {numbers}.")
-    described = [_Described(v, {} if v.name in median else _labels(v, 2)) for v in variables]
+    described = [_TableColumn(v, {} if v.name in median else _labels(v, 2)) for v in variables]
     left_out = [note for note in notes if note.startswith("Neither imputed nor used")]
     return described, [note.replace("Neither imputed nor used", "Left out") for note in left_out]
 
@@ -169,7 +169,7 @@ def _labels(variable: Variable, most_numbers: float) -> dict[float, str]:
     return {value: f"{value:.12g}" for value in distinct} if len(distinct) <= most_numbers else {}
 
 
-def _grouping(source: Source, by: str) -> _Described:
+def _grouping(source: Source, by: str) -> _TableColumn:
     variable = source.variable(by)
     variable.require_well_read()
     labels = _labels(variable, np.inf)
@@ -179,11 +179,15 @@ def _grouping(source: Source, by: str) -> _Described:
         )
     if variable.levels is None or variable.is_boolean or _OVERALL in labels.values():
         labels = {value: f"{by} = {label}" for value, label in labels.items()}
-    return _Described(variable, labels)
+    return _TableColumn(variable, labels)
 
 
 def _summarise(
-    source: Source, described: Sequence[_Described], grouping: _Described | None, complete: bool, weights: Any
+    source: Source,
+    described: Sequence[_TableColumn],
+    grouping: _TableColumn | None,
+    complete: bool,
+    weights: Any,
 ) -> tuple[pd.DataFrame, pd.Series]:
     """Return one data set's statistics, and the rows in each group."""
 
@@ -233,7 +237,7 @@ def _moments(values: np.ndarray, shares: np.ndarray) -> dict[str, float]:
     return {"mean": mean, "sd": sd, **dict(zip(["q1", "median", "q3"], quartiles, strict=True))}
 
 
-def _std_difference(statistics: pd.DataFrame, described: _Described, groups: Sequence[str]) -> float:
+def _std_difference(statistics: pd.DataFrame, described: _TableColumn, groups: Sequence[str]) -> float:
     """The Mahalanobis distance of two groups' means or shares, under the average of their covariances."""
     own, moments = statistics.xs(described.variable.name, level="variable"), []
     for group in groups:
@@ -258,7 +262,7 @@ def _layout(
     statistics: pd.DataFrame,
     sizes: pd.Series,
     differences: pd.Series,
-    described: Sequence[_Described],
+    described: Sequence[_TableColumn],
     median: Collection[str],
     digits: int,
 ) -> pd.DataFrame:

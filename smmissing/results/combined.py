@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.completion import Cells
+from smmissing.numerics.pooling import pool_r_squared
 from smmissing.results.base import FittedModel, MarginsRequest, Results
 from smmissing.results.imputations import Imputations
 from smmissing.results.pool import POOLING_ASSUMPTION, read_alike
@@ -75,8 +76,11 @@ class CombinedResults(PooledResults):
         return CombinedResults(margins, self.given, None, seed if isinstance(seed, int) else None)
 
     def __getattr__(self, name: str) -> Any:
-        is_test = name in ("compare_lr_test", "lr_test_terms") and vars(self).get("completions") is None
-        if is_test or name in ("llf", "aic", "bic"):
+        """Keep figures that need every data set from being read off the first alone."""
+        is_first_alone = vars(self).get("completions") is None
+        if is_first_alone and name in ("rsquared", "rsquared_adj", "rsquared_within", "prsquared"):
+            return pool_r_squared(np.array([getattr(fit, name) for fit in self.fits]))
+        if name in ("llf", "aic", "bic") or (is_first_alone and name in ("compare_lr_test", "lr_test_terms")):
             raise AttributeError(f"These pooled fits have no {name}. Use wald_test, or see each of fits.")
         return super().__getattr__(name)
 

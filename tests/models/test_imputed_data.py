@@ -48,6 +48,25 @@ def test_margins_are_pooled_too(plausible):
     assert result.predict().isna().all()
 
 
+def test_measures_of_fit_use_every_data_set(plausible):
+    result, fits = (
+        smm.ols("x ~ math + g", plausible).fit(),
+        [smf.ols("x ~ math + g", each).fit() for each in plausible],
+    )
+    expected = np.tanh(np.mean([np.arctanh(fit.rsquared**0.5) for fit in fits])) ** 2
+    assert result.rsquared == pytest.approx(expected) == smm.ols("x ~ math + g", plausible).fit("ml").rsquared
+    each = [fit.compare_lr_test(smf.ols("x ~ g", plausible[0]).fit())[0] for fit in fits]
+    stacked = (
+        smf.ols("x ~ math + g", long := pd.concat(plausible))
+        .fit()
+        .compare_lr_test(smf.ols("x ~ g", long).fit())[0]
+        / 5
+    )
+    test = result.compare_lr_test(smm.ols("x ~ g", plausible).fit())
+    assert test.statistic == pytest.approx(stacked / (1 + 6 / 4 * (np.mean(each) - stacked)))
+    assert not hasattr(result, "aic")
+
+
 def test_splines_share_their_knots(plausible):
     result = smm.ols("x ~ bs(math, df=4)", plausible).fit("cc")
     grid = pd.DataFrame({"math": [-1.0, 0.0, 2.0]})

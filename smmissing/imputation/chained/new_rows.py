@@ -23,7 +23,7 @@ from smmissing.data.source import Source
 from smmissing.data.usable_columns import choose_columns, outcome_columns
 from smmissing.errors import DataError
 from smmissing.imputation.chained.run import completed_cells
-from smmissing.imputation.chained.system import Chain, System, plan_system
+from smmissing.imputation.chained.system import ChainedSampler, System, plan_system
 from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
 from smmissing.results.imputations import Imputations, Provenance
@@ -169,9 +169,9 @@ def _like(values: pd.Series, given: Source, name: str) -> pd.Series:
     return values.astype(dtype) if types.is_float_dtype(dtype) or (values.dropna() % 1 == 0).all() else values
 
 
-def _run(system: System, rng: np.random.Generator) -> Chain:
+def _run(system: System, rng: np.random.Generator) -> ChainedSampler:
     """The training rows have no gaps, so each equation is fitted once, and only the draws are repeated."""
-    chain = Chain(system, system.start(rng))
+    chain = ChainedSampler(system, system.start(rng))
     frame, equations = chain.frame, system.equations
     terms = [equation.terms(frame) for equation in equations]
     models = [

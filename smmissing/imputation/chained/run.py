@@ -9,7 +9,7 @@ import numpy as np
 
 from smmissing.data.source import Source
 from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
-from smmissing.imputation.chained.system import Chain, State, System
+from smmissing.imputation.chained.system import ChainedSampler, ChainedState, System
 from smmissing.imputation.layout import Layout
 from smmissing.imputation.shifts import Delta, Departure
 from smmissing.joint.plan import Node, Plan
@@ -97,8 +97,10 @@ def _as_it_is(traces: np.ndarray, spacing: int) -> int:
     return spacing
 
 
-def _advance(system: System, schedule: Schedule, state: State, rng: np.random.Generator) -> Segment[State]:
-    chain, kept, trace = Chain(system, state), [], []
+def _advance(
+    system: System, schedule: Schedule, state: ChainedState, rng: np.random.Generator
+) -> Segment[ChainedState]:
+    chain, kept, trace = ChainedSampler(system, state), [], []
     for _ in range(schedule.burn_in):
         chain.sweep(rng)
     for _ in range(schedule.draws):
@@ -122,7 +124,7 @@ def _trace_names(source: Source, system: System, position: int) -> list[str]:
     return [f"share of imputed {variable.name} = {label}" for label in labels]
 
 
-def _monitor(system: System, state: State) -> list[float]:
+def _monitor(system: System, state: ChainedState) -> list[float]:
     """Return the mean and sd of each column's imputed values, or the shares of its two commonest levels."""
     trace: list[float] = []
     for position in sorted({equation.position for equation in system.equations}):
@@ -131,7 +133,7 @@ def _monitor(system: System, state: State) -> list[float]:
     return trace
 
 
-def completed_cells(source: Source, system: System, state: State) -> dict[str, np.ndarray]:
+def completed_cells(source: Source, system: System, state: ChainedState) -> dict[str, np.ndarray]:
     """Return the values for each column's missing rows, those known from a cluster's other rows included."""
     cells = {}
     drawn = {equation.position for equation in system.equations}
@@ -145,7 +147,7 @@ def completed_cells(source: Source, system: System, state: State) -> dict[str, n
 
 
 def _shifted(
-    source: Source, system: System, state: State, departure: Departure, rng: np.random.Generator
+    source: Source, system: System, state: ChainedState, departure: Departure, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Shift an imputation once it is drawn, so that no other column moves with it."""
     cells = list(state.cells)
@@ -158,7 +160,7 @@ def _shifted(
                 cells[position] + amount if shift.scale == "value" else cells[position] * np.exp(amount)
             )
             continue
-        chain = Chain(system, state)
+        chain = ChainedSampler(system, state)
         for equation, memory in zip(system.equations, state.memories, strict=True):
             if equation.position == position:
                 tilt = shift.level, amounts[equation.recipients]

@@ -20,7 +20,7 @@ from smmissing.joint.plan import Covariate
 from smmissing.numerics.chained.basis import SCORE, Column, Frame
 from smmissing.numerics.chained.cluster_effects import Clusters
 from smmissing.numerics.chained.draws import Donors
-from smmissing.numerics.chained.equations import Equation, FollowUp, Memory
+from smmissing.numerics.chained.equations import Equation, FilterEvidence, Memory
 
 # Columns that the others explain this well would hold each other in place, so they are drawn as a block.
 _TIED_R2, _MOST_TIED = 0.9, 6
@@ -28,7 +28,7 @@ _WARM_UP, _MOST_DERIVED = 3, 4
 _IS_LOG = {"normal": False, "lognormal": True}
 
 
-class State(NamedTuple):
+class ChainedState(NamedTuple):
     """One imputation: each column's values in its missing rows, with what each equation remembers."""
 
     cells: Sequence[np.ndarray]
@@ -57,7 +57,7 @@ class System:
     recipes: Mapping[int, Recipe] = field(default_factory=dict)
     tied: Sequence[int] = ()
 
-    def start(self, rng: np.random.Generator) -> State:
+    def start(self, rng: np.random.Generator) -> ChainedState:
         """Return observed values drawn at random, or values within a row's limits."""
         drawn = [values.copy() for values in self.known]
         for equation in self.equations:
@@ -67,11 +67,11 @@ class System:
                 cells = np.where(np.isnan(limits.start[rows]), cells, limits.start[rows])
             drawn[equation.position][rows] = cells
         state = [values[rows] for values, rows in zip(drawn, self.gaps, strict=True)]
-        return State(state, [Memory()] * len(self.equations))
+        return ChainedState(state, [Memory()] * len(self.equations))
 
-    def prepared(self, rng: np.random.Generator) -> tuple[System, State]:
+    def prepared(self, rng: np.random.Generator) -> tuple[System, ChainedState]:
         """Return the system with its terms chosen on provisional imputations, and a state to go on from."""
-        system, chain = self, Chain(self, self.start(rng))
+        system, chain = self, ChainedSampler(self, self.start(rng))
         is_alone = self.is_independent
         for is_last in (True,) if is_alone else (False, True):
             for _ in range(0 if is_alone else _WARM_UP):
@@ -82,7 +82,9 @@ class System:
                 explained = {each.position: share for each, share in revised if share > _TIED_R2}
                 tied = sorted(explained, key=explained.__getitem__)[-_MOST_TIED:]
                 system = system._blocked(sorted(tied, key=lambda k: (len(self.gaps[k]), k)))
-            chain = Chain(system, State(chain.state.cells, [Memory()] * len(system.equations)))
+            chain = ChainedSampler(
+                system, ChainedState(chain.state.cells, [Memory()] * len(system.equations))
+            )
         if not is_alone:
             chain.sweep(rng)
         return system, chain.state
@@ -164,13 +166,13 @@ class System:
         return np.where(np.isfinite(values), values, self.columns[position].rarest_first[-1])
 
 
-class Chain:
+class ChainedSampler:
     """One Markov chain on the missing values.
 
     A skipped question is drawn in every row that might have it, and the frame shows it only where it applies.
     """
 
-    def __init__(self, system: System, state: State) -> None:
+    def __init__(self, system: System, state: ChainedState) -> None:
         self.system, self.memories = system, list(state.memories)
         self._drawn = {}
         for name, known, rows, cells in zip(
@@ -182,9 +184,9 @@ class Chain:
         self._follow(list(system.recipes))
 
     @property
-    def state(self) -> State:
+    def state(self) -> ChainedState:
         cells = [values[rows] for values, rows in zip(self._drawn.values(), self.system.gaps, strict=True)]
-        return State(cells, list(self.memories))
+        return ChainedState(cells, list(self.memories))
 
     def store(self, equation: Equation, cells: np.ndarray) -> None:
         """Adopt an equation's draw, and update what follows from it."""
@@ -282,13 +284,13 @@ def _limits(variable: Variable, is_bracketed: bool) -> Limits | None:
     return variable.limits
 
 
-def _follow_ups(source: Source, names: Sequence[str], name: str) -> list[FollowUp]:
+def _follow_ups(source: Source, names: Sequence[str], name: str) -> list[FilterEvidence]:
     found = []
     for label, condition in source.evidence.items():
         if name in condition.inputs and set(condition.inputs) <= set(names):
             recorded = source.variable(label)
             passes = partial(_passes, condition, {each: names.index(each) for each in condition.inputs}, name)
-            found.append(FollowUp(recorded.answered, recorded.values == 1, passes))
+            found.append(FilterEvidence(recorded.answered, recorded.values == 1, passes))
     return found
 
 

@@ -45,7 +45,7 @@ class Allowed(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class FollowUp:
+class FilterEvidence:
     """A question that a filter guards, as evidence about the filter in the rows `unknown` that lack it.
 
     A row with an answer passed the filter. So a row without one passed it less often than its other columns
@@ -100,7 +100,7 @@ class Equation:
     formula: str | None = None
     limits: Allowed | None = None
     derive: Callable[[Frame, np.ndarray, np.ndarray], np.ndarray] | None = None
-    follow_ups: Sequence[FollowUp] = ()
+    follow_ups: Sequence[FilterEvidence] = ()
     is_bracketed: bool = False
     is_log: bool | None = None
     is_whole: bool = False
