@@ -18,6 +18,11 @@ def is_count(observed: np.ndarray) -> bool:
     return bool(observed.min() >= 0 and not (observed % 1).any())
 
 
+def is_open_count(observed: np.ndarray) -> bool:
+    """Whether the values are counts that thin out at the top, as a score with a last value does not."""
+    return is_count(observed) and not is_well_filled((observed == observed.max()).sum(), len(observed))
+
+
 def is_lumpy(observed: np.ndarray) -> bool:
     """Whether a numeric variable has few values, or ties that no density could give."""
     counts = np.sort(np.unique(observed, return_counts=True)[1])

@@ -49,7 +49,7 @@ def test_product_term_is_covered():
         ("costs with zeros, linear", "logistic for 0, and otherwise normal on the log scale"),
         ("overdispersed count, linear", "density ratio"),
         ("skewed error, product", "flexible errors"),
-        ("count, product", "density ratio in the value"),
+        ("count, product", "Poisson"),
         ("bounded, square", "logit scale"),
         ("varying spread, product", "varying spread"),
         ("wavy mean, product", "curve(z)"),

@@ -21,7 +21,7 @@ from smmissing.distributions.family import FamilyLaw
 from smmissing.distributions.location import Location
 from smmissing.distributions.regression import ConditionalModel, Prior
 from smmissing.distributions.scales import Scale
-from smmissing.distributions.ties import has_point_mass_at_end, is_crowded, is_lumpy
+from smmissing.distributions.ties import has_point_mass_at_end, is_crowded, is_lumpy, is_open_count
 from smmissing.joint.build import Builder
 from smmissing.joint.choice import score_tests
 from smmissing.joint.choice.criterion import Fitted, better, penalty
@@ -92,8 +92,11 @@ class Chooser:
             is_amount = self._node.may_leave_family and family.link.name == "log" and not family.discrete
             return [catalogue.lognormal(self._target)] if is_amount and observed.min() > 0 else []
         if type(law) is not Location:
-            is_two_part = self._may_change_kind and has_point_mass_at_end(observed)
-            return [catalogue.two_part(self._target)] if is_two_part else []
+            if self._may_change_kind and has_point_mass_at_end(observed):
+                return [catalogue.two_part(self._target)]
+            return (
+                [catalogue.poisson(self._target)] if self._may_change_kind and is_open_count(observed) else []
+            )
         scales = [
             Scale().standardised(observed),
             best_scale(current.cases, np.union1d(observed, current.cases.y)),

@@ -37,8 +37,11 @@ class Fitted:
         regression = self.factor.regression
         size = regression.free[: regression.n_coefficients].sum()
         size += law.scale.fitted_bounds if isinstance(law, Location) else 0
-        # A needless parameter of shape does little harm, so it has only Akaike's penalty.
-        cost = penalty(self.cases.weights.sum()) * size + regression.free[regression.n_coefficients :].sum()
+        each = penalty(self.cases.weights.sum())
+        # A needless parameter of shape has only Akaike's penalty, unless it could hide a covariate's far tail:
+        # as the covariate's own cells would, or flexible errors in the outcome.
+        is_strict = isinstance(law, Discrete if self.factor.family is None else Location)
+        cost = each * size + (each if is_strict else 1) * regression.free[regression.n_coefficients :].sum()
         return float(fit - cost) if self.converged and np.isfinite(fit) else -np.inf
 
     def merit_beside(self, other: Fitted) -> float:

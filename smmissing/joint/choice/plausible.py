@@ -18,7 +18,7 @@ def near_observed(plan: Plan, sampler: Sampler, rng: np.random.Generator) -> tup
     """Return the sampler's model and state with closer bounds, on each side that no row insists on passing.
 
     Far out in a fitted tail nothing has tested the models, yet one value drawn there rules a slope. A row
-    that stays there at every step is another matter, since its other values show that it belongs there.
+    that stays beyond the observed values at every step is another matter: its other values put it there.
     """
     model = sampler.model
     path = []
@@ -35,9 +35,9 @@ def near_observed(plan: Plan, sampler: Sampler, rng: np.random.Generator) -> tup
         is_free = [ends == (None, None) for ends in stated]
         lower, upper = seen.min() - _MARGIN * np.ptp(seen), seen.max() + _MARGIN * np.ptp(seen)
         possible = factor.possible
-        if is_free[0] and not (cells < lower).all(axis=0).any():
+        if is_free[0] and not (cells < seen.min()).all(axis=0).any():
             possible = replace(possible, lower=max(possible.lower, lower))
-        if is_free[1] and not (cells > upper).all(axis=0).any():
+        if is_free[1] and not (cells > seen.max()).all(axis=0).any():
             possible = replace(possible, upper=min(possible.upper, upper))
         model = model.with_factor(position, replace(factor, possible=possible))
         state.cells[factor.target] = np.where(

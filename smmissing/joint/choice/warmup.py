@@ -21,7 +21,6 @@ from smmissing.joint.sequential import SequentialModel
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
 _ROUNDS = 3
-# A choice that rested on more imputed rows than this is made again, once they are better imputed.
 _NEGLIGIBLE_SHARE = 0.02
 
 
@@ -80,12 +79,13 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
                 weights = sampler.blocks[k].cases.weights
                 if turn < _ROUNDS - 1:
                     weights, imputed_share = _standing_in(plan, sampler, rows, k)
-                    doubted += [k] * (not turn and imputed_share > _NEGLIGIBLE_SHARE)
+                    doubted += [k] * (not turn and imputed_share > 0)
                 intercepts = sampler.intercepts.get(k)
                 effects = None if intercepts is None else intercepts.on_rows()
                 chooser = Chooser(builder, plan.nodes[k], rows, sampler.values, weights, effects)
                 if fitted := chooser.revised(model.factors[k], sampler.blocks[k].params):
                     revised[k] = fitted
+            # A choice that rested on imputed rows is made again, now that they are better imputed.
             pending = [k for k in doubted if k in revised]
             if revised:
                 model, state = _revised(model, sampler.state(), revised)
@@ -121,7 +121,8 @@ def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) 
     # A few huge weights would let a few rows choose the model.
     capped = np.minimum(odds, 3 * max(weights @ is_missing / (weights @ ~is_missing), 1))
     weights = weights * np.where(is_missing, 1 - capped / odds, 1 + capped)
-    return weights, float(weights @ is_missing / weights.sum())
+    share = float(weights @ is_missing / weights.sum())
+    return (weights, share) if share > _NEGLIGIBLE_SHARE else (weights * ~is_missing, 0.0)
 
 
 def _sample_rows(model: SequentialModel, rng: np.random.Generator) -> np.ndarray:
