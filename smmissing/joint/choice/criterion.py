@@ -38,7 +38,7 @@ class Fitted:
         size = regression.free[: regression.n_coefficients].sum()
         size += law.scale.fitted_bounds if isinstance(law, Location) else 0
         each = penalty(self.cases.weights.sum())
-        # A needless parameter of shape has only Akaike's penalty, unless it could hide a covariate's far tail:
+        # A parameter of shape has only Akaike's penalty, unless it could hide a covariate's far tail,
         # as the covariate's own cells would, or flexible errors in the outcome.
         is_strict = isinstance(law, Discrete if self.factor.family is None else Location)
         cost = each * size + (each if is_strict else 1) * regression.free[regression.n_coefficients :].sum()

@@ -60,7 +60,7 @@ def spline_errors(errors: np.ndarray, weights: np.ndarray, scale: Scale) -> Spli
     count = weights.sum()
     order = np.argsort(errors)
     reach = -ndtri(np.clip(3 / count, 0.001, 0.1))
-    size = int(np.clip(2.2 * np.log(count) - 7, 4, 12))
+    size = int(np.clip(1.75 * np.log(count) - 2.5, 4, 12))
     levels = ndtr(np.linspace(-reach, reach, size))
     knots = np.interp(levels, (np.cumsum(weights[order]) - weights[order] / 2) / count, errors[order])
     # Knots that nearly coincide would let the density spike on tied errors.
