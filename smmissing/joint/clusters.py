@@ -112,6 +112,19 @@ def with_clusters(
     return Clustered(plan, terms, covariates + dummies + means, further, cluster_level)
 
 
+def needs_normal_errors(plan: Plan, analysis: Regression, effects: Sequence[FixedEffect]) -> bool:
+    """Whether the analysis is least squares within small levels, on a complete outcome.
+
+    Long-tailed errors would excuse an imputed covariate that is far from the others of its level. Such values
+    hold much of the variation within levels, so least squares would be attenuated by them.
+    """
+    is_within = bool(effects) or (
+        analysis.is_linear_in(analysis.outcome.key) and _identifiers(analysis.design)
+    )
+    is_complete = not np.isnan(analysis.outcome.observed).any()
+    return bool(is_within and analysis.family.linear and is_complete and plan.groups is not None)
+
+
 def varying_slopes(plan: Plan, analysis: Regression, terms: Sequence[TermCode]) -> tuple[str, ...]:
     """Return the columns whose slopes clearly differ between clusters, by a score test (Lin 1997).
 

@@ -14,7 +14,7 @@ from smmissing.data.outcome import CategoricalOutcome
 from smmissing.data.screening import require_imputable
 from smmissing.distributions.base import Law
 from smmissing.errors import DataError, FormulaError
-from smmissing.joint.clusters import varying_slopes, with_clusters
+from smmissing.joint.clusters import needs_normal_errors, varying_slopes, with_clusters
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models, with_evidence
 from smmissing.joint.ruled_variables import distribution_for, is_ruled, modelling_order
 from smmissing.joint.sampling_weights import weights_predict_missingness
@@ -162,6 +162,8 @@ def plan_imputation(
     node = Node(
         start.outcome, terms, analysis.family, False, bool(is_open), bool(is_open), bounds, analysis.offset
     )
+    if needs_normal_errors(plan, analysis, effects):
+        node = replace(node, may_change_law=False)
     node = replace(node, random_slopes=varying_slopes(plan, analysis, terms) if is_open else ())
     # Random intercepts on another scale than the family's could not be used to impute the outcome.
     if is_open and plan.nodes and (plan.groups is None or not np.isnan(analysis.outcome.observed).any()):
