@@ -17,6 +17,8 @@ from smmissing.errors import DataError
 
 MISSING_WORDS = {".", "-", "?", "na", "n/a", "#n/a", "nan", "<na>", "null"}
 _NUMBER_LIKE = r"\s*[-+<>$€£]?\s*(?:\d[\d.,' ]*|[.,]\d+)(?:[eE][-+]?\d+)?\s*%?\s*"
+# A class of whole numbers, such as "3+", ">=4", "1-2" or "5 or more".
+_CLASS_LABEL = r"[<>≤≥]=? ?\d+|\d+ ?\+|\d+ ?(?:-|to) ?\d+|\d+ (?:or|and) [a-z]+|[A-Za-z ]+ than \d+"
 # pandas reads the zero of a SAS transport file as this number.
 _SAS_ZERO = 2.0**-260
 # Up to this many whole numbers kept as text are plausibly the codes of a factor.
@@ -255,6 +257,9 @@ def _misread(
             f"Column {name!r} holds numbers as text, such as {text[parsed].iloc[0]!r}, in "
             f"{name_rows(index, codes >= 0)}. Convert it with pd.to_numeric. {remedy}"
         )
+    is_few = parsed.sum() <= _MOST_TEXT_CODES and not (pd.to_numeric(text[parsed]) % 1).any()
+    if is_few and text[culprits].str.strip().str.fullmatch(_CLASS_LABEL).all():
+        return None
     tokens = ", ".join(repr(token) for token in text[culprits][:3])
     rows = name_rows(index, np.append(culprits, False)[codes])
     if text[culprits].str.contains(r"\d").any():

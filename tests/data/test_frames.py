@@ -57,6 +57,11 @@ def test_a_scale_with_labelled_ends_is_a_factor():
     assert len(terms("y ~ age", data)) == 7
 
 
+@pytest.mark.parametrize("top", ["3+", ">=3", "3-5", "3 or more"])
+def test_a_count_with_a_top_class_is_a_factor(top):
+    assert len(terms("y ~ children", D.assign(children=np.array(["0", "1", "2", top])[AGE % 4]))) == 4
+
+
 def test_the_reference_level_of_a_polars_category_ignores_row_order():
     data = pl.from_pandas(D).with_columns(pl.col("g").cast(pl.Categorical))
     for each in (data, data.reverse()):
