@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Sequence
 from importlib.metadata import version
 
 from smmissing.data.rules import rule_sentences
@@ -14,6 +13,7 @@ from smmissing.results.base import Results
 from smmissing.results.formats import format_cell
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.pooled import PooledResults
+from smmissing.results.wording import in_words, listed
 from smmissing.weighting.treatment import EffectEstimator
 
 _HANDLING = {
@@ -40,6 +40,7 @@ _ANALYSES = {
     "Generalized linear model": "a generalized linear model",
     "Generalized estimating equations": "generalized estimating equations (Liang and Zeger 1986)",
     "Mixed model for repeated measures": "a mixed model for repeated measures",
+    "Mixed model": "a mixed-effects model",
     "Heckman selection model": "a sample selection model (Heckman 1979)",
     "Ordinal regression": "a cumulative link model (McCullagh 1980)",
     "Multinomial logistic regression": "multinomial logistic regression",
@@ -74,6 +75,8 @@ _ERRORS = {
     "cluster bootstrap": "from a bootstrap of the whole analysis that resampled clusters",
     "survey bootstrap": "from a bootstrap of the whole analysis that resampled primary sampling units",
 }
+#: An assumption that starts in another way may start with a variable's name.
+_PLAIN_OPENINGS = ("Values ", "Whether ", "Given ", "There ", "The ", "the ", "Dropout ", "A row")
 #: Where a summary's phrase has a source.
 _SOURCES = {
     "jump to reference": "Carpenter et al. 2013",
@@ -82,10 +85,6 @@ _SOURCES = {
     "last mean carried forward": "Carpenter et al. 2013",
     "return to baseline": "Qu and Dai 2022",
 }
-
-
-def listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def share(count: int, total: int) -> str:
@@ -147,9 +146,13 @@ def _analysis(result: Results, subject: Subject | None) -> list[str]:
 
 def _handling(result: Results) -> list[str]:
     fit, figures, analysis = result.description, result.description.statistics, result.analysis
-    sentences = [
-        _HANDLING.get(fit.method, f"Missing values were filled in once, by {fit.method} imputation.")
-    ]
+    sentences = [_HANDLING.get(fit.method, f"Missing values were filled in once, by {fit.method}.")]
+    if fit.method in ("ml", "bayes") and result.completions is not None:
+        combined = "maximum likelihood estimates" if fit.method == "ml" else "large-sample posteriors"
+        return [
+            f"Missing values were simulated {len(result.completions.analyses)} times under the models below, "
+            f"and the completed data sets' {combined} were combined, as in multiple imputation (Rubin 1987)."
+        ]
     if isinstance(analysis, EffectEstimator):
         sentences = [*sentences[: fit.method == "cc"], _EFFECT_ESTIMATORS[analysis.is_augmented]]
     if "Folds" in figures:
@@ -195,15 +198,22 @@ def _imputation(result: Results) -> list[str]:
 
 def _nuisance(label: str, text: str) -> str:
     """Turn one of a summary's labelled lines into a sentence."""
-    text = text.rstrip(".")
+    text = in_words(label, text).rstrip(".")
     if label == "Calibration":
-        return f"The imputations were calibrated {text}."
+        return (
+            "To protect against errors in those models, the imputations were calibrated so that they "
+            "reproduced the analysis's estimating equations in the observed rows, weighted by their odds "
+            "of being missing (after van der Laan and Rubin 2006)."
+        )
+    if label == "Fitted by":
+        spelt = text.replace("REML", "restricted maximum likelihood").replace(" df", " degrees of freedom")
+        return f"It was fitted by {spelt.replace('; ', ', with ')}."
     if label == "Degrees of freedom":
         return f"Tests and intervals used {text} degrees of freedom."
     if label.startswith(("Working correlation", "Covariance over")):
         return f"The {_lowered(label)} was {text}."
     if "model" in label.lower():
-        text, is_clause = re.subn(r"^(multinomial )?logit, ", r"a \1logistic regression on ", text)
+        text, is_clause = re.subn(r"^(multinomial )?logit, given ", r"a \1logistic regression on ", text)
         verb = "were" if label.endswith("models") else "was"
         return f"The {_lowered(label)} {verb}{':' * (not is_clause)} {text}."
     return f"{label}: {text}."
@@ -232,7 +242,10 @@ def _assumption(text: str | None) -> str:
         return ""
     for phrase, source in _SOURCES.items():
         text = text.replace(f"({phrase})", f"({phrase}; {source})")
-    return f"We assumed the following. {text[:1].upper()}{text[1:].rstrip('.')}."
+    first, *others = re.split(r"(?<=\.) (?=[A-Z])", text.rstrip("."))
+    is_plain = first.startswith(_PLAIN_OPENINGS)
+    opening = f"We assumed that {_lowered(first)}" if is_plain else f"The assumption was: {first}"
+    return " ".join([opening, *others]) + "."
 
 
 def _software(result: Results) -> str:

@@ -94,6 +94,10 @@ _WORKS = {
     "Tobin 1958": (
         "Tobin J. Estimation of relationships for limited dependent variables. Econometrica 1958;26:24-36."
     ),
+    "van der Laan and Rubin 2006": (
+        "van der Laan MJ, Rubin D. Targeted maximum likelihood learning. International Journal of "
+        "Biostatistics 2006;2(1):11."
+    ),
     "von Hippel and Bartlett 2021": (
         "von Hippel PT, Bartlett JW. Maximum likelihood multiple imputation: faster imputations and "
         "consistent standard errors without posterior draws. Statistical Science 2021;36:400-420."
@@ -111,4 +115,4 @@ _WORKS = {
 
 def cited_in(text: str) -> list[str]:
     """Return the full reference of each work that `text` cites in brackets."""
-    return [work for key, work in _WORKS.items() if re.search(rf"(\(|; ){re.escape(key)}[;)]", text)]
+    return [work for key, work in _WORKS.items() if re.search(rf"(\(|\(after |; ){re.escape(key)}[;)]", text)]

@@ -15,7 +15,7 @@ from smmissing.models.details.labels import flattened
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.reporting.document import Block, Heading, Plot, Report
 from smmissing.reporting.dropout import FollowUp, reference_of
-from smmissing.reporting.prose import counts, listed, methods_paragraph
+from smmissing.reporting.prose import counts, methods_paragraph
 from smmissing.reporting.references import cited_in
 from smmissing.results import layout
 from smmissing.results.base import Results
@@ -25,6 +25,7 @@ from smmissing.results.pooled import PooledResults
 from smmissing.results.posterior import PosteriorResults
 from smmissing.results.records import Table
 from smmissing.results.summary import Summary
+from smmissing.results.wording import listed
 
 _MOST_PLOTTED = 30
 

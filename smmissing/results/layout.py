@@ -9,6 +9,7 @@ import pandas as pd
 
 from smmissing.results.formats import format_cell, format_number, format_pvalue
 from smmissing.results.records import Description, Table
+from smmissing.results.wording import in_words
 
 METHOD_NAMES = {
     "cc": "complete cases",
@@ -60,8 +61,9 @@ def head(description: Description) -> Table:
 
 
 def notes(description: Description) -> list[str]:
-    """The formula, helper models, assumption and repairs of a fit, a paragraph each."""
-    labelled = {"Formula": description.formula, **description.helpers, "Assumption": description.assumption}
+    """The formula, nuisance models, assumption and repairs of a fit, a paragraph each."""
+    models = {label: in_words(label, text) for label, text in description.helpers.items()}
+    labelled = {"Formula": description.formula, **models, "Assumption": description.assumption}
     return [
         *(f"{label}: {text}" for label, text in labelled.items() if text),
         *(f"Note: {note}" for note in description.notes),
