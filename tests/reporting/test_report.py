@@ -88,7 +88,7 @@ def test_names_stay_text():
 
 def test_a_failed_complete_case_fit_is_explained():
     data = AIR.assign(g=np.where(AIR.Solar_R.isna(), "rare", np.where(AIR.Day > 15, "late", "early")))
-    report = smm.report(smm.glm("Wind ~ Solar_R + g", data).fit(**FEW))
+    report = smm.report(smm.glm("Wind ~ Solar_R + g", data).fit(models={"Solar_R": "1"}, **FEW))
     assert "rare" in report.comparison.errors["Complete cases"]
 
 
