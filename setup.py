@@ -55,7 +55,7 @@ setup(
             "scikit-learn>=1.3",
             "stargazer",
         ],
-        "benchmarks": ["delicatessen", "matplotlib>=3.8", "scikit-learn", "threadpoolctl"],
+        "benchmarks": ["delicatessen", "matplotlib>=3.8", "pyfixest", "scikit-learn", "threadpoolctl"],
         "docs": ["furo", "matplotlib>=3.8", "myst-parser", "numpydoc", "sphinx"],
     },
 )

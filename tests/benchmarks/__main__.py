@@ -6,10 +6,11 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_limits
 
-from . import breadth, comparison, scale, tipping
+from . import breadth, comparison, models, scale, tipping
 
 TABLES = {
     "peers": comparison.run,
+    "models": models.run,
     "regressions": breadth.regressions,
     "calls": breadth.entry_points,
     "tipping": tipping.costs,

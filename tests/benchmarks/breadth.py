@@ -16,7 +16,7 @@ from .peers import timed
 
 matplotlib.use("Agg")
 METHODS = ("cc", "ipw", "dr", "mi", "ml")
-PATIENCE = 90
+PATIENCE = 40
 LAYOUT = {"groups": "id", "time": "visit"}
 load, large = cache(smm.datasets.load), cache(partial(cohort, 20_000))
 
@@ -106,6 +106,9 @@ def _entry_points(rows):
     yield "estimating_equations, dr", lambda: mean(data, variables=["x1"], auxiliary=["y", "z1"]).fit("dr")
     for name, method, use in [
         *((f"get_margeff, {m}", m, lambda fit: fit.get_margeff().summary()) for m in METHODS),
+        ("check", "ipw", lambda fit: fit.check(rng=0)),
+        ("performance, 20 resamples", "ipw", lambda fit: fit.performance(20, rng=0)),
+        ("table_one", "mi", lambda fit: smm.table_one(fit.imputations, by="y")),
         ("get_prediction", "mi", lambda fit: fit.get_prediction().summary_frame()),
         ("pool", "cc", lambda fit: smm.pool([fit] * 20).summary()),
         ("pickle", "mi", lambda fit: pickle.loads(pickle.dumps(fit))),

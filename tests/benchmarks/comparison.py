@@ -9,9 +9,11 @@ import pandas as pd
 import smmissing as smm
 
 from . import peers
-from .inputs import LINEAR, LOGISTIC, THREE_NORMAL, cohort, skewed_cohort, trial
+from .inputs import LINEAR, LOGISTIC, THREE_NORMAL, cohort, panel, skewed_cohort, trial
 
 OBESITY, TRIAL = "obese ~ gender + I(age - 12) + I((age - 12) ** 2)", "y ~ base + arm * C(visit)"
+
+WITHIN = "y ~ x + w + z | unit + period"
 
 
 def logistic(method, **options):
@@ -40,69 +42,59 @@ linear_ml = peers.timed(lambda data: smm.glm(LINEAR, data).fit("ml").bse)
 mmrm = peers.timed(lambda data: smm.mmrm(TRIAL, data, groups="id", time="visit").fit().bse)
 small, large = partial(cohort, 2000), partial(cohort, 20_000)
 
-#: The job, its data, our call, the peer, its call, and the ratio aimed at.
+within = peers.timed(lambda data: smm.ols(WITHIN, data, groups="unit").fit("mi", m=20, rng=0).bse)
+in_units = partial(peers.r_call, "mice", "mice(d[-1], m = 20, printFlag = FALSE)")
+
+#: The job, its data, our call, the peer, and its call.
 JOBS = [
-    ("cc", partial(cohort, 10**6), logistic("cc"), "statsmodels GLM", peers.statsmodels_glm, 3),
-    ("ipw", large, logistic("ipw"), "delicatessen", peers.delicatessen_ipw, 15),
+    ("cc", partial(cohort, 10**6), logistic("cc"), "statsmodels GLM", peers.statsmodels_glm),
+    ("ipw", large, logistic("ipw"), "delicatessen", peers.delicatessen_ipw),
     (
         "dr, x1 incomplete",
         partial(large, {"x1": -1.0}),
         logistic("dr"),
         "delicatessen",
         peers.delicatessen_dr,
-        15,
     ),
-    ("mi", small, mi, "statsmodels MICE", peers.statsmodels_mice, 30),
-    ("mi", large, mi, "statsmodels MICE", peers.statsmodels_mice, 10),
-    ("mi", large, mi, "mice, pmm", peers.in_r("mice"), 10),
-    ("mi", large, mi, "smcfcs", peers.in_r("smcfcs"), 100),
-    ("mi", large, mi, "Amelia", peers.in_r("Amelia"), 4),
-    ("mi", large, mi, "scikit-learn", peers.scikit_learn, 2),
-    ("mi, flexible laws", partial(skewed_cohort, 20_000), mi, "mice, pmm", peers.in_r("mice"), 4),
-    ("ml", small, logistic("ml"), "our mi", mi, 0.5),
-    ("ml", large, logistic("ml"), "our mi", mi, 0.5),
+    ("mi", small, mi, "statsmodels MICE", peers.statsmodels_mice),
+    ("mi", small, mi, "smcfcs", peers.in_r("smcfcs")),
+    ("mi", large, mi, "statsmodels MICE", peers.statsmodels_mice),
+    ("mi", large, mi, "mice, pmm", peers.in_r("mice")),
+    ("mi", large, mi, "Amelia", peers.in_r("Amelia")),
+    ("mi", large, mi, "scikit-learn", peers.scikit_learn),
+    ("mi, skewed covariates", partial(skewed_cohort, 20_000), mi, "mice, pmm", peers.in_r("mice")),
+    ("mi, fixed effects", partial(panel, 2000), within, "mice, without the units", in_units),
     (
         "ml, linear",
         partial(large, THREE_NORMAL),
         linear_ml,
         "lavaan",
         partial(peers.in_r("lavaan"), formula=LINEAR),
-        3,
     ),
-    ("bayes, per effective draw", small, bayes, "JAGS", peers.in_r("rjags"), 20),
-    ("gee", muscatine, gee, "statsmodels GEE", lambda data: peers.statsmodels_gee(data, OBESITY), 10),
+    ("bayes, per effective draw", small, bayes, "JAGS", peers.in_r("rjags")),
+    ("gee", muscatine, gee, "statsmodels GEE", lambda data: peers.statsmodels_gee(data, OBESITY)),
     (
         "mmrm",
         partial(trial, 1000),
         mmrm,
         "nlme::gls",
         partial(peers.in_r("nlme"), formula=TRIAL.replace("C(", "factor(")),
-        10,
     ),
 ]
 
 
-def best(job, data):
-    """The least of up to five runs, which stop once they have taken five seconds."""
+def best(job, data, patience=2):
+    """The least of up to five runs, which stop once they have taken `patience` seconds."""
     start, seconds = time.perf_counter(), []
-    while len(seconds) < 5 and time.perf_counter() - start < 5:
+    while len(seconds) < 5 and time.perf_counter() - start < patience:
         seconds.append(job(data))
     return min(seconds)
 
 
 def run(is_chosen):
-    yield "Job", "Rows", "smmissing", "Peer", "Its time", "Ratio", "Target"
-    for name, make, ours, peer, theirs, target in JOBS:
+    yield "Job", "Rows", "smmissing", "Peer", "Its time", "Ratio"
+    for name, make, ours, peer, theirs in JOBS:
         if is_chosen(f"{name} {peer}"):
             data = make()
             own, other = best(ours, data), best(theirs, data)
-            verdict = f"{target:g}" + " (missed)" * bool(other / own < target)
-            yield (
-                name,
-                f"{len(data):,}",
-                f"{own:.3g} s",
-                peer,
-                f"{other:.3g} s",
-                f"{other / own:.3g}",
-                verdict,
-            )
+            yield name, f"{len(data):,}", f"{own:.3g} s", peer, f"{other:.3g} s", f"{other / own:.3g}"

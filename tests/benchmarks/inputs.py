@@ -65,3 +65,16 @@ def trial(subjects, visits=6):
     y[:, 1:][has_left[:, :-1]] = np.nan
     columns = {"id": np.arange(subjects)[:, None], "visit": times, "arm": arm, "base": base, "y": y}
     return pd.DataFrame({name: np.broadcast_to(v, y.shape).ravel() for name, v in columns.items()})
+
+
+def panel(units, periods=10):
+    """Unit effects correlated with x, a slope of x that varies by unit, and x and w each 20% missing."""
+    rng, n = np.random.default_rng(0), units * periods
+    unit, period = np.divmod(np.arange(n), periods)
+    effect, slope = rng.normal(size=units)[unit], rng.normal(1, 0.3, units)[unit]
+    z = rng.normal(size=n)
+    x = 0.6 * effect + 0.3 * z + rng.normal(size=n)
+    w = rng.binomial(1, expit(0.5 * x)) * 1.0
+    y = effect + 0.05 * period + slope * x + 0.5 * w + 0.3 * z + rng.normal(size=n)
+    data = pd.DataFrame({"unit": unit, "period": period, "y": y, "x": x, "w": w, "z": z})
+    return data.assign(**{name: data[name].mask(rng.random(n) < expit(-1.5 + 0.2 * y)) for name in "xw"})

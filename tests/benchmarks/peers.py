@@ -129,3 +129,13 @@ def in_r(job):
             return float(done.stdout.split()[-1])
 
     return seconds
+
+
+def r_call(package, call, data):
+    """The least of two runs of an R `call` on the frame d."""
+    with tempfile.TemporaryDirectory() as folder:
+        data.to_csv(path := Path(folder, "data.csv"), index=False)
+        read = f"d <- read.csv('{path.as_posix()}', na.strings = '', stringsAsFactors = TRUE)"
+        seconds = f"cat(max(min(replicate(2, sum(system.time({call})[1:2]))), 0.001))"
+        code = f"suppressMessages(library({package})); {read}; {seconds}"
+        return float(subprocess.check_output(["Rscript", "-e", code], text=True))

@@ -1,7 +1,11 @@
 """Growth of time with the rows, peak memory, and the gain from a second core."""
 
+import resource
 import time
-import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from threadpoolctl import threadpool_limits
 
 import smmissing as smm
 
@@ -33,18 +37,20 @@ GROWTH = {
 }
 
 
+def _grow(name):
+    make, fit = GROWTH[name]
+    with threadpool_limits(1):
+        seconds = [timed(fit)(make(rows)) for rows in (1200, 10**5, 10**6)]
+    return *seconds[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def growth(is_chosen):
-    """Memory is the peak of Python's and NumPy's allocations during the call, so it leaves out the data."""
+    """Each job has a process of its own, whose peak memory includes Python, the libraries and the data."""
     yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Peak memory"
-    for name, (make, fit) in GROWTH.items():
-        if is_chosen(name):
-            timed(fit)(make(1200))
-            small, large = make(10**5), make(10**6)
-            tracemalloc.start()
-            first, second = timed(fit)(small), timed(fit)(large)
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            yield name, f"{first:.3g} s", f"{second:.3g} s", f"{second / first:.1f}", f"{peak / 1e9:.2f} GB"
+    for name in filter(is_chosen, GROWTH):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            first, second, peak = process.submit(_grow, name).result()
+        yield name, f"{first:.3g} s", f"{second:.3g} s", f"{second / first:.1f}", f"{peak / 1e9:.2f} GB"
 
 
 PARALLEL = {
