@@ -1,0 +1,70 @@
+"""Data on which a sampler or a choice of models can fool itself."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import smmissing as smm
+from smmissing.errors import IdentificationError
+
+
+def full_fit(formula, full, *family, **options):
+    return smm.glm(formula, full, *family, **options).fit("cc").params
+
+
+def test_person_time_is_part_of_the_outcome():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=4000)
+    time = rng.exponential(1 / (0.003 * np.exp(x)))
+    full = pd.DataFrame({"years": np.minimum(time, 300), "event": (time <= 300) * 1, "x": x})
+    model = smm.glm(
+        "event ~ x", full.assign(x=full.x.mask(rng.random(4000) < 0.4)), "poisson", exposure="years"
+    )
+    target = full_fit("event ~ x", full, "poisson", exposure="years")["x"]
+    assert model.fit(m=8, rng=0).params["x"] == pytest.approx(target, abs=0.05)
+
+
+def test_an_outlying_outcome_does_not_drag_its_covariate():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 1000))
+    data = pd.DataFrame({"x": np.where(rng.random(1000) < 0.3, np.nan, x), "y": x + noise})
+    data.loc[0, ["x", "y"]] = np.nan, 300
+    imputations = smm.glm("y ~ x", data).fit(m=12, rng=0).imputations
+    assert max(abs(frame.x[0]) for frame in imputations) < 4
+
+
+def test_a_filter_question_moves_with_its_follow_up():
+    rng = np.random.default_rng(0)
+    smokes = rng.random(600) < 0.35
+    cigs = np.where(smokes, rng.poisson(12, 600) + 1.0, 0)
+    data = pd.DataFrame({"y": 3 * smokes + rng.normal(size=600) / 2, "smoker": smokes * 1.0, "cigs": cigs})
+    lacking = rng.random(600) < 0.3
+    data.loc[lacking, ["smoker", "cigs"]] = np.nan
+    data.loc[smokes & (rng.random(600) < 0.15), "cigs"] = np.nan
+    for frame in smm.glm("y ~ smoker + cigs", data).fit(m=4, rng=0).imputations:
+        assert (frame.smoker == smokes)[lacking].mean() > 0.95
+        assert ((frame.cigs > 0) == smokes)[lacking].mean() > 0.9
+
+
+def test_the_seed_does_not_choose_the_models_and_imputations_stay_near_the_observed_values():
+    data = smm.datasets.load("pbc")
+    model = smm.glm("np.log(bili) ~ age + chol + copper", data)
+    first, second = (model.fit(m=12, rng=seed) for seed in range(2))
+    for name in ("chol", "copper"):
+        assert (
+            first.description.helpers[f"Model for {name}"] == second.description.helpers[f"Model for {name}"]
+        )
+        assert max(frame[name].max() for frame in first.imputations) < 2 * data[name].max()
+
+
+def test_a_level_with_no_observed_value_is_refused_unless_it_is_one_of_many():
+    rng = np.random.default_rng(2)
+    site = np.arange(160) % 20
+    x = 3 * rng.normal(size=20)[site] + rng.normal(size=160)
+    full = pd.DataFrame({"site": site, "is_last": site == 19, "x": x, "y": rng.normal(size=160)})
+    data = full.assign(x=full.x.mask(full.is_last | (rng.random(160) < 0.6)))
+    with pytest.raises(IdentificationError, match="'x' is missing in all 8 rows where is_last = True.*Merge"):
+        smm.glm("y ~ x + is_last", data).fit(m=2, rng=0)
+    result = smm.glm("y ~ x + C(site)", data).fit(m=30, rng=0, models={"x": "C(site)"})
+    means = [frame.x[full.is_last].mean() for frame in result.imputations]
+    assert np.std(means) == pytest.approx(full.groupby("site").x.mean().std(), rel=0.5)
