@@ -28,8 +28,6 @@ MOST_PARAMETERS = 3000
 MOST_INCOMPLETE_LEVELS = 200
 # Prior sds, on standardised columns and a standardised, log or logit scale.
 _COVARIATE_SD, _OUTCOME_SD, _JOINT_SD, _SHAPE_SD = 4.0, 10.0, 20.0, 15.0
-# This many levels show how much levels differ, and a level with fewer rows is too small to matter.
-_ENOUGH = 5
 _ROWS_FOR_PRIOR = 20_000
 
 
@@ -234,6 +232,7 @@ class Builder:
         """Return a prior for each level that is never seen with the target, as a draw from among the others.
 
         Each is the level's columns less their mean over the rest, in sds of the other levels' means.
+        `require_imputable` has refused the levels for which that would not do.
         """
         contrasts, is_seen = {}, ~np.isnan(target.provisional)
         if target.skipped is not None:
@@ -244,7 +243,7 @@ class Builder:
                 continue
             count = partial(np.bincount, minlength=len(expression.levels) + 1)
             codes, values = expression.observed + 1, target.provisional[is_seen]
-            seen, lacking = count(codes[is_seen])[1:], count(codes[target.missing])[1:]
+            seen = count(codes[is_seen])[1:]
             if seen.all() or not seen.any():
                 continue
             means = (
@@ -256,21 +255,10 @@ class Builder:
             assert table is not None
             for level in np.flatnonzero(seen == 0):
                 label = f"{term.name} = {expression.levels[level]}"
-                if len(means) < _ENOUGH <= lacking[level] and self._is_analysed(target.name):
-                    raise IdentificationError(
-                        f"{target.name!r} is missing in all {lacking[level]} rows where {label}, so the data "
-                        "cannot say what it is like there. Merge that level with another, leave those rows "
-                        f"out, or assume that it is as elsewhere by models={{{target.name!r}: ...}} without "
-                        f"{term.name}."
-                    )
                 contrasts[label] = np.zeros(width)
                 contrast = table[:, level] - table[:, :-1] @ seen / seen.sum()
                 contrasts[label][own] = contrast / columns.scale[own] / sd
         return contrasts
-
-    def _is_analysed(self, name: str) -> bool:
-        """Whether `name` is in the formula, or there is none."""
-        return not self.plan.expressions or any(name in each.variables for each in self.plan.expressions)
 
     def _possible(self, node: Node, law: Law) -> PossibleValues:
         given = [

@@ -73,7 +73,7 @@ def test_own_equations_keep_a_product_unless_every_model_is_named():
 
 def test_calibrated_imputations_are_possible_and_can_be_shifted_and_resampled(monkeypatch):
     monkeypatch.setattr("smmissing.joint.choice.score_tests.needed_terms", lambda *arguments: [])
-    full, data = three_way(1500)
+    data = three_way(1500)[1]
     model = smm.glm("y ~ z + w", data.assign(y=data.y.round(1)))
     result = model.fit(m=8, rng=0)
     assert is_calibrated(result)

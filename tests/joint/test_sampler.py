@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 import smmissing as smm
-from smmissing.errors import IdentificationError
 
 
 def full_fit(formula, full, *family, **options):
@@ -57,14 +56,12 @@ def test_the_seed_does_not_choose_the_models_and_imputations_stay_near_the_obser
         assert max(frame[name].max() for frame in first.imputations) < 2 * data[name].max()
 
 
-def test_a_level_with_no_observed_value_is_refused_unless_it_is_one_of_many():
+def test_a_level_with_no_observed_value_varies_as_the_other_levels_do():
     rng = np.random.default_rng(2)
     site = np.arange(160) % 20
     x = 3 * rng.normal(size=20)[site] + rng.normal(size=160)
     full = pd.DataFrame({"site": site, "is_last": site == 19, "x": x, "y": rng.normal(size=160)})
     data = full.assign(x=full.x.mask(full.is_last | (rng.random(160) < 0.6)))
-    with pytest.raises(IdentificationError, match="'x' is missing in all 8 rows where is_last = True.*Merge"):
-        smm.glm("y ~ x + is_last", data).fit(m=2, rng=0)
     result = smm.glm("y ~ x + C(site)", data).fit(m=30, rng=0, models={"x": "C(site)"})
     means = [frame.x[full.is_last].mean() for frame in result.imputations]
     assert np.std(means) == pytest.approx(full.groupby("site").x.mean().std(), rel=0.5)
