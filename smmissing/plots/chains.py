@@ -24,7 +24,7 @@ def plot_chains(draws: Mapping[str, np.ndarray], ax: Any = None) -> Any:
     if len(panels) != len(draws):
         raise ValueError(f"Give one Axes for each of the {len(draws)} parameters, not {len(panels)}.")
     for panel, (title, chains) in zip(panels, draws.items(), strict=True):
-        panel.plot(chains.T, linewidth=0.5, alpha=0.7)
+        panel.plot(chains.T, linewidth=1.2 if chains.shape[1] < 100 else 0.5, alpha=0.7)
         panel.set_title(plain(title), loc="left", fontsize="medium")
         panel.margins(x=0)
         panel.spines[["top", "right"]].set_visible(False)

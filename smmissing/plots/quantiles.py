@@ -27,6 +27,6 @@ def plot_quantiles(frames: Mapping[str, pd.DataFrame], ax: Any = None) -> Any:
         own.fill_between(frame.index, frame.conf_low, frame.conf_high, color=OBSERVED, alpha=0.2)
         own.plot(frame.index, frame.estimate, "o-", color=OBSERVED, markersize=4)
         own.axhline(0, color="0.4", linewidth=0.8, linestyle="--")
-        own.set(title=plain(name), xlabel="Quantile", xlim=(0, 1))
+        own.set(title=plain(name), xlabel="Quantile", ylabel="Coefficient", xlim=(0, 1))
         own.spines[["top", "right"]].set_visible(False)
     return axes[0].figure

@@ -23,7 +23,7 @@ _MOST_ARMS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class FollowUp:
+class DropoutByArm:
     """The observed `outcomes`, with shape (subjects, visits), and the subjects of each level of `by`."""
 
     outcome: str
@@ -33,7 +33,7 @@ class FollowUp:
     arms: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, result: Results, by: str | None) -> FollowUp | None:
+    def of(cls, result: Results, by: str | None) -> DropoutByArm | None:
         """Return None unless the fit is of repeated outcomes whose visits have an order."""
         whole = result.model.whole if isinstance(result.model, LongitudinalModel) else None
         if whole is None or not whole.visits.ordered or len(whole.visits.labels) > MOST_VISITS:

@@ -76,7 +76,18 @@ _ERRORS = {
     "survey bootstrap": "from a bootstrap of the whole analysis that resampled primary sampling units",
 }
 #: An assumption that starts in another way may start with a variable's name.
-_PLAIN_OPENINGS = ("Values ", "Whether ", "Given ", "There ", "The ", "the ", "Dropout ", "A row")
+_PLAIN_OPENINGS = (
+    "Values ",
+    "Whether ",
+    "Given ",
+    "There ",
+    "The ",
+    "the ",
+    "Dropout ",
+    "A row",
+    "Missed ",
+    "After ",
+)
 #: Where a summary's phrase has a source.
 _SOURCES = {
     "jump to reference": "Carpenter et al. 2013",
@@ -213,6 +224,7 @@ def _nuisance(label: str, text: str) -> str:
     if label.startswith(("Working correlation", "Covariance over")):
         return f"The {_lowered(label)} was {text}."
     if "model" in label.lower():
+        label = label.replace("for hazard of", "for the hazard of")
         text, is_clause = re.subn(r"^(multinomial )?logit, given ", r"a \1logistic regression on ", text)
         verb = "were" if label.endswith("models") else "was"
         return f"The {_lowered(label)} {verb}{':' * (not is_clause)} {text}."

@@ -14,7 +14,7 @@ from smmissing.models.base import Model, Subject
 from smmissing.models.details.labels import flattened
 from smmissing.reporting.compare_table import Comparison, Style
 from smmissing.reporting.document import Block, Heading, Plot, Report
-from smmissing.reporting.dropout import FollowUp, reference_of
+from smmissing.reporting.dropout import DropoutByArm, reference_of
 from smmissing.reporting.prose import counts, methods_paragraph
 from smmissing.reporting.references import cited_in
 from smmissing.results import layout
@@ -80,7 +80,7 @@ def report(
     comparison = _beside_naive(result, subject, found, Style(ratios, ("ci",), (), alpha, 3))
     methods, follow_up, others = (
         methods_paragraph(result, subject, found),
-        FollowUp.of(result, by),
+        DropoutByArm.of(result, by),
         _named(also),
     )
     differences = _differences(
@@ -99,7 +99,7 @@ def report(
         "Results": [*differences, *results],
         "Diagnostics": [*_imputation_checks(result), *_weight_checks(result), *_chain_checks(result)],
         "Further analyses": [block for each in others.items() for block in _further(*each)],
-        "For the authors to add": [_reminders(bool(others))],
+        "For the authors to add": [_reminders(comparison is not None, bool(others))],
         "References": [works] if (works := cited_in(methods)) else [],
     }
     title = title or layout.title(result.description)
@@ -148,7 +148,7 @@ def _missing_data(result: Results, found: Missingness | None) -> list[Block]:
     return blocks
 
 
-def _dropout(follow_up: FollowUp | None) -> list[Block]:
+def _dropout(follow_up: DropoutByArm | None) -> list[Block]:
     if follow_up is None or not np.isnan(follow_up.outcomes).any():
         return []
     table = follow_up.table
@@ -204,9 +204,9 @@ def _imputation_checks(result: Results) -> list[Block]:
     if isinstance(result, PooledResults) and result.riv.any():
         frame = pd.DataFrame(
             {
-                "missing information": result.fmi,
+                "fraction of missing information": result.fmi,
                 "Monte Carlo error of estimate": result.mcse,
-                "as share of SE": result.mcse / result.bse,
+                "as a share of its SE": result.mcse / result.bse,
             }
         )
         blocks.append(
@@ -214,14 +214,22 @@ def _imputation_checks(result: Results) -> list[Block]:
         )
     imputations = result.imputations
     if imputations is not None and imputations.columns:
-        note = "They need not agree. Look for values that the subject matter rules out."
+        note = (
+            "The imputed figure is the mean over the imputations, and lowest and highest are its extremes "
+            "among them. Observed and imputed values need not agree. Look for values that the subject matter "
+            "rules out."
+        )
         table = _numbers(imputations.distributions(), "Observed and imputed values")
         blocks += [
             Summary(None, [table], [note]),
             Plot(imputations.plot_distributions, "Observed and imputed values."),
         ]
         if imputations.provenance.traces is not None:
-            blocks.append(Plot(imputations.plot_trace, "The Markov chains. Short ones differ by chance."))
+            caption = (
+                "Traces of the Markov chains that drew the imputations. They should overlap, with no trend. "
+                "In short chains, R-hat can be well above 1 by chance."
+            )
+            blocks.append(Plot(imputations.plot_trace, caption))
     return blocks
 
 
@@ -272,10 +280,11 @@ def _further(name: str, analysis: object) -> list[Block]:
     return [Heading(name), summary, *plots]
 
 
-def _reminders(has_further: bool) -> list[str]:
+def _reminders(has_comparison: bool, has_further: bool) -> list[str]:
     return [
         "Why values are missing, and how many eligible people never entered these data.",
         "Why the assumption above is plausible in this study. The data cannot confirm it.",
-        "What explains any important difference between the complete-case and the main analysis.",
+        *["What explains any important difference between the complete-case and the main analysis."]
+        * has_comparison,
         *["How the conclusion changes if that assumption fails: see smm.tipping_point."] * (not has_further),
     ]

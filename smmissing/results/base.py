@@ -415,6 +415,7 @@ class Results(Postestimation, ResultsWrapper):
             *(table for kind in self.details for table in kind(self)._tables(alpha)),
         ]
         notes = layout.notes(self.description) + [n for kind in self.details for n in kind(self)._notes()]
+        notes += layout.abbreviations(self._extra_columns())
         if exponentiate:
             notes.append(
                 "Estimates and intervals are exponentiated; standard errors are by the delta method."

@@ -18,6 +18,7 @@ from smmissing.data.long_form import read_columns, read_long, write_long
 from smmissing.errors import DataError
 from smmissing.parallel import Seed, map_seeded
 from smmissing.results.records import Table
+from smmissing.results.wording import labelled, printed_label
 
 if TYPE_CHECKING:
     from smmissing.results.summary import Summary
@@ -361,18 +362,14 @@ class Imputations(Sequence[pd.DataFrame]):
             "Imputations:": self._m,
             "Rows:": len(self.data),
             "Seed:": made.seed,
-            "Sweeps between imputations:": made.spacing,
+            f"{printed_label('Sweeps between imputations')}:": made.spacing,
         }
         head = pd.DataFrame([(label, str(value)) for label, value in facts.items() if value is not None])
         counts = pd.DataFrame(
             {"imputed": pd.Series({str(c): len(cells[c]) for c in self.columns}, dtype=int)}
         )
         counts["share of rows"] = [f"{count / len(self.data):.1%}" for count in counts["imputed"]]
-        notes = [
-            f"{label}: {text}"
-            for label, text in {**made.models, "Assumption": made.assumption}.items()
-            if text
-        ]
+        notes = labelled({**made.models, "Assumption": made.assumption})
         lacking = dict.fromkeys(self.data.columns[self.data.isna().any().to_numpy()])
         if left := [str(label) for label in lacking if label not in cells]:
             notes.append(f"Not imputed: {', '.join(left)}.")

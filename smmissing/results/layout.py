@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Collection
 from itertools import zip_longest
 
 import pandas as pd
 
 from smmissing.results.formats import format_cell, format_number, format_pvalue
 from smmissing.results.records import Description, Table
-from smmissing.results.wording import in_words
+from smmissing.results.wording import labelled, printed_label, standard_errors
 
 METHOD_NAMES = {
     "cc": "complete cases",
@@ -32,6 +34,11 @@ _COLUMNS = {
     "ess_bulk": ("bulk ESS", ".0f"),
     "ess_tail": ("tail ESS", ".0f"),
 }
+_ABBREVIATIONS = {
+    "fmi": "FMI: fraction of missing information",
+    "rhat": "R-hat: near 1 if the Markov chains agree",
+    **dict.fromkeys(("ess", "ess_bulk", "ess_tail"), "ESS: effective sample size"),
+}
 
 
 def title(description: Description) -> str:
@@ -46,7 +53,7 @@ def head(description: Description) -> Table:
         "Event": description.event,
         "Family": description.family,
         "Link": description.link,
-        "Covariance": description.cov_type,
+        "Standard errors": standard_errors(description.cov_type),
         "Seed": description.seed,
         "Rows supplied": description.nobs_supplied,
         "Rows complete": description.nobs_complete,
@@ -54,20 +61,34 @@ def head(description: Description) -> Table:
         "Clusters": description.clusters,
         **description.statistics,
     }
-    pairs = [(f"{label}:", format_cell(value)) for label, value in facts.items() if value is not None]
+    pairs = [
+        (f"{printed_label(label)}:", format_cell(fact)) for label, fact in facts.items() if fact is not None
+    ]
     half = math.ceil(len(pairs) / 2)
     rows = [(*left, *right) for left, right in zip_longest(pairs[:half], pairs[half:], fillvalue=("", ""))]
     return Table(pd.DataFrame(rows), header=False, index=False)
 
 
+def nuisance_models(description: Description) -> dict[str, str]:
+    """The fit's labelled lines, with those of imputation models named as such."""
+    opening = "Imputation model for" if description.method == "mi" else "Model for"
+    return {re.sub("^Model for", opening, label): text for label, text in description.helpers.items()}
+
+
 def notes(description: Description) -> list[str]:
     """The formula, nuisance models, assumption and repairs of a fit, a paragraph each."""
-    models = {label: in_words(label, text) for label, text in description.helpers.items()}
-    labelled = {"Formula": description.formula, **models, "Assumption": description.assumption}
-    return [
-        *(f"{label}: {text}" for label, text in labelled.items() if text),
-        *(f"Note: {note}" for note in description.notes),
-    ]
+    lines = {
+        "Formula": description.formula,
+        **nuisance_models(description),
+        "Assumption": description.assumption,
+    }
+    return [*labelled(lines), *(f"Note: {note}" for note in description.notes)]
+
+
+def abbreviations(columns: Collection[str]) -> list[str]:
+    """A paragraph that spells out the headings of these tidy columns, if any needs it."""
+    spelt = dict.fromkeys(_ABBREVIATIONS[name] for name in columns if name in _ABBREVIATIONS)
+    return [f"{'; '.join(spelt)}."] if spelt else []
 
 
 def coefficients(tidy: pd.DataFrame, alpha: float, label: str = "coef", title: str | None = None) -> Table:

@@ -13,6 +13,7 @@ from smmissing.results import layout
 from smmissing.results.base import Results
 from smmissing.results.formats import format_number, format_pvalue
 from smmissing.results.records import Table
+from smmissing.results.wording import labelled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -119,12 +120,14 @@ class TippingResults:
             Table(head, header=False, index=False),
             Table(at.join(body.reset_index(drop=True)), title, index=False),
         ]
-        models = {"Formula": description.formula, **description.helpers}
+        models = {"Formula": description.formula, **layout.nuisance_models(description)}
         models.pop("Shift of the imputed values", None)
+        is_coefficient = np.isclose(self.baseline.params.get(self.term, np.nan), zero["estimate"], atol=0)
+        is_log_ratio = bool(is_coefficient and description.exponentiated)
         notes = [
             *map(self._verdicts, self.labels),
-            *(f"{label}: {text}" for label, text in models.items() if text),
-            *([f"Assumption with no departure: {description.assumption}"] if description.assumption else []),
+            *[f"Estimates are on the scale of the log {description.exponentiated}."] * is_log_ratio,
+            *labelled({**models, "Assumption with no departure": description.assumption}),
             "The data cannot say how large the departure is; judge whether the tipping values are plausible.",
             *(f"Note: {note}" for note in (*description.notes, *self.notes)),
         ]

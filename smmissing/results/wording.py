@@ -1,9 +1,9 @@
-"""Nuisance models in a paper's words. Their exact terms stay in ``description.helpers``."""
+"""A fit's stored facts in a paper's words. The exact labels and terms stay in its ``description``."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _PHRASES = {
     "flexible errors": "non-normal errors",
@@ -16,10 +16,35 @@ _TERMS_SECOND = ("Response model", "Working model for", "Dropout model", "Treatm
 _CURVE = re.compile(r"curve\((.+)\)|I\(standardize\((.+)\) \*\* 2\)")
 _WRAPPED = re.compile(r"(?:C|center|rank)\(([^,]+)\)|\((\w+) == .+\)")
 _MOST_PRODUCTS = 3
+_LABELS = {"Sweeps between imputations": "MCMC thinning interval"}
+_WHOLE_LINES = {
+    "to the analysis's estimating equations, by inverse odds of response": "the imputations are adjusted to "
+    "reproduce the analysis's estimating equations in the observed rows, weighted by their odds of being "
+    "missing"
+}
 
 
 def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def printed_label(label: str) -> str:
+    return _LABELS.get(label, label)
+
+
+def standard_errors(cov_type: str | None) -> str | None:
+    """Return the kind of standard error that `cov_type` names."""
+    if cov_type is None:
+        return None
+    for pattern, words in (
+        ("nonrobust", "model-based"),
+        ("cluster", "cluster-robust"),
+        (r"(HC\d)", r"robust (\1)"),
+        (r"cluster (HC\d)", r"cluster-robust (\1)"),
+    ):
+        if found := re.fullmatch(pattern, cov_type):
+            return found.expand(words)
+    return cov_type
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -61,7 +86,7 @@ def _terms(right_hand_side: str) -> str:
 def in_words(label: str, text: str) -> str:
     """Return a summary's line on a nuisance model, with its terms as a list of variables."""
     if "model" not in label.lower():
-        return text
+        return _WHOLE_LINES.get(text, text)
     head, *clauses = _split(text, "; ")
     pieces = _split(head, ", ")
     for place, piece in enumerate(pieces):
@@ -73,3 +98,8 @@ def in_words(label: str, text: str) -> str:
             for ours, usual in _PHRASES.items():
                 pieces[place] = pieces[place].replace(ours, usual)
     return "; ".join([", ".join(pieces), *clauses])
+
+
+def labelled(lines: Mapping[str, str | None]) -> list[str]:
+    """Return a summary's paragraph for each line that has any text."""
+    return [f"{label}: {in_words(label, text)}" for label, text in lines.items() if text]

@@ -1,5 +1,6 @@
 import pytest
 
+import smmissing as smm
 from smmissing.results.wording import in_words
 
 
@@ -25,3 +26,20 @@ from smmissing.results.wording import in_words
 )
 def test_terms_become_a_list_of_variables(label, exact, words):
     assert in_words(label, exact) == words
+
+
+def test_a_summary_prints_plain_labels_and_keeps_the_stored_ones():
+    data = smm.datasets.load("airquality").assign(hot=lambda d: d.Temp > 80)
+    result = smm.logit("hot ~ Solar_R + Wind", data).fit(m=3, rng=0)
+    text = result.summary().as_markdown()
+    for words in ("robust (HC3)", "MCMC thinning", "Imputation model for Solar", "fraction of missing"):
+        assert words in text
+    assert "Sweeps" not in text + str(result.imputations)
+    assert result.cov_type == "HC3" and "Sweeps between imputations" in result.description.statistics
+    assert "Model for Solar_R" in result.description.helpers
+
+    def tipping(term):
+        return smm.tipping_point(result, term, "Solar_R", grid=[0, 50]).summary().as_markdown()
+
+    assert "log odds ratio" in tipping("Wind")
+    assert "log odds ratio" not in tipping(lambda fit: fit.get_margeff(variables="Wind"))
