@@ -95,6 +95,13 @@ class Comparison(Summary):
         The reason for each column that was not.
     table : DataFrame
         The cells as they are shown.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> table = smm.compare(smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")), ["cc", "ipw"])
+    >>> table.params.loc["Wind"].round(1).tolist()
+    [-3.1, -2.8]
     """
 
     def __init__(

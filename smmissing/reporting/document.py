@@ -62,6 +62,13 @@ class Report:
         The table of results, for ``as_latex()`` and the like.
     dropout : DataFrame or None
         For repeated outcomes, the subjects observed and lost in each arm at each visit.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> smm.report(result, title="Ozone").as_markdown().splitlines()[0]
+    '# Ozone'
     """
 
     def __init__(
@@ -83,7 +90,13 @@ class Report:
         return "\n\n".join(parts) + "\n"
 
     def as_html(self, *, figures: bool = True) -> str:
-        """Return a whole page. It embeds the `figures`, which are left out if matplotlib is not installed."""
+        """Return a whole page, which needs no other file.
+
+        Parameters
+        ----------
+        figures : bool
+            Embed the figures. They are left out if matplotlib is not installed.
+        """
         return (
             '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
             '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -92,7 +105,13 @@ class Report:
         )
 
     def save(self, path: str | Path) -> None:
-        """Write the report to a file that ends in ``.html`` or ``.md``, replacing any that is there."""
+        """Write the report to a file that ends in ``.html`` or ``.md``, replacing any that is there.
+
+        Parameters
+        ----------
+        path : str or path
+            A file that is there is replaced.
+        """
         render = {".html": self.as_html, ".md": self.as_markdown}.get(Path(path).suffix.lower())
         if render is None:
             raise ValueError(f"A report's file name must end in .html or .md; got {str(path)!r}.")

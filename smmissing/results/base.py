@@ -110,6 +110,15 @@ class Results(Postestimation, ResultsWrapper):
         The model's own attributes, such as a treatment effect's ``effects``.
     extras : sequence of dict
         Further estimates, from the one fit or from each completed data set.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> result.conf_int(0.1).loc["Wind"].round(1).tolist()
+    [-4.6, -1.6]
+    >>> result.to_frame().columns[:2].tolist()
+    ['estimate', 'std_error']
     """
 
     # The base class is how stargazer knows a result. Nothing is wrapped, so its forwarding is undone.
@@ -165,7 +174,13 @@ class Results(Postestimation, ResultsWrapper):
         )
 
     def mean_extra(self, name: str) -> np.ndarray:
-        """Return one of the `extras`, averaged over any imputations."""
+        """Return one of the `extras`, averaged over any imputations.
+
+        Parameters
+        ----------
+        name : str
+            Its key.
+        """
         return np.asarray([each[name] for each in self.extras], dtype=float).mean(axis=0)
 
     def _series(self, values: np.ndarray) -> pd.Series:
@@ -236,7 +251,13 @@ class Results(Postestimation, ResultsWrapper):
         return pd.DataFrame(self.estimates.cov.copy(), index=names, columns=names)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The lower (column 0) and upper (column 1) limits of each 1 - `alpha` interval."""
+        """The lower (column 0) and upper (column 1) limits of each 1 - `alpha` interval.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         for kind in self.details:
             if (limits := kind(self)._limits(alpha)) is not None:
                 return limits
@@ -279,7 +300,13 @@ class Results(Postestimation, ResultsWrapper):
         return hypotheses.wald_test(self.estimates, self._constraints(r_matrix), use_f)
 
     def f_test(self, r_matrix: Any) -> Any:
-        """`wald_test` in its F form."""
+        """`wald_test` in its F form.
+
+        Parameters
+        ----------
+        r_matrix : str, array or tuple
+            The constraints, as for `wald_test`.
+        """
         return self.wald_test(r_matrix, use_f=True)
 
     def wald_test_terms(self, *, skip_single: bool = False, scalar: bool = True) -> Any:
@@ -343,7 +370,17 @@ class Results(Postestimation, ResultsWrapper):
         return self._predictor().predict(self.estimates, exog, which, **inputs)
 
     def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> Prediction:
-        """As `predict` but for ``impute``, with errors and intervals: see its ``summary_frame()``."""
+        """As `predict` but for ``impute``, with errors and intervals: see its ``summary_frame()``.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            New rows, with the raw columns that the formula reads. The default is the model's data.
+        which : {"mean", "linear"}
+            The outcome's scale or the link's.
+        **inputs
+            ``offset`` or ``exposure`` for the new rows.
+        """
         return self._predictor().prediction(self.estimates, exog, which, **inputs)
 
     def _test_columns(self) -> dict[str, pd.Series]:
@@ -423,7 +460,13 @@ class Results(Postestimation, ResultsWrapper):
         return Summary(layout.title(self.description), tables, notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result, with the columns that the fit read, to a file that `smmissing.load` opens."""
+        """Write the result, with the columns that the fit read, to a file that `smmissing.load` opens.
+
+        Parameters
+        ----------
+        path : str or path
+            A file that is there is replaced.
+        """
         from smmissing.storage.files import save
 
         save(self, path)

@@ -40,6 +40,13 @@ class IdentifiedRanges(ABC):
         The value if outcomes are missing at random within each group: the observed mean.
     response_rate : Series
         The share of each group whose outcome is observed.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> trial = smm.datasets.load("btheb").query("month == 8")
+    >>> smm.bounds("bdi ~ 1", trial, limits=(0, 63)).conf_int().round(1).to_numpy().tolist()
+    [[4.4, 40.5]]
     """
 
     def __init__(self, frame: pd.DataFrame, response_rate: pd.Series, description: Description) -> None:
@@ -48,7 +55,13 @@ class IdentifiedRanges(ABC):
         self.nobs, self.nobs_complete = description.nobs, description.nobs_complete
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Intervals that cover the true value with probability 1 - `alpha`, wherever it lies in its range."""
+        """Intervals that cover the true value with probability 1 - `alpha`, wherever it lies in its range.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         frame = self._frame
         error = frame[["lower_se", "upper_se"]].max(axis=1)
         critical = imbens_manski(((frame.upper - frame.lower) / error).fillna(0).to_numpy(), alpha)
@@ -58,7 +71,13 @@ class IdentifiedRanges(ABC):
         return pd.DataFrame({0: low.clip(lower=frame.least), 1: high.clip(upper=frame.most)})
 
     def to_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The columns lower, upper, lower_se, upper_se, mar, conf_low and conf_high."""
+        """The columns lower, upper, lower_se, upper_se, mar, conf_low and conf_high.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         limits = self.conf_int(alpha)
         return self._frame.drop(columns=["least", "most"]).assign(conf_low=limits[0], conf_high=limits[1])
 
@@ -67,7 +86,13 @@ class IdentifiedRanges(ABC):
         """The table below the bounds."""
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """The bounds with their intervals, and what they rest on."""
+        """The bounds with their intervals, and what they rest on.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         from smmissing.results.summary import Summary
 
         headings = {
@@ -97,7 +122,15 @@ class IdentifiedRanges(ABC):
 
 
 class BoundsResults(IdentifiedRanges):
-    """The range of each mean and difference that the observed data allow."""
+    """The range of each mean and difference that the observed data allow.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> trial = smm.datasets.load("btheb").query("month == 8")
+    >>> smm.bounds("I(bdi < 10) ~ 1", trial).implied(points=3)["value"].round(2).tolist()
+    [0.24, 0.46, 0.48, 0.72]
+    """
 
     def __init__(
         self, frame: pd.DataFrame, response_rate: pd.Series, binary: bool, description: Description
@@ -133,13 +166,27 @@ class BoundsResults(IdentifiedRanges):
         return pd.concat(parts, ignore_index=True)
 
     def plot(self, *, alpha: float = 0.05, ax: Any = None) -> Any:
-        """Draw each range, its interval and its value under missing at random, and return the figure."""
+        """Draw each range, its interval and its value under missing at random, and return the figure.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.bounds import plot_ranges
 
         return plot_ranges(self.to_frame(alpha), len(self.response_rate), self._axis_label, alpha, ax)
 
     def plot_implied(self, *, ax: Any = None) -> Any:
-        """Draw `implied` across each group's range, and return the figure."""
+        """Draw `implied` across each group's range, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.bounds import plot_implied
 
         return plot_implied(self.implied(101), self._axis_label, ax)

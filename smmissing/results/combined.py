@@ -31,6 +31,13 @@ class CombinedResults(PooledResults):
         The fit to each of the given data sets.
     imputations : Imputations
         The completed data sets, with any further imputed values.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> imputations = smm.impute(smm.datasets.load("airquality")[["Ozone", "Wind"]], m=3, rng=0)
+    >>> len(smm.ols("Ozone ~ Wind", imputations).fit().fits)
+    3
     """
 
     imputations: Imputations
@@ -70,7 +77,13 @@ class CombinedResults(PooledResults):
                 self.completions = completions
 
     def margins(self, request: MarginsRequest) -> Results:
-        """Pool each fit's margins."""
+        """Pool each fit's margins.
+
+        Parameters
+        ----------
+        request : MarginsRequest
+            The arguments of `get_margeff`, which calls this.
+        """
         seed = self.description.seed
         margins = [(fit.origin or fit.model).margins(fit, request) for fit in self.fits]
         return CombinedResults(margins, self.given, None, seed if isinstance(seed, int) else None)
@@ -91,9 +104,27 @@ class CombinedResults(PooledResults):
         return self.given.data if exog is None and not is_fixed else exog
 
     def predict(self, exog: Any = None, **options: Any) -> pd.Series | pd.DataFrame:
+        """Predict at the pooled coefficients; NaN where an input is missing in the original data.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            New rows, with the raw columns that the formula reads. The default is the model's data.
+        **options
+            As for `Results.predict`.
+        """
         return super().predict(self._rows(exog), **options)
 
     def get_prediction(self, exog: Any = None, **options: Any) -> Prediction:
+        """As `predict`, with errors and intervals.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            New rows, with the raw columns that the formula reads. The default is the model's data.
+        **options
+            As for `Results.get_prediction`.
+        """
         return super().get_prediction(self._rows(exog), **options)
 
 

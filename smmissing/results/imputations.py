@@ -110,7 +110,13 @@ class Imputations(Sequence[pd.DataFrame]):
         return self._m
 
     def cells(self, number: int) -> Cells:
-        """Return one imputation's values: for each column, a Series indexed by the rows' positions."""
+        """Return one imputation's values: for each column, a Series indexed by the rows' positions.
+
+        Parameters
+        ----------
+        number : int
+            The imputation, counted from 0.
+        """
         return self._cells(range(self._m)[number])
 
     @property
@@ -125,7 +131,13 @@ class Imputations(Sequence[pd.DataFrame]):
         return list(self.provenance.notes)
 
     def imputed(self, column: Hashable) -> pd.DataFrame:
-        """Return one column's imputed values: a row for each imputed cell, a column for each imputation."""
+        """Return one column's imputed values: a row for each imputed cell, a column for each imputation.
+
+        Parameters
+        ----------
+        column : label
+            A column that had missing values.
+        """
         self._chosen([column])
         values = pd.DataFrame({k: self._cells(k).get(column) for k in range(self._m)})
         return values.set_axis(self.data.index[values.index])
@@ -254,7 +266,13 @@ class Imputations(Sequence[pd.DataFrame]):
         return complete_new_rows(self, data, self._m if m is None else m, rng)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the imputations, with every column of `data`, to a file that `smmissing.load` opens."""
+        """Write the imputations, with every column of `data`, to a file that `smmissing.load` opens.
+
+        Parameters
+        ----------
+        path : str or path
+            A file that is there is replaced.
+        """
         from smmissing.storage.files import save
 
         save(self, path)
@@ -296,6 +314,11 @@ class Imputations(Sequence[pd.DataFrame]):
         They need not agree, since the rows that lack a value may differ in other ways. Look for what the
         subject matter rules out.
 
+        Parameters
+        ----------
+        columns : str or list of str, optional
+            The default is every imputed column.
+
         Returns
         -------
         DataFrame
@@ -311,7 +334,15 @@ class Imputations(Sequence[pd.DataFrame]):
         return pd.concat(tables, names=["column", "statistic"])
 
     def plot_distributions(self, columns: Any = None, *, ax: Any = None) -> Any:
-        """Draw each column's observed distribution, with each imputation's. Returns the figure."""
+        """Draw each column's observed distribution, with each imputation's. Returns the figure.
+
+        Parameters
+        ----------
+        columns : str or list of str, optional
+            The default is every imputed column.
+        ax : matplotlib Axes or a list of them, optional
+            One for each panel. The default is a new figure.
+        """
         from smmissing.plots.imputations import plot_distributions
 
         with np.errstate(invalid="ignore"):
@@ -339,7 +370,15 @@ class Imputations(Sequence[pd.DataFrame]):
         return pd.Series(diagnose(self._trace_array()).rhat, list(self.provenance.trace_names), name="rhat")
 
     def plot_trace(self, quantities: Sequence[str] | None = None, *, ax: Any = None) -> Any:
-        """Draw the chains for some columns of `traces`; by default, the eight with the highest R-hat."""
+        """Draw the Markov chains, and return the figure.
+
+        Parameters
+        ----------
+        quantities : str or list of str, optional
+            Columns of `traces`. The default is the eight with the highest R-hat.
+        ax : matplotlib Axes or a list of them, optional
+            One for each panel. The default is a new figure.
+        """
         from smmissing.plots.chains import plot_chains
 
         rhat, traces = self.rhat, self._trace_array()

@@ -23,6 +23,13 @@ class ImputedResults(PooledResults):
     ----------
     imputations : Imputations
         The completed data sets.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind", smm.datasets.load("airquality")).fit("mi", m=3, rng=0)
+    >>> bool(result.shifted({"Ozone": 10}).params["Intercept"] > result.params["Intercept"])
+    True
     """
 
     imputations: Imputations

@@ -77,6 +77,14 @@ class LikelihoodResults(Results):
         These count every parameter, those of nuisance models included.
     history : ndarray
         The log-likelihood after each step.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> air = smm.datasets.load("airquality")
+    >>> larger, smaller = (smm.ols(f, air).fit("ml") for f in ("Temp ~ Wind + Month", "Temp ~ Wind"))
+    >>> round(float(larger.compare_lr_test(smaller).statistic), 1)
+    24.9
     """
 
     #: The joint model around a regression.
@@ -136,7 +144,13 @@ class LikelihoodResults(Results):
         return RatioTest.of(statistic, df)
 
     def spans(self, other: LikelihoodResults) -> bool:
-        """Whether this regression can match the other's, as far as their rows can be lined up."""
+        """Whether this regression can match the other's, as far as their rows can be lined up.
+
+        Parameters
+        ----------
+        other : LikelihoodResults
+            A fit to the same data.
+        """
         kinds = {(r.description.title, r.description.family, r.description.link) for r in (self, other)}
         if len(kinds) > 1 or self.predictor is None or other.predictor is None:
             return len(kinds) == 1
@@ -177,7 +191,13 @@ class FilledLikelihoodResults(LikelihoodResults):
     bic = property(attrgetter("own.bic"))
 
     def compare_lr_test(self, restricted: LikelihoodResults) -> RatioTest:
-        """Test a smaller model under the formula's own likelihood, with a warning that it may not hold."""
+        """Test a smaller model under the formula's own likelihood, with a warning that it may not hold.
+
+        Parameters
+        ----------
+        restricted : LikelihoodResults
+            A fit of the smaller model to the same data.
+        """
         test = self.own.compare_lr_test(restricted)
         warn(
             f"The likelihood-ratio test assumes that {self.description.outcome!r} follows the formula's "

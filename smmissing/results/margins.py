@@ -10,7 +10,15 @@ from smmissing.results.hypotheses import critical_value, ratio
 
 
 class Margins(Details):
-    """What the answer of ``get_margeff`` adds to a result."""
+    """What the answer of ``get_margeff`` adds to a result.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> result.get_margeff().summary_frame()["dy/dx"].round(2).tolist()
+    [-3.06, 1.84]
+    """
 
     @property
     def margeff(self) -> np.ndarray:
@@ -28,7 +36,13 @@ class Margins(Details):
         return self.result.cov_params().to_numpy()
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The estimates, tests and intervals under statsmodels' headings, spelling included."""
+        """The estimates, tests and intervals under statsmodels' headings, spelling included.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         limits = self.result.conf_int(alpha)
         columns = (
             self.result.params,

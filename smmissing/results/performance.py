@@ -26,6 +26,13 @@ class Performance:
         difference, which estimates the performance on new rows. The last two need resamples.
     calibration : DataFrame or None
         The mean prediction and outcome in each tenth of the predictions.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> result.performance(resamples=0).to_frame().columns.tolist()
+    ['apparent']
     """
 
     def __init__(
@@ -42,7 +49,13 @@ class Performance:
         self.corrected = self.apparent - self.optimism
 
     def to_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The columns apparent, optimism, corrected, conf_low and conf_high; without resamples, the first."""
+        """The columns apparent, optimism, corrected, conf_low and conf_high; without resamples, the first.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         frame = self.apparent.to_frame("apparent")
         if self._replicates is None:
             return frame
@@ -51,7 +64,13 @@ class Performance:
         return frame.assign(optimism=self.optimism, corrected=self.corrected, conf_low=low, conf_high=high)
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """The measures, and how they were found."""
+        """The measures, and how they were found.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         from smmissing.results.summary import Summary
 
         frame = self.to_frame(alpha).round(6) + 0.0
@@ -72,7 +91,15 @@ class Performance:
         return Summary(title, [Table(frame.rename(columns=headings))], notes)
 
     def plot(self, *, alpha: float = 0.05, ax: Any = None) -> Any:
-        """Draw the mean outcome against the mean prediction in each tenth, and return the figure."""
+        """Draw the mean outcome against the mean prediction in each tenth, and return the figure.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.predictions import plot_calibration
 
         if self.calibration is None:

@@ -68,7 +68,13 @@ class PosteriorPrediction(Prediction):
         return pd.DataFrame(full, index=self._index)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The lower (column 0) and upper (column 1) credible limits of each mean."""
+        """The lower (column 0) and upper (column 1) credible limits of each mean.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return self._reduce(lambda means: credible_limits(means, alpha))
 
 
@@ -93,6 +99,13 @@ class PosteriorResults(Results):
     ----------
     mixed : bool
         Whether every R-hat is at most 1.01 and every effective sample size at least 400.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.mvn(smm.datasets.load("airquality"), ["Wind", "Temp"]).fit("bayes", rng=0)
+    >>> result.conf_int(0.1).loc["mean[Temp]"].round(-1).tolist()
+    [80.0, 80.0]
     """
 
     #: The joint model around a regression.
@@ -157,17 +170,43 @@ class PosteriorResults(Results):
         return self._series(self.mixing.ess_tail)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The lower (column 0) and upper (column 1) limits of each equal-tailed credible interval."""
+        """The lower (column 0) and upper (column 1) limits of each equal-tailed credible interval.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return pd.DataFrame(credible_limits(self._pooled, alpha), index=list(self.estimates.names))
 
     def predict(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> pd.Series | pd.DataFrame:
-        """The posterior mean of each row's mean. The arguments are those of `Results.predict`."""
+        """The posterior mean of each row's mean.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            New rows, with the raw columns that the formula reads. The default is the model's data.
+        which : {"mean", "linear"}
+            The outcome's scale or the link's.
+        **inputs
+            ``offset`` or ``exposure`` for the new rows.
+        """
         if which == "linear" or self.description.link == "identity":
             return super().predict(exog, which=which, **inputs)
         return self._predictor().by_row(self.get_prediction(exog, which=which, **inputs).predicted, which)
 
     def get_prediction(self, exog: Any = None, *, which: str = "mean", **inputs: Any) -> PosteriorPrediction:
-        """As `predict`, with posterior SDs, credible intervals and draws."""
+        """As `predict`, with posterior SDs, credible intervals and draws.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            New rows, with the raw columns that the formula reads. The default is the model's data.
+        which : {"mean", "linear"}
+            The outcome's scale or the link's.
+        **inputs
+            ``offset`` or ``exposure`` for the new rows.
+        """
         return PosteriorPrediction(
             self._pooled, self._predictor().inputs(self.estimates.params, exog, which, **inputs)
         )

@@ -39,6 +39,13 @@ class Prediction:
     predicted, se, df : Series
         The prediction, its delta-method standard error and its degrees of freedom.
         ``predicted_mean`` and ``se_mean`` are the same, under statsmodels' other names.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> result.get_prediction({"Wind": [10], "Temp": [80]}).conf_int().round(1).to_numpy().tolist()
+    [[41.6, 49.6]]
     """
 
     def __init__(self, estimates: Estimates, inputs: LinearInputs) -> None:
@@ -63,7 +70,13 @@ class Prediction:
         return pd.Series(full, index=self._index)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The lower (column 0) and upper (column 1) confidence limits of each mean."""
+        """The lower (column 0) and upper (column 1) confidence limits of each mean.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         half = critical_value(alpha, self._df) * self._error
         with np.errstate(all="ignore"):
             centre, first, second = (self._mean(self._eta + shift) for shift in (0.0, -half, half))
@@ -76,7 +89,13 @@ class Prediction:
         return pd.DataFrame(dict(enumerate(limits)), index=self._index)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """A frame with the columns mean, mean_se, mean_ci_lower and mean_ci_upper."""
+        """A frame with the columns mean, mean_se, mean_ci_lower and mean_ci_upper.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         frame = self.conf_int(alpha).set_axis(["mean_ci_lower", "mean_ci_upper"], axis=1)
         frame.insert(0, "mean", self.predicted.to_numpy())
         frame.insert(1, "mean_se", self.se.to_numpy())

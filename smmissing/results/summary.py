@@ -78,6 +78,13 @@ class Summary(summary2.Summary):
     tables : iterable of Table
     notes : iterable of str
         Paragraphs shown below the tables.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("cc")
+    >>> result.summary().as_markdown().splitlines()[0]
+    '**Linear model: complete cases**'
     """
 
     def __init__(self, title: str | None, tables: Iterable[Table] = (), notes: Iterable[str] = ()) -> None:
@@ -197,13 +204,25 @@ class Summary(summary2.Summary):
         return out.getvalue()
 
     def to_docx(self, path: str | PathLike[str] | IO[bytes]) -> None:
-        """Write a Word document. This needs python-docx: ``pip install smmissing[tables]``."""
+        """Write a Word document. This needs python-docx: ``pip install smmissing[tables]``.
+
+        Parameters
+        ----------
+        path : str, path or binary file
+            A file that is there is replaced.
+        """
         from smmissing.results.office import write_docx
 
         write_docx(path, self.title, self._grids(), self.extra_txt)
 
     def to_excel(self, path: str | PathLike[str] | IO[bytes]) -> None:
-        """Write an Excel workbook. This needs openpyxl: ``pip install smmissing[tables]``."""
+        """Write an Excel workbook. This needs openpyxl: ``pip install smmissing[tables]``.
+
+        Parameters
+        ----------
+        path : str, path or binary file
+            A file that is there is replaced.
+        """
         from smmissing.results.office import write_xlsx
 
         write_xlsx(path, self.title, self._grids(), self.extra_txt)

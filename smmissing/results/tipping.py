@@ -46,6 +46,13 @@ class TippingResults:
         The term's estimate and interval in that fit.
     null : float
         The value that the estimate is tested against.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind", smm.datasets.load("airquality")).fit("mi", m=3, rng=0)
+    >>> smm.tipping_point(result, "Wind", "Ozone", grid=[0, 10, 20]).tipping.columns.tolist()
+    ['significance', 'sign']
     """
 
     term: str
@@ -135,7 +142,13 @@ class TippingResults:
         return Summary(f"Tipping point: {method}", tables, notes)
 
     def plot(self, *, ax: Axes | None = None) -> Figure:
-        """Draw the estimate and its interval, or in two dimensions its contours. Returns the figure."""
+        """Draw the estimate and its interval, or in two dimensions its contours. Returns the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.tipping import plot_contours, plot_curve
 
         if self.boundary is None:

@@ -122,7 +122,16 @@ class WeightingOptions:
 
 
 class WeightedResults(Results):
-    """A result that also has its weights, its response model and their diagnostics."""
+    """A result that also has its weights, its response model and their diagnostics.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ols("Ozone ~ Wind + Temp", smm.datasets.load("airquality")).fit("ipw")
+    >>> result.balance().columns[-2:].tolist()
+    ['smd_before', 'smd_after']
+    >>> figure = result.plot_weights()
+    """
 
     def __init__(
         self,
@@ -172,20 +181,38 @@ class WeightedResults(Results):
         return self.weighting.balance()
 
     def plot_probabilities(self, ax: Any = None) -> Any:
-        """Draw the fitted probabilities of complete and of incomplete rows, and return the figure."""
+        """Draw the fitted probabilities of complete and of incomplete rows, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.weights import plot_probabilities
 
         return plot_probabilities(self.weighting.probability, self.weighting.inverse > 0, ax=ax)
 
     def plot_weights(self, ax: Any = None) -> Any:
-        """Draw the complete rows' weights, and return the figure."""
+        """Draw the complete rows' weights, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.weights import plot_weights
 
         weights = self.weighting.inverse
         return plot_weights(weights[weights > 0], self.effective_n, ax=ax)
 
     def plot_balance(self, ax: Any = None) -> Any:
-        """Draw `balance`, and return the figure."""
+        """Draw `balance`, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.weights import plot_balance
 
         return plot_balance(self.balance(), ax=ax)

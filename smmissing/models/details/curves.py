@@ -49,7 +49,16 @@ class Scenarios(NamedTuple):
 
 
 class Curves(Details):
-    """Chances over time, at given values of some covariates and averaged over the others."""
+    """Chances over time, at given values of some covariates and averaged over the others.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> pbc = smm.datasets.load("pbc").assign(years=lambda d: d.time / 365.25)
+    >>> result = smm.cox("Surv(years, status == 2) ~ age + sex", pbc).fit("cc")
+    >>> result.survival(5, at={"sex": ["f", "m"]}).estimate.round(2).tolist()
+    [0.71, 0.64]
+    """
 
     _is_step: ClassVar[bool] = True
 
@@ -90,27 +99,83 @@ class Curves(Details):
     def cumulative_incidence(
         self, times: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
     ) -> pd.DataFrame:
-        """The chance of having had the event, allowing for those that compete with it. See `survival`."""
+        """The chance of having had the event, allowing for those that compete with it. See `survival`.
+
+        Parameters
+        ----------
+        times : number or array
+            Within the follow-up.
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        contrast : {"difference", "ratio"}, optional
+            Compare each curve with the first.
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return self._table(times, self._scenarios(at), False, False, contrast, alpha)
 
     def rmst(
         self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
     ) -> pd.DataFrame:
-        """The restricted mean survival time: the area under `survival` up to `horizon`."""
+        """The restricted mean survival time: the area under `survival` up to `horizon`.
+
+        Parameters
+        ----------
+        horizon : number or array
+            The time up to which the area is taken.
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        contrast : {"difference", "ratio"}, optional
+            Compare each curve with the first.
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return self._table(horizon, self._scenarios(at), True, True, contrast, alpha)
 
     def time_lost(
         self, horizon: Any, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
     ) -> pd.DataFrame:
-        """The restricted mean time lost to the event: the area under `cumulative_incidence`."""
+        """The restricted mean time lost to the event: the area under `cumulative_incidence`.
+
+        Parameters
+        ----------
+        horizon : number or array
+            The time up to which the area is taken.
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        contrast : {"difference", "ratio"}, optional
+            Compare each curve with the first.
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return self._table(horizon, self._scenarios(at), False, True, contrast, alpha)
 
     def plot_survival(self, at: At = None, *, alpha: float = 0.05, ax: Any = None) -> Any:
-        """Draw `survival` with its intervals and the numbers at risk, and return the figure."""
+        """Draw `survival` with its intervals and the numbers at risk, and return the figure.
+
+        Parameters
+        ----------
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        alpha : float
+            The intervals have level 1 - alpha.
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         return self._plot(self._scenarios(at), True, alpha, ax)
 
     def plot_cumulative_incidence(self, at: At = None, *, alpha: float = 0.05, ax: Any = None) -> Any:
-        """Draw `cumulative_incidence` with its intervals and the numbers at risk, and return the figure."""
+        """Draw `cumulative_incidence` with its intervals and the numbers at risk, and return the figure.
+
+        Parameters
+        ----------
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        alpha : float
+            The intervals have level 1 - alpha.
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         return self._plot(self._scenarios(at), False, alpha, ax)
 
     def _scenarios(self, at: At) -> Scenarios:

@@ -50,6 +50,13 @@ class EffectDetails(Details):
     """The effects, and the mean outcome under each treatment.
 
     Diagnostics are computed when asked for, and are averaged over any imputations.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.ate("death ~ age", "qsmk ~ age", smm.datasets.load("nhefs"), family="binomial").fit()
+    >>> round(float(result.effects().loc["risk ratio", "estimate"]), 2)
+    0.97
     """
 
     no_exponent = "A difference of means cannot be exponentiated. effects() gives the ratios."
@@ -90,6 +97,11 @@ class EffectDetails(Details):
 
     def effects(self, alpha: float = 0.05) -> pd.DataFrame:
         """The effect on each scale that suits the outcome, for each treatment against the first.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
 
         Returns
         -------
@@ -251,7 +263,15 @@ class EffectDetails(Details):
         return _average(map(_overlap, self._weighed()))
 
     def plot_overlap(self, ax: Axes | None = None, *, level: Hashable = None) -> Figure:
-        """Draw the probability of treatment, or of `level`, in those who had it and in the others."""
+        """Draw the probability of treatment, or of `level`, in those who had it and in the others.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        level : optional
+            A level of the treatment. The default is the last.
+        """
         from smmissing.plots.weights import plot_probabilities
 
         treatment = self._estimator.treatment
@@ -270,7 +290,13 @@ class EffectDetails(Details):
         return figure
 
     def plot_balance(self, ax: Axes | None = None) -> Figure:
-        """Draw `balance`, and return the figure."""
+        """Draw `balance`, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.weights import plot_balance
 
         figure: Figure = plot_balance(self.balance(), ax=ax)

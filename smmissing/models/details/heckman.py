@@ -114,6 +114,13 @@ class HeckmanDetails(Details):
     """What a sample-selection model adds to the outcome equation, which is for the whole population.
 
     ``predict`` also takes ``which="selected"``, ``"unselected"`` and ``"probability"``.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.heckman("lwage ~ educ", "educ + age + kidslt6", smm.datasets.load("mroz"))
+    >>> model.fit("twostep").ancillary().index.tolist()
+    ['rho', 'sigma', 'lambda']
     """
 
     @property
@@ -170,7 +177,13 @@ class HeckmanDetails(Details):
         return mills(self.selection_results.predict(which="linear"))
 
     def ancillary(self, alpha: float = 0.05) -> pd.DataFrame:
-        """rho, sigma and lambda with errors and intervals; the two-step method has them for lambda alone."""
+        """rho, sigma and lambda with errors and intervals; the two-step method has them for lambda alone.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         p = len(self.result.estimates.names)
         values = np.array([[self.rho], [self.sigma], [self.lambda_]])
         figures = np.array([[each["rho"], each["sigma"]] for each in self.result.extras])

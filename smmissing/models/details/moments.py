@@ -10,7 +10,15 @@ from smmissing.results.derived import FISHER, derive
 
 
 class MomentDetails(Details):
-    """Parameters ``mean[a]`` and ``cov[a, b]``, as vectors and matrices."""
+    """Parameters ``mean[a]`` and ``cov[a, b]``, as vectors and matrices.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.mvn(smm.datasets.load("airquality"), ["Ozone", "Temp"]).fit()
+    >>> result.correlations().estimate.round(2).tolist()
+    [0.7]
+    """
 
     @property
     def _columns(self) -> list[str]:

@@ -42,7 +42,16 @@ class StepCurves(Curves):
 
 
 class GroupCurves(StepCurves):
-    """One curve for each group. The parameters are restricted means, which no one tests against zero."""
+    """One curve for each group. The parameters are restricted means, which no one tests against zero.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> pbc = smm.datasets.load("pbc").assign(years=lambda d: d.time / 365.25)
+    >>> result = smm.kaplan_meier("Surv(years, status == 2) ~ sex", pbc, horizon=10).fit("cc")
+    >>> result.rmst().estimate.round(1).tolist()
+    [7.3, 6.4]
+    """
 
     is_tested = False
     no_exponent = "These estimates are restricted mean times, which are not exponentiated."
@@ -61,7 +70,19 @@ class GroupCurves(StepCurves):
     def rmst(
         self, horizon: Any = None, at: At = None, *, contrast: Contrast = None, alpha: float = 0.05
     ) -> pd.DataFrame:
-        """The area under `survival` up to `horizon`, by default the model's."""
+        """The area under `survival` up to `horizon`, by default the model's.
+
+        Parameters
+        ----------
+        horizon : number or array, optional
+            The time up to which the area is taken.
+        at : dict or DataFrame, optional
+            The covariates of each curve, as for `survival`.
+        contrast : {"difference", "ratio"}, optional
+            Compare each curve with the first.
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return super().rmst(
             self._analysis.horizon if horizon is None else horizon, at, contrast=contrast, alpha=alpha
         )
@@ -73,12 +94,26 @@ def concordance_row(found: Estimates, alpha: float) -> pd.Series:
 
 
 class CoxDetails(StepCurves):
-    """Curves, and checks of the model."""
+    """Curves, and checks of the model.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> pbc = smm.datasets.load("pbc").assign(years=lambda d: d.time / 365.25)
+    >>> result = smm.cox("Surv(years, status == 2) ~ age + sex", pbc).fit("cc")
+    >>> round(float(result.concordance()["estimate"]), 2)
+    0.61
+    """
 
     def concordance(self, alpha: float = 0.05) -> pd.Series:
         """Harrell's C index within strata: estimate, std_error, conf_low and conf_high.
 
         It is the apparent one, on the data that were fitted.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
         """
         return concordance_row(estimate_statistic(self.result, concordance), alpha)
 
@@ -110,7 +145,15 @@ class CoxDetails(StepCurves):
         """Draw how coefficients change over time, and return the figure.
 
         Each curve is a natural spline through the scaled Schoenfeld residuals, with pointwise intervals.
-        `terms` names terms or coefficients; by default all get a panel.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            Terms or coefficients. By default each gets a panel.
+        alpha : float
+            The intervals have level 1 - alpha.
+        ax : matplotlib Axes, optional
+            Where to draw a single coefficient. The default is a new figure.
         """
         from smmissing.plots.survival import plot_effects
 

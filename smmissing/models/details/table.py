@@ -27,7 +27,15 @@ def _listed(names: Names) -> list[str]:
 
 
 class TableDetails(Details):
-    """Parameters ``p[a=0, b=1]``, with their margins and odds ratios."""
+    """Parameters ``p[a=0, b=1]``, with their margins and odds ratios.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.table(smm.datasets.load("pbc")[["sex", "hepato"]]).fit()
+    >>> result.margin("hepato").estimate.round(2).tolist()
+    [0.49, 0.51]
+    """
 
     is_tested = False
 

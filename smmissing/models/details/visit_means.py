@@ -24,7 +24,16 @@ _MOST_COMPLETIONS = 20
 
 
 class VisitMeans(Details):
-    """Estimated means and contrasts by visit. Under mi they are over all subjects."""
+    """Estimated means and contrasts by visit. Under mi they are over all subjects.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> trial = smm.datasets.load("btheb")
+    >>> result = smm.mmrm("bdi ~ treatment * C(month)", trial, groups="id", time="month").fit()
+    >>> result.contrasts("treatment", reference="TAU").estimate.round(1).tolist()
+    [-4.8, -4.0, -3.1, -2.0]
+    """
 
     @property
     def _analysis(self) -> Longitudinal:
