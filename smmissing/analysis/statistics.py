@@ -54,6 +54,14 @@ class FitStatistics(Details):
     """Measures of a regression's fit.
 
     One that has no meaning for this model or method is an AttributeError.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> air = smm.datasets.load("airquality")
+    >>> larger, smaller = (smm.ols(f, air).fit("cc") for f in ("Temp ~ Wind + Month", "Temp ~ Wind"))
+    >>> round(float(larger.compare_lr_test(smaller).statistic), 1)
+    24.9
     """
 
     @property
@@ -167,7 +175,13 @@ class FitStatistics(Details):
         return -2 * self.llf + float(np.log(self.result.nobs or 1)) * self._n_parameters
 
     def summary2(self, alpha: float = 0.05) -> Summary:
-        """The same as ``summary``, which is already of statsmodels' second kind."""
+        """The same as ``summary``, which is already of statsmodels' second kind.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         return self.result.summary(alpha)
 
     def compare_lr_test(self, restricted: Results) -> RatioTest:

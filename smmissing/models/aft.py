@@ -80,7 +80,16 @@ class CensoredTime(Outcome):
 
 
 class ParametricCurves(Curves):
-    """Curves are predictive margins of the fitted distribution, and may run past the follow-up."""
+    """Curves are predictive margins of the fitted distribution, and may run past the follow-up.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> pbc = smm.datasets.load("pbc").assign(years=lambda d: d.time / 365.25)
+    >>> result = smm.aft("Surv(years, status == 2) ~ age", pbc, "weibull").fit("cc")
+    >>> round(float(result.concordance()["estimate"]), 2)
+    0.62
+    """
 
     _is_step = False
 
@@ -111,7 +120,13 @@ class ParametricCurves(Curves):
         return get_margeff(self.result, replace(find_population(self.result), means=means), asked).estimates
 
     def concordance(self, alpha: float = 0.05) -> pd.Series:
-        """Harrell's C index: estimate, std_error, conf_low and conf_high. Not under ml or bayes."""
+        """Harrell's C index: estimate, std_error, conf_low and conf_high. Not under ml or bayes.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         if self.result.method in ("ml", "bayes") and self._analysis.incomplete:
             raise TypeError("The C index needs a value of every covariate in each row. Use method='mi'.")
 

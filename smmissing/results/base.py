@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
@@ -21,6 +22,7 @@ from smmissing.results.records import (
     Estimates,
     Extra,
     FitRequest,
+    HotellingDf,
     Table,
     TermPositions,
 )
@@ -267,6 +269,14 @@ class Results(Postestimation, ResultsWrapper):
     def _constraints(self, hypothesis: Any) -> hypotheses.Constraints:
         return hypotheses.read_constraints(hypothesis, list(self.estimates.names), self.terms)
 
+    @property
+    def _tested(self) -> Estimates:
+        """What joint tests use. A covariance that is corrected for few clusters gets a corrected test too."""
+        clusters = self.description.clusters
+        if clusters is None or self.cov_type not in ("cluster HC2", "cluster HC3", "cluster bootstrap"):
+            return self.estimates
+        return replace(self.estimates, df=HotellingDf(self.estimates.df_rule, clusters - 1))
+
     def t_test(self, r_matrix: Any) -> Any:
         """Estimate and test linear combinations of the coefficients, one at a time.
 
@@ -297,7 +307,7 @@ class Results(Postestimation, ResultsWrapper):
         -------
         statsmodels.stats.contrast.ContrastResults
         """
-        return hypotheses.wald_test(self.estimates, self._constraints(r_matrix), use_f)
+        return hypotheses.wald_test(self._tested, self._constraints(r_matrix), use_f)
 
     def f_test(self, r_matrix: Any) -> Any:
         """`wald_test` in its F form.
@@ -329,7 +339,7 @@ class Results(Postestimation, ResultsWrapper):
         for term, columns in self.terms.items():
             contrasts = identity[columns]
             if len(contrasts) > skip_single:
-                test = hypotheses.wald_test(self.estimates, (contrasts, np.zeros(len(contrasts))), use_f)
+                test = hypotheses.wald_test(self._tested, (contrasts, np.zeros(len(contrasts))), use_f)
                 df = [test.df_num, test.df_denom] if use_f else [test.df_denom]
                 rows[term] = [test.statistic, float(test.pvalue), *df]
         labels = ["statistic", "pvalue", "df_constraint", "df_denom"][: 3 + use_f]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing import __version__
-from smmissing.errors import DataError
+from smmissing.errors import DataError, IdentificationError
 
 #: For each term of a formula, the positions of its coefficients.
 TermPositions = Mapping[str, slice | np.ndarray]
@@ -43,6 +43,29 @@ class ConstantDf:
 
     def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
         return cov, self.value
+
+
+@dataclass(frozen=True)
+class HotellingDf:
+    """Another rule, whose joint tests allow for a covariance matrix that is estimated on `df` degrees.
+
+    Wald's statistic is then Hotelling's T-squared (Korn and Graubard 1990; Pustejovsky and Tipton 2018).
+    """
+
+    rule: DfRule
+    df: float
+
+    def each(self, contrasts: np.ndarray) -> np.ndarray:
+        return self.rule.each(contrasts)
+
+    def joint(self, contrasts: np.ndarray, cov: np.ndarray) -> tuple[np.ndarray, float]:
+        if len(contrasts) > self.df:
+            raise IdentificationError(
+                f"These {len(contrasts)} constraints cannot be tested together: {self.df + 1:.0f} clusters "
+                f"support only {self.df:.0f}. Test fewer at a time."
+            )
+        (cov, df), share = self.rule.joint(contrasts, cov), 1 - (len(contrasts) - 1) / self.df
+        return cov / share, df * share
 
 
 @dataclass(frozen=True, eq=False)

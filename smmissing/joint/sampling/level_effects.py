@@ -155,6 +155,17 @@ class LevelEffects:
         shared = np.mean((self.effects.slopes[k][:count] @ regressors[:count]) ** 2)
         return float(np.sqrt(_OWN_SHARE / (self._information[k].mean() + 1 / (shared + 1e-12))))
 
+    def _log_prior(self, k: int, regressors: np.ndarray, slopes: np.ndarray, sd: float) -> float:
+        """Flat for intercepts. For random slopes, half-t on their whole sd, however the regression splits it.
+
+        The tail is that of the uniform shrinkage prior (Daniels 1999), under which a variance's posterior
+        mean is nearly unbiased. Flat priors make the slopes of a few dozen clusters differ too much.
+        """
+        if self._column is None:
+            return 0.0
+        whole = sd**2 + np.mean((slopes @ regressors) ** 2)
+        return -float(len(slopes) * np.log(whole) + 3 * np.log1p(whole * self._information[k].mean())) / 2
+
     def evaluate(self, k: int, eta: np.ndarray, change: np.ndarray | None = None) -> _Point:
         block, y = self.block, self.block.cases.y
         if change is not None:
@@ -238,15 +249,23 @@ class LevelEffects:
         return _Point(*(np.where(by_row, new, old) for new, old in zip(moved, point, strict=True)))
 
     def _draw_regression(self, k: int, regressors: np.ndarray, rng: np.random.Generator) -> None:
-        """Draw the regression's slopes, and then its sd under a flat prior."""
+        """Draw the regression's slopes, and then its sd. Each is proposed as under a flat prior."""
         effects, values = self.effects, self.effects.values[k]
+
+        def is_accepted(slopes: np.ndarray, sd: float) -> bool:
+            gain = self._log_prior(k, regressors, slopes, sd)
+            gain -= self._log_prior(k, regressors, effects.slopes[k], effects.sd[k])
+            return gain >= 0 or gain > -rng.standard_exponential()
+
         if len(regressors):
             weighted = regressors / effects.sd[k] ** 2
             root = inverse_root(weighted @ regressors.T + _PRIOR_PRECISION * np.eye(len(regressors)))
-            effects.slopes[k] = root @ (weighted @ values @ root + rng.standard_normal(len(root)))
+            slopes = root @ (weighted @ values @ root + rng.standard_normal(len(root)))
+            if is_accepted(slopes, effects.sd[k]):
+                effects.slopes[k] = slopes
         errors = values - effects.slopes[k] @ regressors
         sd = np.sqrt((errors @ errors + 1e-8) / rng.chisquare(max(len(errors) - 1, 1)))
-        if sd < _LARGEST_SD:
+        if sd < _LARGEST_SD and is_accepted(effects.slopes[k], sd):
             effects.sd[k] = max(sd, self._least_sd(k, regressors))
 
     def _move_with_regression(
@@ -261,6 +280,7 @@ class LevelEffects:
         def posterior(at: _Point, step: np.ndarray) -> _Quadratic:
             now = start + step
             value = at.density @ self.counted - ridge @ now**2 / 2 if abs(now[-1]) < _LARGEST_SD else -np.inf
+            value += self._log_prior(k, regressors, now[:-1], now[-1])
             gradient, curvature = self._derivatives(at)
             precision = gram(directions.T, curvature) + np.diag(ridge + 1e-2)
             return _Quadratic(value, directions @ gradient - ridge * now, precision)
