@@ -12,7 +12,13 @@ _PHRASES = {
     "shrunk": "with a shrinkage penalty",
 }
 #: These name their terms second, with no "given" before them.
-_TERMS_SECOND = ("Response model", "Working model for", "Dropout model", "Treatment model")
+_TERMS_SECOND = (
+    "Response model",
+    "Working model for",
+    "First-visit model",
+    "Dropout model",
+    "Treatment model",
+)
 _CURVE = re.compile(r"curve\((.+)\)|I\(standardize\((.+)\) \*\* 2\)")
 _WRAPPED = re.compile(r"(?:C|center|rank)\(([^,]+)\)|\((\w+) == .+\)")
 _MOST_PRODUCTS = 3
