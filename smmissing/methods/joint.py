@@ -128,7 +128,16 @@ class JointDetails(Details):
 
 
 class JointMaximumDetails(JointDetails):
-    """What ml adds besides."""
+    """What ml adds besides.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> model = smm.ols("Ozone ~ Wind", smm.datasets.load("airquality"))
+    >>> result = model.fit("ml", selection={"Ozone": "Ozone + Wind"}, fixed={"Ozone": {"Ozone": 0}})
+    >>> bool(result.refit(fixed={"Ozone": {"Ozone": -0.01}}).params["Intercept"] > result.params["Intercept"])
+    True
+    """
 
     @property
     def integration_error(self) -> float:

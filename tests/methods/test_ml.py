@@ -218,10 +218,12 @@ def test_separation_in_a_helper_is_recorded():
     assert result.params.iloc[2] == pytest.approx(1, abs=0.3)
 
 
-def test_a_level_without_the_covariate_is_refused():
+def test_a_level_without_the_covariate_gets_a_wide_interval():
     level = np.where(DATA.x.isna() & (DATA.noise > 1), "c", np.where(DATA.noise > 0, "a", "b"))
-    with pytest.raises(IdentificationError, match="'x' is missing in all 14 rows where g = c"):
-        smm.glm("y ~ x + z + g", DATA.assign(g=level)).fit("ml")
+    result = smm.glm("y ~ x + z + g", DATA.assign(g=level)).fit("ml")
+    known = smf.ols("y ~ x + z + g", FULL.assign(g=level)).fit()
+    assert result.bse["g[T.c]"] > 1.5 * known.bse["g[T.c]"]
+    assert "never observed at g = c" in result.description.helpers["Model for x"]
 
 
 def test_likelihood_ratio_tests_only_the_formula():
