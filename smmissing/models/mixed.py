@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import smmissing.imputation.multilevel  # noqa: F401  It registers how this model is imputed.
 from smmissing.analysis.mixed import Multilevel
@@ -11,16 +11,21 @@ from smmissing.analysis.regression import FormulaPredictor
 from smmissing.data.intake import DataOptions, Intake
 from smmissing.data.random_terms import read_random_terms, split_random
 from smmissing.errors import DataError, FormulaError
-from smmissing.methods.options import Method
-from smmissing.models.base import SCORE_METHODS, StandardModel, constructor
+from smmissing.methods.multilevel_bayes import MultilevelBayesOptions, fit_multilevel_bayes
+from smmissing.methods.options import FrequentistOptions, ImputationOptions, Method
+from smmissing.models.base import SCORE_METHODS, AnalysisModel, constructor
 from smmissing.models.details.mixed import LATENT_VARIANCES, MixedPredictor, RandomEffects
 from smmissing.numerics.families import resolve_family
 from smmissing.results.base import MarginsRequest, Results
+from smmissing.results.imputed import ImputedResults
+from smmissing.results.posterior import PosteriorResults
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-METHODS = {name: SCORE_METHODS[name] for name in ("mi", "cc")}
+METHODS = {name: SCORE_METHODS[name] for name in ("mi", "cc")} | {
+    "bayes": Method(fit_multilevel_bayes, MultilevelBayesOptions)
+}
 _UNWEIGHTED = "its likelihood is a sum over clusters, so a row has no score of its own to weight"
 _REFUSALS = {
     "ipw": _UNWEIGHTED,
@@ -47,8 +52,26 @@ class Mixed(Multilevel):
         )
 
 
-class MixedModel(StandardModel[Mixed]):
+class MixedModel(AnalysisModel[Mixed]):
     """Refuses, with the reason, what works row by row."""
+
+    @overload
+    def fit(self, method: Literal["mi"] = "mi", **options: Unpack[ImputationOptions]) -> ImputedResults: ...
+    @overload
+    def fit(self, method: Literal["cc"], **options: Unpack[FrequentistOptions]) -> Results: ...
+    @overload
+    def fit(
+        self, method: Literal["bayes"], **options: Unpack[MultilevelBayesOptions]
+    ) -> PosteriorResults: ...
+    @overload
+    def fit(self, method: str, **options: Any) -> Results: ...
+    def fit(self, method: str = "mi", **options: Any) -> Results:
+        """Fit by ``"mi"``, ``"cc"`` or ``"bayes"``.
+
+        The options are those of `glm`, except that ``cov_type`` is ``"nonrobust"`` or ``"bootstrap"``, and
+        that bayes has neither ``priors`` nor ``selection``.
+        """
+        return self.run(method, options)
 
     def method(self, name: str) -> Method:
         if name in _REFUSALS:
@@ -107,7 +130,7 @@ def mixed(
     Returns
     -------
     Model
-        Its ``fit`` has the methods mi and cc.
+        Its ``fit`` has the methods mi, cc and bayes.
 
     Examples
     --------

@@ -88,7 +88,7 @@ class RandomEffects(Details):
         analysis, completions = self._analysis, self.result.completions
         sets: list[Any] = [(analysis.complete_rows, {})]
         if completions is not None:
-            count = min(len(completions.analyses), 20 if analysis.incomplete else 1)
+            count = min(len(completions.analyses), 20)
             sets = [analysis.in_subset(ALL_ROWS, completions.values(k)) for k in range(count)]
         shares: dict[str, np.ndarray] = {}
         for term, (level, _, at) in zip(analysis.random, self._blocks(), strict=True):
@@ -210,9 +210,7 @@ class RandomEffects(Details):
     def _notes(self) -> Sequence[str]:
         m, notes = len(self.result.extras), []
         for (level, names, _), share in zip(self._blocks(), self.result.mean_extra("singular"), strict=True):
-            where = f" in {share * m:.0f} of the {m} completed data sets" * (
-                m > 1 and bool(self._analysis.incomplete)
-            )
+            where = f" in {share * m:.0f} of the {m} completed data sets" * bool(share < 1)
             what = (
                 "a variance is zero or a correlation is perfect" if len(names) > 1 else "the variance is zero"
             )

@@ -51,7 +51,7 @@ def _jacobian(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np
     return np.column_stack([(function(x + h) - function(x - h)) / (2 * h.sum()) for h in steps])
 
 
-def _maximum(
+def find_maximum(
     likelihood: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the maximiser and a root of its covariance. Quasi-Newton steps come near; Newton's finish."""
@@ -134,7 +134,7 @@ def fit_linear(X: np.ndarray, y: np.ndarray, random: Standardised, names: Sequen
         )
     likelihood = Restricted(X, residuals, random.levels)
     _require_room(likelihood)
-    theta, root = _maximum(likelihood, random.roots.start, random.levels[0].count)
+    theta, root = find_maximum(likelihood, random.roots.start, random.levels[0].count)
 
     def variances(at: np.ndarray) -> np.ndarray:
         profile = likelihood.profile(at)
@@ -172,7 +172,7 @@ def fit_generalized(
     X, roots = whitening.apply(X), random.roots
     _require_room(Restricted(X, y, random.levels))
     likelihood = Integrated(X, y, offset, family, random.levels)
-    params, root = _maximum(likelihood, np.r_[whitening.inverse @ start, roots.start], len(y))
+    params, root = find_maximum(likelihood, np.r_[whitening.inverse @ start, roots.start], len(y))
     theta, modes = params[p:], likelihood.modes(params)
     if np.abs(theta).max() > _LARGEST_SD:
         raise IdentificationError(
