@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.errors import IdentificationError, SizeLimitError
-from smmissing.numerics.scaling import gram
+from smmissing.numerics.scaling import gram, whiten
 
 MAX_CLUSTER_VALUES = 100_000_000
 
@@ -151,6 +151,18 @@ def empty_shares(clusters: int, p: int) -> np.ndarray:
             f"{clusters * p * p:,} values; the limit is {MAX_CLUSTER_VALUES:,}. Use cov_type='HC0'."
         )
     return np.zeros((clusters, p, p))
+
+
+def jackknifed_meat(influence: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Cluster HC3 for a likelihood whose information is not known by cluster.
+
+    A cluster's share of it is taken to be its share of the outer product of the rows' scores.
+    """
+    whitening = whiten(influence, drop_aliased=True)
+    rows = whitening.apply(influence)
+    return gram(
+        _without_own_pull(cluster_sums(rows, groups), cluster_grams(rows, 1.0, groups)) @ whitening.inverse
+    )
 
 
 def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
