@@ -28,7 +28,8 @@ def split_random(formula: str) -> tuple[str, list[str]]:
     """Return the formula of the fixed effects, and the text inside each random term's brackets."""
     if not isinstance(formula, str):
         parse_formula(formula)
-    fixed, found = formula, []
+    fixed = formula
+    found: list[str] = []
     for start, end in reversed(list(zip(_positions(formula, "("), _positions(formula, ")"), strict=False))):
         before, inside, after = fixed[:start].rstrip(), fixed[start + 1 : end], fixed[end + 1 :].lstrip()
         is_call = before[-1:].isalnum() or before.endswith("_")

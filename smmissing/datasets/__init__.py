@@ -13,6 +13,10 @@ CREDITS = {
         "New York air quality, 1973. New York State Department of Conservation and US National Weather "
         "Service; Chambers et al. (1983). From the R package datasets."
     ),
+    "brandsma": (
+        "Language scores of 4,106 pupils in 216 Dutch schools. Brandsma and Knuver (1989); Snijders and "
+        "Bosker (2012). From the R package mice, with seven columns kept, renamed and rounded."
+    ),
     "btheb": (
         "The Beat the Blues depression trial, in long form. Proudfoot et al. (2003). "
         "From the R package HSAUR3."
@@ -49,7 +53,7 @@ def load(name: str) -> pd.DataFrame:
 
     Parameters
     ----------
-    name : {"airquality", "btheb", "card", "jtrain", "mroz", "nhanes2009", "nhefs", "pbc"}
+    name : {"airquality", "brandsma", "btheb", "card", "jtrain", "mroz", "nhanes2009", "nhefs", "pbc"}
 
     Returns
     -------

@@ -48,7 +48,15 @@ def _products(columns: np.ndarray) -> np.ndarray:
 
 
 class RandomEffects(Details):
-    """The random part of a mixed model, in the units of the outcome or of its link."""
+    """The random part of a mixed model, in the units of the outcome or of its link.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.mixed("bdi ~ month + (1 | id)", smm.datasets.load("btheb")).fit("cc")
+    >>> result.variance_components().estimate.round(1).tolist()
+    [97.7, 25.5, 0.8]
+    """
 
     @property
     def _analysis(self) -> Multilevel:
@@ -100,7 +108,8 @@ class RandomEffects(Details):
 
     def _quantities(self, components: np.ndarray) -> dict[tuple[str, str, str], np.ndarray]:
         """Return all that is reported, by level, kind and label, for each row of `components`."""
-        found, family = {}, self._analysis.family
+        found: dict[tuple[str, str, str], np.ndarray] = {}
+        family = self._analysis.family
         for level, names, at in self._blocks():
             variances = components[:, np.diag(at)].T
             found |= {(level, "variance", name): each for name, each in zip(names, variances, strict=True)}
@@ -120,6 +129,11 @@ class RandomEffects(Details):
 
         Covariances are pooled by Rubin's rules. Intervals are made on the log, Fisher's z and logit scales,
         and are NaN for a term that is singular. Under bayes they are the posterior's quantiles.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
         """
         with np.errstate(all="ignore"):
             table = (

@@ -108,7 +108,7 @@ def _require_room(likelihood: Restricted) -> None:
     at_zero = likelihood.profile(np.zeros(likelihood.roots.size))
     for position, level in enumerate(at_zero.solved):
         scores = level.scores[:, :-1]
-        left = level.trace - np.tensordot(at_zero.unscaled @ scores, scores, [(1, 2), (1, 2)])
+        left = level.trace - np.tensordot(at_zero.unscaled @ scores, scores, ((1, 2), (1, 2)))
         if np.linalg.eigvalsh(left)[0] < 1e-9 * np.trace(level.trace):
             error = ConfoundedLevelError("A random effect is also a fixed effect.")
             error.position = position

@@ -71,7 +71,7 @@ class Restricted:
         in_gram = np.outer(residual, residual) / scale
         in_gram[:-1, :-1] += unscaled
         gradients = [
-            (np.tensordot(in_gram @ each.scores, each.scores, [(1, 2), (1, 2)]) - each.trace) @ root
+            (np.tensordot(in_gram @ each.scores, each.scores, ((1, 2), (1, 2))) - each.trace) @ root
             for each, root in zip(solved, roots, strict=True)
         ]
         value = -(log_determinant + self.df * (1 + np.log(2 * np.pi * scale))) / 2
