@@ -38,6 +38,9 @@ if __name__ == "__main__":
     with threadpool_limits(1):
         seconds(panel(50), "mi", m=2)
         whole, gaps = panel(10_000).fillna(0.5), panel(2_000)
-        print(f"100,000 rows: {seconds(whole, 'cc'):.2f} s; lme4 {r_seconds(whole, IN_R['cc']):.2f} s", flush=True)
+        print(
+            f"100,000 rows: {seconds(whole, 'cc'):.2f} s; lme4 {r_seconds(whole, IN_R['cc']):.2f} s",
+            flush=True,
+        )
         print(f"20 imputations of 20,000 rows: {seconds(gaps, 'mi', m=20, rng=0):.1f} s", flush=True)
         print(f"mice with lme4: {r_seconds(gaps, IN_R['mi']):.1f} s")
