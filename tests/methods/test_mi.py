@@ -56,7 +56,7 @@ def test_product_term_is_covered():
         ("logistic, square", "flexible errors"),
         ("weibull, product", "flexible errors on the log scale"),
         ("detection limit, square", "logistic for -0.5"),
-        ("top-coded, log", "density ratio"),
+        ("top-coded, log", "logistic for 2.5"),
         ("zero-inflated count, product", "commonest value"),
     ],
 )

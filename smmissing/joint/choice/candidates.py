@@ -35,6 +35,20 @@ _MOST_LEVELS_IN_PRODUCTS = 6
 _ROWS_PER_PARAMETER = 4
 
 
+def _overshoots(fitted: Fitted) -> bool:
+    """Whether a covariate's model for counts expects several observed rows beyond the largest.
+
+    The variable is then a score at the end of its scale, and the model would impute impossible values.
+    """
+    law, (y, _, weights, _) = fitted.factor.law, fitted.cases
+    if not law.is_count or fitted.factor.family is not None:
+        return False
+    eta, shape = fitted.predictors()
+    beyond = sum(np.exp(law.log_density(np.full(len(y), y.max() + k), eta, shape)) for k in range(1, 9))
+    # The largest values' weights tell how much less often than others they are seen.
+    return bool(beyond @ weights / weights[np.argsort(y)[-10:]].mean() > 2.5)
+
+
 class Chooser:
     """Revises one node's factor, on the rows that `weights` select.
 
@@ -75,7 +89,8 @@ class Chooser:
         best = self._grown(current)
         if self._node.may_change_law:
             for law in self._regressions(current):
-                best = better(best, self._grown(self._fit_law(factor, law)))
+                rival = self._grown(self._fit_law(factor, law))
+                best = best if _overshoots(rival) else better(best, rival)
             if laws := self._density_ratios(best):
                 start = reduce(better, (self._fit_law(factor, law) for law in laws))
                 best = better(best, self._grown(start))
