@@ -163,7 +163,7 @@ class _Augmentation:
                 chunk = self.chunk(rows[first : first + size], rule)
                 if len(rows) * whole <= _VALUES_TO_KEEP:
                     self._kept[first] = chunk
-                elif first * light <= _VALUES_TO_KEEP:
+                elif first * light <= _VALUES_TO_KEEP and not self.is_default:  # Those need one Newton pass.
                     self._kept[first] = replace(chunk[0], branches=[]), *chunk[1:]
             yield chunk
 
