@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import smmissing.imputation.multilevel  # noqa: F401  It registers how this model is imputed.
 from smmissing.analysis.mixed import Multilevel
 from smmissing.analysis.regression import FormulaPredictor
+from smmissing.data.design import parse_formula
 from smmissing.data.intake import DataOptions, Intake
 from smmissing.data.random_terms import read_random_terms, split_random
 from smmissing.errors import DataError, FormulaError
@@ -148,6 +149,10 @@ def mixed(
         raise DataError(
             f"A mixed model is linear, binomial or Poisson, not {family.name} with the {family.link.name} "
             "link. For overdispersed counts, give each row a random intercept of its own."
+        )
+    if is_binary and len(parse_formula(fixed)[0]) > 1:
+        raise FormulaError(
+            "A mixed model takes no counts of successes and failures. Give each trial a 0/1 row."
         )
     intake, offsets = Intake(data, **arguments), {"offset": offset, "exposure": exposure}
     analysis = Mixed.compile(fixed, intake.source, family=family, offset_arguments=offsets)

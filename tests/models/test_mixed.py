@@ -160,7 +160,7 @@ def test_the_posterior_of_a_balanced_design_is_that_on_a_grid():
 def test_a_singular_fit_says_so():
     data = balanced(0)
     result = smm.mixed("y ~ (1 | g)", data.assign(y=data.y - data.groupby("g").y.transform("mean"))).fit("cc")
-    assert result.is_singular and "singular" in str(result) and result.cov_re.iloc[0, 0] < 1e-10
+    assert result.is_singular and "singular" in str(result) and result.cov_re.iloc[0, 0] == 0
     assert np.isnan(result.variance_components().conf_low.iloc[0])
     assert not smm.mixed("y ~ (1 | g)", balanced(1)).fit("cc").is_singular
 
@@ -227,6 +227,7 @@ def test_the_bootstrap_draws_whole_clusters(method, data):
         ("a ~ x + (1 | ab)", {}, "varies within clusters"),
         ("high ~ x + (1 | a)", {"family": "binomial"}, "clusters all but decide|varies within clusters"),
         ("s ~ x + (1 | a) + (1 | item)", {"family": "binomial"}, "crossed"),
+        ("s + k ~ x + (1 | a)", {"family": "binomial"}, "each trial"),
         ("t ~ x + (1 | a)", {"family": "gamma"}, "linear, binomial or Poisson"),
         ("y ~ x + (1 | a)", {"weights": "t"}, "takes no weights"),
     ],

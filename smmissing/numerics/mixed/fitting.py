@@ -78,6 +78,11 @@ def find_maximum(
     return solution.x, vectors[:, values > 1e-6] / np.sqrt(values[values > 1e-6]) / unit[:, None]
 
 
+def _snapped(theta: np.ndarray) -> np.ndarray:
+    """Make a zero exact, so that rounding noise is not reported as a variance or a correlation."""
+    return np.where(np.abs(theta) < _SINGULAR / 100, 0.0, theta)
+
+
 class Standardised:
     """Levels whose columns are whitened, so that one start suits data in any units."""
 
@@ -135,6 +140,7 @@ def fit_linear(X: np.ndarray, y: np.ndarray, random: Standardised, names: Sequen
     likelihood = Restricted(X, residuals, random.levels)
     _require_room(likelihood)
     theta, root = find_maximum(likelihood, random.roots.start, random.levels[0].count)
+    theta = _snapped(theta)
 
     def variances(at: np.ndarray) -> np.ndarray:
         profile = likelihood.profile(at)
@@ -173,7 +179,7 @@ def fit_generalized(
     _require_room(Restricted(X, y, random.levels))
     likelihood = Integrated(X, y, offset, family, random.levels)
     params, root = find_maximum(likelihood, np.r_[whitening.inverse @ start, roots.start], len(y))
-    theta, modes = params[p:], likelihood.modes(params)
+    theta, modes = _snapped(params[p:]), likelihood.modes(params)
     if np.abs(theta).max() > _LARGEST_SD:
         raise IdentificationError(
             "The clusters all but decide the outcome, so the variance of their effects has no estimate. "
