@@ -207,7 +207,7 @@ def test_a_variable_of_the_outer_level_has_one_value_there():
 @pytest.mark.parametrize(("method", "data"), [("cc", DATA), ("mi", GAPS)])
 def test_the_bootstrap_draws_whole_clusters(method, data):
     model = smm.mixed("y ~ x + (x | ab)", data)
-    result = model.fit(method, cov_type="bootstrap", resamples=30, rng=0)
+    result = model.fit(method, cov_type="bootstrap", resamples=80, rng=0)
     assert result.cov_type == "cluster bootstrap"
     assert_allclose(result.bse, smm.mixed("y ~ x + (x | ab)", DATA).fit("cc").bse, rtol=0.35)
 
