@@ -40,6 +40,8 @@ from smmissing.results.records import Description, Estimates
 
 _TOLERABLE_ERROR = 0.1
 
+_FEW_CLUSTERS = 200
+
 
 def fit_ml(
     analysis: Regression,
@@ -51,7 +53,9 @@ def fit_ml(
     progress: bool | None = None,
 ) -> LikelihoodResults:
     """Maximise the observed-data likelihood of a joint model that contains the formula."""
-    cov_type = analysis.read_cov_type(cov_type, ("HC0", "HC1", "nonrobust"))
+    # Unless clusters are many, the plain sandwich is too small.
+    is_few = (analysis.sampling.n_clusters or np.inf) <= _FEW_CLUSTERS
+    cov_type = analysis.read_cov_type(cov_type, ["HC0", "HC1", "nonrobust", *["HC3"] * is_few])
     require_identified(analysis)
     if selection or fixed:
         selected = build_model(analysis, models, selection, fixed)
@@ -63,7 +67,13 @@ def fit_ml(
         return _fit_from_start(cov_type, model)
     else:
         reason = "The rows lack too many values at once for numerical integration."
-    filled = Filled.draw(analysis, models, cov_type=cov_type, rng=0, progress=progress)
+    filled = Filled.draw(
+        analysis,
+        models,
+        cov_type=cov_type if cov_type in analysis.cov_types else None,
+        rng=0,
+        progress=progress,
+    )
     use = "The estimates average the completed data's maxima, and their errors follow Rubin's rules."
     result = FilledLikelihoodResults(
         filled.pooled.estimates,
@@ -89,7 +99,9 @@ def _results(model: JointModel, found: Search, cov_type: str) -> LikelihoodResul
     sampling, cov, no_ratio_test = analysis.sampling, peak.cov, None
     is_robust = cov_type != "nonrobust" or not sampling.is_simple
     if is_robust:
-        cov = robust_covariance(peak.likelihood, peak.theta, cov, guard_precision(peak), model.sampling)
+        cov = robust_covariance(
+            peak.likelihood, peak.theta, cov, guard_precision(peak), model.sampling, cov_type == "HC3"
+        )
         cov *= (
             analysis.nobs / (analysis.nobs - len(analysis.names))
             if cov_type == "HC1" and not sampling.has_own_variance

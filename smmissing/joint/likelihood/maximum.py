@@ -17,6 +17,7 @@ from smmissing.joint.likelihood.model import JointModel
 from smmissing.joint.likelihood.undetermined import Guard, UndeterminedError, blame, explain, guards_of
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.numerics import em, newton
+from smmissing.numerics.sandwich import jackknifed_meat
 from smmissing.numerics.scaling import gram
 
 MOST_PARAMETERS = 3000
@@ -215,7 +216,12 @@ def _require_determined(objective: _Objective, top: em.Maximum, is_rising: bool)
 
 
 def robust_covariance(
-    likelihood: Likelihood, theta: np.ndarray, cov: np.ndarray, prior: np.ndarray, sampling: Sampling
+    likelihood: Likelihood,
+    theta: np.ndarray,
+    cov: np.ndarray,
+    prior: np.ndarray,
+    sampling: Sampling,
+    with_leverage: bool = False,
 ) -> np.ndarray:
     """Return the sandwich around the model-based `cov`. The `prior` precision counts as further rows."""
     influence, meat = np.zeros((sampling.size * (not sampling.is_independent), len(theta))), 0 * cov
@@ -225,7 +231,11 @@ def robust_covariance(
                 meat += gram(scores @ cov)
             else:
                 influence[rows] += scores @ cov
-    return (meat if sampling.is_independent else sampling.meat(influence)) + cov @ prior @ cov
+    if with_leverage and sampling.groups is not None:
+        meat = jackknifed_meat(influence, sampling.groups)
+    elif not sampling.is_independent:
+        meat = sampling.meat(influence)
+    return meat + cov @ prior @ cov
 
 
 def guard_precision(peak: Peak) -> np.ndarray:
