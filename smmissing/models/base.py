@@ -338,7 +338,8 @@ class StandardModel(AnalysisModel[AnalysisT]):
         Other Parameters
         ----------------
         cov_type : {"HC3", "HC2", "HC1", "HC0", "nonrobust", "bootstrap"}
-            [all but bayes] The default is HC3, and HC0 under ml. ipw and dr take only those two.
+            [all but bayes] The default is HC3; under ml, HC0 unless there are up to 200 clusters.
+            ipw and dr take only those two.
         resamples : int
             [with the bootstrap] By default 500, or 200 under mi.
         m : int
