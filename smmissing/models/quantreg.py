@@ -35,10 +35,24 @@ _FEWEST_BEYOND = 5
 
 
 class QuantileDetails(Details):
-    """The coefficients as functions of the quantile."""
+    """The coefficients as functions of the quantile.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> result = smm.quantreg("Temp ~ Wind", smm.datasets.load("airquality"), q=[0.25, 0.75]).fit("cc")
+    >>> result.by_quantile().index.tolist()[-1]
+    (0.75, 'Wind')
+    """
 
     def by_quantile(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return `to_frame`, indexed by quantile and term."""
+        """Return `to_frame`, indexed by quantile and term.
+
+        Parameters
+        ----------
+        alpha : float
+            The intervals have level 1 - alpha.
+        """
         analysis = self.result.analysis
         assert isinstance(analysis, QuantileRegression)
         index = pd.MultiIndex.from_product([analysis.quantiles, analysis.design.names], names=["q", "term"])
