@@ -107,9 +107,10 @@ def read_long(
         rows = np.flatnonzero(differs)
         if len(rows):
             source.column(str(label))  # An imputed column needs a label of its own.
+            data.isetitem(at, blanked := data.iloc[:, at].mask(differs))
+            column = _able_to_hold(column, blanked)
             for each, block in zip(cells, positions[has_original * 1 :], strict=True):
                 each[label] = column.iloc[block[rows]].set_axis(rows)
-            data.isetitem(at, data.iloc[:, at].mask(differs))
     return data, list(cells), notes
 
 
@@ -155,10 +156,16 @@ def read_columns(data: Any, columns: Mapping[str, Sequence[str]]) -> tuple[pd.Da
             )
         if name not in frame:
             frame[name] = stacked.reindex(np.full(len(frame), -1)).array
+        stacked = _able_to_hold(stacked, frame[name])
         rows = np.flatnonzero((observed < 0) & (codes >= 0).any(axis=0))
         for number, each in enumerate(cells if len(rows) else ()):
             each[name] = stacked.iloc[number * len(frame) + rows].set_axis(rows)
     return frame, list(cells)
+
+
+def _able_to_hold(values: pd.Series, incomplete: pd.Series) -> pd.Series:
+    """Whole numbers become floats if the column that they fill did, to hold its NaN."""
+    return values.astype(float) if values.dtype.kind in "iu" and incomplete.dtype.kind == "f" else values
 
 
 def _codes(column: pd.Series) -> np.ndarray:
