@@ -159,8 +159,18 @@ def _gaps(by: _Filter, answered: np.ndarray, lacking: np.ndarray) -> Iterator[_G
             is_whole = np.ptp(by.distinct) <= _MOST_YEARS and not (by.distinct % 1).any()
             if len(side) == 1 and by.distinct[edge] == 0:
                 yield _Gap(float(chance(count)), by, side, False, count > _SLIGHT * total)
-            elif is_large or (is_whole and count >= _FEWEST_IN_RANGE):
-                yield _Gap(float(chance(count)), by, side, True, is_large and is_whole)
+            elif is_whole and count >= _FEWEST_IN_RANGE:
+                yield _Gap(float(chance(count)), by, side, True, is_large)
+            elif is_large and not _fades(seen[inner], unseen[inner], int(near)):
+                yield _Gap(float(chance(count)), by, side, True, False)
+
+
+def _fades(seen: np.ndarray, unseen: np.ndarray, near: int) -> bool:
+    """Whether answers are rarer at the first `near` values than at the rest, by Fisher's exact test."""
+    answers, gaps, size = int(seen.sum()), int(unseen.sum()), int((seen + unseen)[:near].sum())
+    counts = np.arange(unseen[:near].sum(), min(gaps, size) + 1)
+    ways = _log_choose(gaps, counts) + _log_choose(answers, size - counts)
+    return bool(np.exp(ways - _log_choose(answers + gaps, size)).sum() < 0.05)
 
 
 def _may_borrow(target: Variable, gap: _Gap, answered: np.ndarray) -> bool:

@@ -167,3 +167,13 @@ def test_a_threshold_of_a_column_outside_the_model_is_found():
     data = D.assign(high=(D.x >= 25) * 1)
     assert pasted(lambda: smm.glm("y ~ high", data)) == {"high": smm.derived("x >= 25")}
     assert fit("y ~ high", data, "cc", rules={"high": smm.missing_codes(None)}).nobs == N
+
+
+def test_a_steep_chance_of_response_is_told_from_a_cut():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(30):
+        y, x = rng.normal(size=(2, 200))
+        data = pd.DataFrame({"y": y, "x": np.where(rng.logistic(size=200) < 8 * (y - 0.3), np.nan, x)})
+        alarms += len(smm.describe(data).findings)
+    assert alarms <= 1
+    assert len(smm.describe(D.assign(x=D.x.where(Z < 1.7))).findings) == 1
