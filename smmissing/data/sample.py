@@ -64,7 +64,10 @@ def read_subset(source: Source, subset: str | None) -> tuple[Source, Expression 
     if not (condition.observed == 1).any():
         raise DataError(f"The subset {subset!r} holds none of the {len(source)} rows. Check its spelling.")
     condition.name = subset
-    is_blank = source.frame.isna().all(axis=1).to_numpy()
+    # A lag that falls before the panel's first time is not missing, so its row is no possible member.
+    if not (exists := source.in_scope(condition.variables)).all():
+        return read_subset(source.take(np.flatnonzero(exists)), subset)
+    is_blank = source.frame.isna().all(axis=1).to_numpy()[source.rows]
     if ((condition.observed < 0) & ~is_blank).any():
         return source, condition
     return source.take(np.flatnonzero(condition.observed == 1)), None

@@ -48,6 +48,14 @@ class Missingness:
         A description of each level of ``by``.
     remarks : list of str
         Why some columns' values could not be used.
+
+    Examples
+    --------
+    >>> import smmissing as smm
+    >>> found = smm.describe(smm.datasets.load("airquality"))
+    >>> found.nobs_complete
+    111
+    >>> figure = found.plot_patterns()
     """
 
     _source: Source | None = None
@@ -215,7 +223,15 @@ class Missingness:
         return self._over_visits(VisitGrid.follow_up, 0)
 
     def plot_patterns(self, ax: Any = None, *, most: int = 25) -> Any:
-        """Draw the `most` commonest patterns, with one more column for the rest, and return the figure."""
+        """Draw the `most` commonest patterns, with one more column for the rest, and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        most : int
+            The number of patterns to show.
+        """
         from smmissing.plots.patterns import plot_patterns
 
         if not self.incomplete:
@@ -225,7 +241,13 @@ class Missingness:
         return plot_patterns(cells, self.patterns.iloc[:, -2].to_numpy(), names, most=most, ax=ax)
 
     def plot_visits(self, ax: Any = None) -> Any:
-        """Draw the percent missing over visits (or, without ``time``, over ``by``), and return the figure."""
+        """Draw the percent missing over visits (or, without ``time``, over ``by``), and return the figure.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, optional
+            Where to draw. The default is a new figure.
+        """
         from smmissing.plots.patterns import plot_visits
 
         if self.visits is None and not self.by_group:
@@ -372,6 +394,8 @@ def describe_source(
     found = Missingness(
         chosen, [column for column in others if column.variable is not None], visits, source, sampling
     )
+    if not (exists := source.in_scope(names)).all():
+        return found._take(np.flatnonzero(exists))
     if by is not None:
         _split(found, source, by, visits, empty & source.frame.isna().all(axis=1).to_numpy())
     return found
