@@ -14,6 +14,7 @@ from smmissing.analysis.fit import Fit
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import FormulaPredictor, Regression
 from smmissing.data.centring import recentred
+from smmissing.data.columns import Variable
 from smmissing.data.design import Design, Rows, Term
 from smmissing.data.expression import Values
 from smmissing.data.fixed_effects import FixedEffect, read_effects, resampled_levels
@@ -163,6 +164,10 @@ class Absorbing(Regression):
         return description.adding(statistics={"Fixed effects": ", ".join(names)} if names else {})
 
     @property
+    def extra_levels(self) -> Mapping[str, pd.Index]:
+        return {effect_key(effect): effect.levels for effect in self.effects}
+
+    @property
     def predictor(self) -> Predictor | None:
         slopes = FormulaPredictor(self.design, self.source, self.family, self.offset_arguments)
         return EffectPredictor(slopes, self.effects, self.family) if self.effects else slopes
@@ -171,6 +176,12 @@ class Absorbing(Regression):
 def effect_key(effect: FixedEffect) -> str:
     """The name of an effect's estimates among a fit's extras."""
     return f"effects of {effect.name}"
+
+
+def mean_effects(effect: FixedEffect, extras: Sequence[Mapping[str, Extra]]) -> pd.Series:
+    """Average each level's effect over the data sets in which it had a row."""
+    estimates = pd.DataFrame(np.array([each[effect_key(effect)] for each in extras]))
+    return estimates.mean().set_axis(effect.levels)
 
 
 def effect_extras(
@@ -202,7 +213,7 @@ class EffectPredictor(Predictor):
         index, exog, offset = self.slopes.linear(data, **given)
         source = Source(self.slopes.source.frame if data is None else data)
         for effect in self.effects:
-            estimates = np.array([each[effect_key(effect)] for each in self.extras]).mean(axis=0)
+            estimates = mean_effects(effect, self.extras)
             offset = offset + np.r_[estimates, np.nan][effect.locate(source, data is not None)]
         return index, exog, offset
 
@@ -213,6 +224,15 @@ class EffectPredictor(Predictor):
         )
 
 
+def _as_recorded(variable: Variable) -> np.ndarray:
+    """Return the values, with one and the same value for all the rows that have only a given bracket."""
+    if (limits := variable.limits) is None:
+        return variable.values
+    known = pd.Series(variable.provisional).where(variable.missing)
+    typical = known.groupby([limits.lower, limits.upper]).transform("first").where(known.notna())
+    return np.where(variable.missing, typical, variable.values)
+
+
 @require_identified.register
 def _require_within_variation(analysis: Absorbing, *, allow_separation: bool = False) -> None:
     """Imputed noise would pass for variation in a term that the effects explain wherever it is observed."""
@@ -221,7 +241,8 @@ def _require_within_variation(analysis: Absorbing, *, allow_separation: bool = F
     )
     for design in analysis.designs if analysis.effects else ():
         for term in design.terms_of(analysis.incomplete):
-            rows = np.flatnonzero(~analysis.source.any_missing(term.variables))
-            columns = design.block([term], rows, {}).T
+            seen = {name: _as_recorded(analysis.source.variable(name)) for name in term.variables}
+            rows = np.flatnonzero(~np.isnan(list(seen.values())).any(axis=0))
+            columns = design.block([term], rows, {name: each[rows] for name, each in seen.items()}).T
             within = Projection(analysis.codes(rows)).residuals(columns)
             require_variation(columns, within, None, design.names[term.columns])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
+import pandas as pd
 
 from smmissing.analysis.fit import Cases, Fit, SolvedEquations, SubpopulationEquations, require_spare_rows
 from smmissing.data.design import ALL_ROWS, Rows, TermCode
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # Clusters times squared coefficients. Past this a default leverage correction would cost more than the fit.
 _MOST_LEVERAGE_VALUES = 20_000_000
+_OUTSIDE_PANEL = "{:,} rows were left out because a lag or lead falls outside the panel's times."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -244,6 +246,8 @@ class Analysis(ABC):
 
     def describe(self, method: str) -> Description:
         """Return what any summary of this analysis says."""
+        source = self.source if self.model is None else self.model.source
+        outside = int(source.in_scope(()).sum() - source.in_scope(self.variables).sum())
         return Description(
             title=self.title,
             method=method,
@@ -255,12 +259,18 @@ class Analysis(ABC):
             helpers={}
             if self.model is None or not self.model.intake.condition
             else {"Subpopulation": self.model.intake.condition},
+            notes=[_OUTSIDE_PANEL.format(outside)] if outside else [],
         )
 
     @property
     def terms(self) -> TermPositions | None:
         """The parameters that are tested together. By default each stands alone."""
         return None
+
+    @property
+    def extra_levels(self) -> Mapping[str, pd.Index]:
+        """The labels along the last axis of those of a fit's extras that have a value for each cluster."""
+        return {}
 
     @property
     def predictor(self) -> Predictor | None:

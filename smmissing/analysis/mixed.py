@@ -119,6 +119,10 @@ class Multilevel(Regression):
         designs = [self.design, *(each.design for each in self.random)]
         return list({frozenset(t.factors): t.factors for each in designs[::-1] for t in each.terms}.values())
 
+    @property
+    def extra_levels(self) -> Mapping[str, pd.Index]:
+        return {f"effects {k}": term.clusters.levels for k, term in enumerate(self.random)}
+
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         for term in self.random:
             if (unknown := used & (term.clusters.codes < 0)).any():

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from smmissing.analysis.data_sets import COMPLETE_ROW_METHODS, observed_outcome, were_fitted
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.errors import IdentificationError
@@ -20,7 +21,6 @@ from smmissing.results.weighted import WeightedResults
 
 if TYPE_CHECKING:
     from smmissing.analysis.regression import Regression
-    from smmissing.models.base import AnalysisModel
     from smmissing.results.summary import Summary
 
 
@@ -42,7 +42,7 @@ def fitted_rows(result: Results) -> Iterator[FittedRows]:
         for number, fit in enumerate(completions.analyses):
             rows, values = analysis.in_subset(ALL_ROWS, completions.values(number))
             yield FittedRows(rows, values, weights[rows] / weights[rows].mean(), fit.params)
-    elif result.method in ("cc", "ipw", "dr") or analysis.complete.all():
+    elif result.method in COMPLETE_ROW_METHODS or analysis.complete.all():
         rows = analysis.complete_rows
         weights = weights[rows] * (
             result.weighting.inverse[rows] if isinstance(result, WeightedResults) else 1
@@ -79,22 +79,16 @@ class FitStatistics(Details):
 
     @property
     def fittedvalues(self) -> pd.Series | pd.DataFrame:
-        """The predicted mean of each row of the data; NaN where a covariate is missing."""
-        return self.result.predict()
+        """The predicted mean of each row that was fitted; NaN where a covariate is missing."""
+        return self.result.predict()[were_fitted(self.result)]
 
     @property
     def resid(self) -> pd.Series:
         """The outcome less `fittedvalues`; NaN where either is missing."""
-        analysis, fitted = self._analysis, self.fittedvalues
-        if isinstance(fitted, pd.DataFrame) or not analysis.has_residuals:
+        fitted = self.result.fittedvalues
+        if isinstance(fitted, pd.DataFrame) or not self._analysis.has_residuals:
             raise AttributeError("This model's outcome is not one number, so it has no residuals.")
-        source = (
-            analysis.source
-            if analysis.has_every_row
-            else analysis.source.like(cast("AnalysisModel", analysis.model).source.frame)
-        )
-        y = analysis.outcome.observed if analysis.has_every_row else analysis.outcome.on(source)
-        return source.to_series(y) - fitted.to_numpy()
+        return observed_outcome(self.result)[were_fitted(self.result)] - fitted.to_numpy()
 
     @property
     def df_model(self) -> int:

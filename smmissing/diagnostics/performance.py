@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial, singledispatch
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.data_sets import separate_fits
 from smmissing.analysis.statistics import FittedRows, fitted_rows
 from smmissing.data.sampling import Sampling
 from smmissing.errors import DataError
@@ -26,10 +28,12 @@ from smmissing.numerics.survival.concordance import Ranking
 from smmissing.numerics.survival.cox import fit_cox
 from smmissing.parallel import Seed, resolve_seed
 from smmissing.results.base import Results
+from smmissing.results.combined import CombinedResults
 from smmissing.results.performance import Performance
 
 #: Completed data sets on which each resample's model is tested.
 _TEST_SETS, _GROUPS = 5, 10
+_Tested = tuple[Analysis, FittedRows]
 
 
 @singledispatch
@@ -83,14 +87,21 @@ def _of_aft(analysis: AcceleratedFailure, data: FittedRows, params: np.ndarray) 
     return {"C index": Ranking(placed, -X @ params[: X.shape[1]]).concordance(data.weights)}
 
 
-def _measured(analysis: Analysis | None, sets: list[FittedRows], params: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame([measures(analysis, data, params) for data in sets])
+def _tested(result: Results) -> list[_Tested]:
+    fits = separate_fits(result)
+    size = result.m // len(fits) if isinstance(result, CombinedResults) else None
+    return [(fit.analysis, data) for fit in fits if fit.analysis for data in islice(fitted_rows(fit), size)]
 
 
-def _calibration(analysis: GLM, sets: list[FittedRows], params: np.ndarray) -> pd.DataFrame:
+def _measured(sets: Sequence[_Tested], params: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame([measures(analysis, data, params) for analysis, data in sets])
+
+
+def _calibration(sets: Sequence[_Tested], params: np.ndarray) -> pd.DataFrame:
     """Return the mean outcome by tenth of the prediction, pooled by Rubin's rules."""
     found, edges = [], None
-    for data in sets:
+    for analysis, data in sets:
+        assert isinstance(analysis, GLM)
         X, y, offset = analysis.arrays(data.rows, data.values)
         predicted = analysis.family.link.mean(X @ params + (0 if offset is None else offset))
         if edges is None:
@@ -106,7 +117,7 @@ def _on_resample(
     method: Method,
     options: Mapping[str, Any],
     analysis: Analysis,
-    tests: list[FittedRows],
+    tests: list[_Tested],
     rows: np.ndarray,
     sampling: Sampling,
     rng: np.random.Generator,
@@ -115,8 +126,7 @@ def _on_resample(
     cheapest = {"rng": rng, "m": IMPUTATIONS_EACH, "progress": False}
     own = {name: value for name, value in cheapest.items() if name in method.allowed(options)}
     fit = method.fit(analysis.resample(rows, sampling), **{**options, **own})
-    pairs = (fit.analysis, list(fitted_rows(fit))), (analysis, tests)
-    return np.array([_measured(*pair, fit.estimates.params).mean() for pair in pairs])
+    return np.array([_measured(sets, fit.estimates.params).mean() for sets in (_tested(fit), tests)])
 
 
 def performance(
@@ -124,11 +134,11 @@ def performance(
 ) -> Performance:
     """Do the work of `Results.performance`."""
     analysis, params = result.analysis, result.estimates.params
-    sets = [] if analysis is None else list(fitted_rows(result))
+    sets = _tested(result)
     if not sets:
         raise TypeError("performance() needs a regression with a value in every row. Fit it by method='mi'.")
-    each = _measured(analysis, sets, params)
-    calibration = _calibration(analysis, sets, params) if isinstance(analysis, GLM) else None
+    each = _measured(sets, params)
+    calibration = _calibration(sets, params) if isinstance(analysis, GLM) else None
     description = replace(result.description, notes=[])
     if not resamples:
         return Performance(each, calibration, description)

@@ -94,6 +94,8 @@ def _read_over(result: Results, name: str) -> Design:
     analysis = result.analysis
     if analysis is None:
         raise TypeError("This model's margins take no over=.")
+    if name not in analysis.source and not analysis.has_every_row:
+        raise DataError(f"For repeated outcomes, over={name!r} must be a variable of the formula.")
     lacking = analysis.source.variable(name).missing
     if lacking.any() and name not in analysis.covariates:
         raise DataError(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from smmissing.analysis.base import Analysis
+from smmissing.analysis.data_sets import separate_fits
 from smmissing.analysis.linearised import Linearisation, LinearisedFit
 from smmissing.analysis.statistics import FittedRows, fitted_rows
 from smmissing.analysis.survival import TimeToEvent
@@ -37,8 +38,23 @@ def fitted_data(result: Results) -> Iterator[FittedRows]:
     return islice(fitted_rows(result), 1 if are_alike else None)
 
 
+def pooled_over_fits(result: Results, estimate: Callable[[Results], Estimates]) -> Estimates:
+    """Return what `estimate` makes of a fit; for supplied imputations, pooled over the fit to each."""
+    first, *others = found = [estimate(fit) for fit in separate_fits(result)]
+    if not others:
+        return first
+    assert result.analysis is not None
+    params, covs = np.array([each.params for each in found]), np.array([each.cov for each in found])
+    rubin = Rubin(params, covs, result.analysis.sampling.df(np.inf))
+    return Estimates(first.names, rubin.mean, rubin.total, rubin)
+
+
 def estimate_statistic(result: Results, statistic: Statistic) -> Estimates:
     """Compute `statistic` on the complete rows, with their weights, or on each completed data set."""
+    return pooled_over_fits(result, lambda fit: _of_one_fit(fit, statistic))
+
+
+def _of_one_fit(result: Results, statistic: Statistic) -> Estimates:
     analysis, values, covs = result.analysis, [], []
     assert analysis is not None
     if isinstance(result, WeightedResults):

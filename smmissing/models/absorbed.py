@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import gammaln, xlogy
 
-from smmissing.analysis.absorbing import Absorbing, effect_extras, effect_key
+from smmissing.analysis.absorbing import Absorbing, effect_extras, effect_key, mean_effects
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.within import Absorption, WithinCases, WithinSolution
 from smmissing.data.design import Rows
@@ -38,10 +38,7 @@ class AbsorbedDetails(Details):
     def fixed_effects(self) -> dict[str, pd.Series]:
         """Each set's estimated effects, by level. All sets but the first have a mean of zero."""
         assert isinstance(self.result.analysis, Absorbing)
-        return {
-            effect.name: pd.Series(self.result.mean_extra(effect_key(effect)), index=effect.levels)
-            for effect in self.result.analysis.effects
-        }
+        return {e.name: mean_effects(e, self.result.extras) for e in self.result.analysis.effects}
 
 
 class Demeaned:

@@ -14,6 +14,7 @@ import pandas as pd
 
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.regression import Regression
+from smmissing.analysis.statistics import fitted_rows
 from smmissing.data.departure import departs
 from smmissing.data.design import parse_formula
 from smmissing.data.intake import Intake
@@ -226,7 +227,14 @@ class AnalysisModel(Model, Generic[AnalysisT]):
                 f"which method={name!r} cannot allow for. Use method='mi', which imputes who belongs to it."
             )
         self._require_enough_clusters()
-        return super().run(name, options)
+        result = super().run(name, options)
+        if subset is not None and result.completions is not None:
+            # All rows inform the imputations, but the sample size of the analysis is its members'.
+            sizes = [len(data.weights) for data in fitted_rows(result)]
+            result.description = replace(result.description, nobs=round(float(np.mean(sizes)))).adding(
+                notes=[f"The subpopulation has from {min(sizes):,} to {max(sizes):,} rows in an imputation."]
+            )
+        return result
 
     def _run_clustered(
         self,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from smmissing.data.completion import complete_frame
@@ -21,7 +22,7 @@ from smmissing.results.base import MarginsRequest, Results
 from smmissing.results.combined import CombinedResults
 from smmissing.results.imputations import Imputations
 from smmissing.results.pooled import require_several
-from smmissing.results.records import FitRequest
+from smmissing.results.records import Extra, FitRequest
 
 # The default number of nested imputations in all, and the fewest within each data set.
 _NESTED_IN_ALL, _FEWEST_WITHIN = 40, 2
@@ -94,6 +95,7 @@ class ImputedModel(Model):
             except SmmissingError as error:
                 raise type(error)(f"In completed data set {number + 1} of {count}: {error}") from error
         result = CombinedResults(fits, self.imputations, self, seed)
+        result.extras = _on_first_levels(result)
         result.request = FitRequest(name, {**options, **({"rng": seed} if "rng" in allowed else {})})
         return result
 
@@ -109,6 +111,19 @@ class ImputedModel(Model):
             return subject and replace(subject, naive=None)
         is_cc = subject.naive is None and "cc" in self.methods
         return replace(subject, naive=partial(self._original.run, "cc", {})) if is_cc else subject
+
+
+def _on_first_levels(result: CombinedResults) -> list[Mapping[str, Extra]]:
+    """Line up the effects of clusters, which differ between data sets if membership was imputed."""
+    levels = [{} if fit.analysis is None else fit.analysis.extra_levels for fit in result.fits]
+    aligned: list[Mapping[str, Extra]] = []
+    for number, extras in enumerate(result.extras):
+        own, moved = levels[number * len(levels) // len(result.extras)], {}
+        for key in own.keys() & extras.keys():
+            positions = own[key].get_indexer(levels[0][key])
+            moved[key] = np.where(positions < 0, np.nan, np.asarray(extras[key])[..., positions])
+        aligned.append({**extras, **moved})
+    return aligned
 
 
 def _sharing_columns(imputations: Imputations, number: int) -> pd.DataFrame:

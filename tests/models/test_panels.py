@@ -167,3 +167,20 @@ def test_attrition_weights_restore_the_last_wave():
     assert full.x[last & stays].mean() < full.x[last].mean() - 0.4
     with pytest.raises(smm.DataError, match="come back"):
         smm.attrition_weights("x", GAPS, panel=PANEL)
+
+
+def test_a_lag_before_the_first_time_is_not_missing():
+    data = series(20)
+    result = smm.ols("y ~ lag(x)", data, panel=PANEL).fit(m=2, rng=0)
+    assert result.nobs == len(result.resid) == 100
+    assert "20 rows were left out because a lag" in " ".join(result.description.notes)
+    assert "were missing" not in smm.report(result).methods
+
+
+@pytest.mark.parametrize("method", ["mi", "ipw"])
+def test_a_subset_by_a_lag_has_no_row_of_the_first_time(method):
+    data, options = blank(series(30), "y"), {"m": 2, "rng": 0} if method == "mi" else {}
+    result = smm.ols("y ~ x", data, panel=PANEL, subset="lag(x) > 0").fit(method, **options)
+    expected = smm.ols("y ~ x", data[by_hand(data, "x", 1) > 0], panel=PANEL).fit(method, **options)
+    assert result.nobs == expected.nobs
+    assert_allclose(result.params, expected.params)

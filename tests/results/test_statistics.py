@@ -31,9 +31,9 @@ def test_a_linear_model_has_statsmodels_statistics():
         "df_model",
     ]:
         assert getattr(ours, name) == pytest.approx(getattr(theirs, name)), name
-    assert ours.resid.index.equals(AIR.index)
-    assert_allclose(ours.resid.dropna(), theirs.resid)
-    assert_allclose(ours.fittedvalues[SEEN.index], theirs.fittedvalues)
+    assert ours.resid.index.equals(theirs.resid.index)
+    assert_allclose(ours.resid, theirs.resid)
+    assert_allclose(ours.fittedvalues, theirs.fittedvalues)
     assert not hasattr(ours, "prsquared") and "Wind" in str(ours.summary2())
 
 

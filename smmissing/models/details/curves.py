@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.data_sets import separate_fits
 from smmissing.analysis.survival import TimeToEvent
 from smmissing.analysis.survival_curves import CurveRequest, Scenario
 from smmissing.data.design import Rows
@@ -18,7 +19,7 @@ from smmissing.data.follow_up import STRATUM
 from smmissing.data.recode import recoded
 from smmissing.data.source import Source
 from smmissing.errors import DataError, FormulaError, SizeLimitError
-from smmissing.margins.statistics import fitted_data
+from smmissing.margins.statistics import fitted_data, pooled_over_fits
 from smmissing.results.base import Details
 from smmissing.results.hypotheses import critical_value, ratio, two_sided_pvalue
 from smmissing.results.records import Estimates
@@ -249,7 +250,8 @@ class Curves(Details):
     def _frame(
         self, request: CurveRequest, scenarios: Scenarios, contrast: Contrast, alpha: float
     ) -> pd.DataFrame:
-        found, times = self._estimate(request, scenarios), np.tile(request.times, len(scenarios.values))
+        found = pooled_over_fits(self.result, lambda fit: type(self)(fit)._estimate(request, scenarios))
+        times = np.tile(request.times, len(scenarios.values))
         whole, count = times if request.is_area else np.ones(len(times)), len(request.times)
         lost = np.where(times > scenarios.last_times.repeat(count), np.nan, found.params.clip(0, whole))
         value = whole - lost if request.of_any_cause else lost
@@ -289,8 +291,8 @@ class Curves(Details):
 
     def _at_risk(self, times: np.ndarray, scenarios: Scenarios) -> dict[str, np.ndarray]:
         """Count the fitted rows, averaged over imputations; by curve, if the curves divide up the rows."""
-        analysis, counts = self._events, []
-        for rows, values in self._used():
+        counts, views = [], map(type(self), separate_fits(self.result))
+        for analysis, (rows, values) in ((view._events, each) for view in views for each in view._used()):
             spells = analysis.follow_up.spells(rows, values)
             members = np.ones((len(scenarios.values) + 1, len(spells.stop)), dtype=bool)
             for own, scenario in zip(members, scenarios.values, strict=False):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
+from smmissing.analysis.data_sets import completed_sets
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.errors import DataError
@@ -67,9 +68,9 @@ class EffectDetails(Details):
         return self.result.analysis
 
     def _data_sets(self) -> Iterator[tuple[EffectEstimator, Values]]:
-        estimator, completions = self._estimator, self.result.completions
-        for number in range(len(self.result.extras)):
-            values = {} if completions is None else completions.values(number)
+        for fit, values in completed_sets(self.result, len(self.result.extras)):
+            estimator = fit.analysis
+            assert isinstance(estimator, EffectEstimator)
             rows = np.flatnonzero(estimator.members(ALL_ROWS, values))
             yield estimator.take(rows), {name: column[rows] for name, column in values.items()}
 

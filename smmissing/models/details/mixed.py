@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit, roots_hermitenorm
 
+from smmissing.analysis.data_sets import completed_sets, were_fitted
 from smmissing.analysis.mixed import Multilevel
 from smmissing.analysis.regression import FormulaPredictor
 from smmissing.data.design import ALL_ROWS
@@ -93,17 +94,16 @@ class RandomEffects(Details):
 
     def _shares(self) -> dict[str, np.ndarray]:
         """Return the weights on the components that give each level's variance, averaged over the rows."""
-        analysis, completions = self._analysis, self.result.completions
-        sets: list[Any] = [(analysis.complete_rows, {})]
-        if completions is not None:
-            count = min(len(completions.analyses), 20)
-            sets = [analysis.in_subset(ALL_ROWS, completions.values(k)) for k in range(count)]
+        products = []
+        for fit, values in completed_sets(self.result, 20 if self._analysis.incomplete else 1):
+            analysis = cast("Multilevel", fit.analysis)
+            rows = ALL_ROWS if fit.completions else analysis.complete_rows
+            members = analysis.in_subset(rows, values)
+            products.append([_products(t.design.matrix(*members)).mean(axis=0) for t in analysis.random])
         shares: dict[str, np.ndarray] = {}
-        for term, (level, _, at) in zip(analysis.random, self._blocks(), strict=True):
+        for k, (level, _, at) in enumerate(self._blocks()):
             own = shares.setdefault(level, np.zeros(len(self.result.mean_extra("components"))))
-            own[at.min() : at.max() + 1] = np.mean(
-                [_products(term.design.matrix(*each)).mean(axis=0) for each in sets], axis=0
-            )
+            own[at.min() : at.max() + 1] = np.mean([each[k] for each in products], axis=0)
         return shares
 
     def _quantities(self, components: np.ndarray) -> dict[tuple[str, str, str], np.ndarray]:
@@ -193,13 +193,8 @@ class RandomEffects(Details):
 
     @property
     def fittedvalues(self) -> pd.Series:
-        """Each row's predicted mean, with its cluster's effects; NaN where a covariate is missing."""
-        return self.result.predict(effects="cluster")
-
-    @property
-    def resid(self) -> pd.Series:
-        """The outcome less `fittedvalues`."""
-        return self._analysis.source.to_series(self._analysis.outcome.observed) - self.fittedvalues.to_numpy()
+        """Each fitted row's predicted mean, with its cluster's effects; NaN where a covariate is missing."""
+        return self.result.predict(effects="cluster")[were_fitted(self.result)]
 
     @property
     def _n_parameters(self) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
 
+from smmissing.analysis.data_sets import completed_sets
 from smmissing.analysis.longitudinal import Longitudinal
 from smmissing.data.expression import Expression, Values
 from smmissing.errors import DataError
@@ -168,12 +169,11 @@ class VisitMeans(Details):
         means = means.reshape(len(index), -1)
         return _tidy(self.result.estimates, means[:, 0], means[:, 1:], index, alpha)
 
-    def _covariates(self) -> Iterator[Values]:
-        analysis, completions = self._analysis, self.result.completions
-        if completions is None or set(completions.values(0)).isdisjoint(analysis.covariates):
-            yield {}
-        else:
-            yield from map(completions.values, range(min(len(completions.analyses), _MOST_COMPLETIONS)))
+    def _covariates(self) -> Iterator[tuple[Longitudinal, Values]]:
+        completions = self.result.completions
+        are_known = completions is None or set(completions.values(0)).isdisjoint(self._analysis.covariates)
+        for fit, values in completed_sets(self.result, 1 if are_known else _MOST_COMPLETIONS):
+            yield cast("Longitudinal", fit.analysis), values
 
     def _means(
         self, by: str | None, at: Mapping[str, Hashable], weights: MeanWeights
@@ -181,7 +181,7 @@ class VisitMeans(Details):
         """The levels of `by`, and each mean followed by its gradient, with shape (visits, levels, 1 + p)."""
         if weights not in WEIGHTINGS:
             raise ValueError(f"weights must be one of {', '.join(map(repr, WEIGHTINGS))}, not {weights!r}.")
-        grids = [ReferenceGrid(self._analysis, values, by, at) for values in self._covariates()]
+        grids = [ReferenceGrid(*each, by, at) for each in self._covariates()]
         means = [grid.means(WEIGHTINGS[weights], self.result.estimates.params) for grid in grids]
         return grids[0].levels, np.mean(means, axis=0)
 
