@@ -109,10 +109,12 @@ def counts(result: Results, found: Missingness | None) -> str:
     absent, total = 0 if found is None else found.n_absent, supplied
     if supplied and complete is not None:
         total, rows = supplied + absent, "scheduled visits" if absent else "rows"
-        if isinstance(result.model, AnalysisModel) and result.model.intake.condition:
-            members = len(result.model.source)
-            sentences.append(f"The data had {supplied:,} rows." if members < supplied else "")
-            total, rows = members, "rows in the subpopulation" if members < supplied else "rows"
+        if isinstance(model := result.model, AnalysisModel) and model.whole.has_every_row:
+            members = int(model.source.in_scope(model.whole.variables).sum())
+            if members < supplied:
+                sentences.append(f"The data had {supplied:,} rows.")
+                where = "in the subpopulation" if model.intake.condition else "within the panel's times"
+                total, rows = members, f"rows {where}"
         sentences.append(f"Of {total:,} {rows}, {complete:,} ({share(complete, total)}) were complete.")
         sentences.append(f"{absent:,} had no row in the data." if absent else "")
     if found is not None:

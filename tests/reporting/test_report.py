@@ -111,3 +111,9 @@ def test_a_trial_has_dropout_by_arm_and_each_analysis_at_the_last_visit():
         "Carpenter JR" in page and "At &lt;b&gt;random&lt;/b&gt;, BtheB - TAU" in page and "<b>" not in page
     )
     assert smm.report(jump, by="length").dropout.index.names == ["length", "month"]
+
+
+def test_rows_before_the_first_lag_are_not_counted_as_incomplete():
+    panel = AIR[["Month", "Day", "Temp", "Wind"]]
+    result = smm.ols("Temp ~ lag(Wind)", panel, panel=("Month", "Day")).fit("cc")
+    assert "Of 148 rows within the panel's times, 148 (100.0%) were complete." in smm.report(result).methods
