@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from smmissing.analysis.data_sets import COMPLETE_ROW_METHODS, observed_outcome, were_fitted
+from smmissing.analysis.data_sets import COMPLETE_ROW_METHODS, observed_outcome, separate_fits, were_fitted
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.errors import IdentificationError
@@ -50,6 +50,20 @@ def fitted_rows(result: Results) -> Iterator[FittedRows]:
         yield FittedRows(rows, {}, weights / weights.mean(), result.estimates.params)
 
 
+def _require_stackable(result: Results, first: Regression) -> None:
+    """D4 stacks supplied data sets as values of the first one's variables, so nothing else may differ."""
+    for fit in separate_fits(result)[1:]:
+        other = cast("Regression", fit.analysis)
+        fixed = () if first.has_residuals else set(first.variables) - set(first.covariates)
+        pairs = [[each.source.variable(name).values for each in (first, other)] for name in fixed]
+        pairs += [] if first.offset is None else [[first.offset, cast("np.ndarray", other.offset)]]
+        if not all(np.array_equal(one, another, equal_nan=True) for one, another in pairs):
+            raise IdentificationError(
+                "The supplied data sets differ in their offset, or in an outcome that is not one number, so "
+                "the likelihood-ratio test cannot pool them. Use wald_test."
+            )
+
+
 class FitStatistics(Details):
     """Measures of a regression's fit.
 
@@ -69,10 +83,14 @@ class FitStatistics(Details):
         return cast("Regression", self.result.analysis)
 
     def _each(self, name: str) -> np.ndarray:
-        result, analysis = self.result, self._analysis
+        result = self.result
         if result.extras and name in result.extras[0]:
             return np.array([each[name] for each in result.extras], dtype=float)
-        found = [analysis.fit_statistics(*data).get(name) for data in fitted_rows(result)]
+        found = [
+            cast("Regression", fit.analysis).fit_statistics(*data).get(name)
+            for fit in separate_fits(result)
+            for data in fitted_rows(fit)
+        ]
         if not found or found[0] is None:
             raise AttributeError(f"{name} is not defined for this model under method={result.method!r}.")
         return np.array(found, dtype=float)
@@ -246,6 +264,7 @@ class FitStatistics(Details):
             return RatioTest.of(
                 2 * (own.maximum(own.complete_rows, {}) - small.maximum(small.complete_rows, {})), count
             )
+        _require_stackable(result, own)
         filled = [completions.values(number) for number in range(len(completions.analyses))]
         each = np.array(
             [2 * (own.maximum(ALL_ROWS, values) - small.maximum(ALL_ROWS, values)) for values in filled]

@@ -91,6 +91,23 @@ def test_an_outcome_that_was_supplied_as_imputed_has_no_residual():
     assert smm.ols("x ~ z", supplied(FULL)).fit("cc").resid.isna().all()
 
 
+def test_weights_offsets_and_times_may_differ_between_data_sets():
+    sizes = {f"size{k}": np.where(FULL.t == k, 9.0, 1.0) for k in range(3)}
+    given = smm.Imputations.from_columns(FULL.assign(**sizes), {"size": list(sizes)})
+    each = [smm.ols("y ~ x", frame, weights="size").fit("cc").rsquared for frame in given]
+    expected = np.tanh(np.arctanh(np.sqrt(each)).mean()) ** 2
+    assert smm.ols("y ~ x", given, weights="size").fit().rsquared == pytest.approx(expected)
+    for model in smm.poisson("t ~ x", given, exposure="size"), smm.cox("Surv(size, event) ~ x + z", given):
+        with pytest.raises(smm.IdentificationError, match="cannot pool them"):
+            model.fit().lr_test_terms()
+
+
+def test_the_curve_of_the_whole_sample_is_drawn_to_its_end_in_any_unit():
+    days = FULL.assign(time=1000 * FULL.time)
+    figure = smm.cox("Surv(time, event) ~ x", days).fit("cc").plot_survival()
+    assert max(np.max(line.get_xdata()) for line in figure.axes[0].lines) == days.time.max()
+
+
 def test_residuals_are_those_of_the_rows_fitted():
     from stargazer.stargazer import Stargazer
 

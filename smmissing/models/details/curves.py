@@ -275,7 +275,7 @@ class Curves(Details):
         times = np.unique(np.r_[0, times, np.minimum(scenarios.last_times, end).clip(0)])
         table = self._table(times, scenarios, is_survival, False, None, alpha)
         curves = {
-            name: table.iloc[k * len(times) :][: len(times)].set_axis(times)
+            name: table.iloc[k * len(times) : (k + 1) * len(times)].set_axis(times)
             for k, name in enumerate(scenarios.names)
         }
         label = "Survival" if is_survival else "Cumulative incidence"
