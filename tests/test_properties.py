@@ -140,7 +140,7 @@ SAVED = {
     "empty rows": (CSV.replace("\n", "\n,,,,,,\n", 9), None),
     "windows": ("\ufeff" + CSV.replace("\n", "\r\n"), None),
     "padded numbers": (CSV[: CSV.index("\n")] + CSV[CSV.index("\n") :].replace(",", " , "), None),
-    "padded header": (CSV.replace(",", ", "), "Did you mean ' Solar_R'"),
+    "padded header": (CSV.replace(",", ", "), r"spaces around it.*columns=str\.strip"),
     "semicolons": (AIR.to_csv(index=False, sep=";"), "sep="),
     "decimal commas": (AIR.to_csv(index=False, decimal=","), "decimal=','"),
     "dots for missing": (AIR.to_csv(index=False, na_rep="."), "'.'"),
@@ -159,8 +159,14 @@ def test_csv_as_people_save_it(name):
             smm.glm(formula, data).fit("ipw")
 
 
-@pytest.mark.parametrize("spelling", ["Late", "late ", "late.", "\uff4cate", "la\u200bte"])
+@pytest.mark.parametrize("spelling", ["Late", "late.", "\uff4cate"])
 def test_a_stray_spelling_of_a_level_is_pointed_out(spelling):
     data = AIR.assign(Season=AIR.Season.mask(AIR.index == 150, spelling))
-    with pytest.warns(smm.DataWarning, match="'Season' has levels that differ only"):
+    with pytest.raises(smm.DataError, match=f"'Season' has the levels 'late' .* and '{spelling}'"):
         smm.glm("Ozone ~ Season", data)
+
+
+@pytest.mark.parametrize("spelling", ["late ", "la\u200bte"])
+def test_invisible_characters_make_no_new_level(spelling):
+    data = AIR.assign(Season=AIR.Season.mask(AIR.index == 150, spelling))
+    assert_equivalent(smm.glm("Ozone ~ Season", data).fit("cc"), smm.glm("Ozone ~ Season", AIR).fit("cc"))

@@ -165,7 +165,8 @@ def tidy_label(label: Any) -> Any:
         label = label.decode("utf-8", "backslashreplace")
     if not isinstance(label, str):
         return label
-    return unicodedata.normalize("NFC", label.replace("\xa0", " ")).strip().strip("\ufeff\u200b")
+    visible = label.replace("\xa0", " ").replace("\ufeff", "").replace("\u200b", "")
+    return unicodedata.normalize("NFC", visible).strip()
 
 
 def _boolean(name: str, column: pd.Series) -> Variable:
@@ -290,14 +291,15 @@ def _from_levels(name: str, codes: np.ndarray, cells: list[Any], ordered: bool) 
 
 
 def _stray_level(name: str, sizes: dict[Any, int]) -> str | None:
-    """Describe two levels that differ only by case or a final stop.
+    """Describe two levels that differ only by case, a final stop, or the width or style of a character.
 
     Case is meant in short codes such as the genotypes AA, Aa and aa, unless one level alone breaks the style.
     """
     groups: dict[str, list[str]] = {}
     for level in sizes:
         if isinstance(level, str):
-            groups.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", level).casefold(), []).append(level)
+            plain = unicodedata.normalize("NFKC", level)
+            groups.setdefault(re.sub(r"(?<=[^\W\d])\.$", "", plain).casefold(), []).append(level)
     twins = {
         key: group
         for key, group in groups.items()
@@ -311,10 +313,13 @@ def _stray_level(name: str, sizes: dict[Any, int]) -> str | None:
             or (len(twins) == 1 < len(groups) and len(group) == 2)
         ):
             common, stray = sorted(group, key=sizes.__getitem__, reverse=True)[:2]
+            how, first = "case or a final stop", ""
+            if not unicodedata.is_normalized("NFKC", common + stray):
+                how, first = "the form of a character", ".str.normalize('NFKC')"
             return (
                 f"Column {name!r} has the levels {common!r} ({sizes[common]} rows) and {stray!r} "
-                f"({sizes[stray]}), which differ only by case or a final stop. To merge such levels, use "
-                f"data[{name!r}].str.strip(' .').str.lower(). If these are different categories, write "
-                f"C({name}) in the formula."
+                f"({sizes[stray]}), which differ only by {how}. To merge such levels, use "
+                f"data[{name!r}]{first}.str.strip(' .').str.lower(). If these are different categories, "
+                f"write C({name}) in the formula."
             )
     return None
