@@ -114,6 +114,8 @@ def read_shift(source: Source, shift: Any, subgroups: dict[str, np.ndarray] | No
     `subgroups` holds those already read from `source`, and gains the new ones.
     """
     if isinstance(shift, dict):
+        if not all(np.isfinite(amount).all() for amount in shift.values()):
+            raise DataError(f"delta must be finite, not {shift}.")
         known = {} if subgroups is None else subgroups
         known.update({rows: read_subgroup(source, rows) for rows in shift if rows not in known})
         return sum((amount * known[rows] for rows, amount in shift.items()), np.zeros(len(source)))

@@ -80,10 +80,11 @@ def test_a_two_valued_covariate_and_a_cluster_level_one():
     cluster = np.repeat(np.arange(300), 4)
     w = np.where(rng.random(300) < 0.4, np.nan, rng.integers(1, 3, 300))[cluster]
     data = pd.DataFrame({"w": w, "y": rng.normal(size=1200) + rng.normal(size=300)[cluster], "c": cluster})
-    result = smm.glm("y ~ w", data, groups="c").fit(m=4, rng=0)
+    result = smm.glm("y ~ w", data, groups="c").fit(m=200, rng=0)
     before, after = (r.imputations.imputed("w") for r in (result, result.shifted({"w": 1.5})))
+    # Each cluster's log-odds move by 1.5. They differ, so those of the pooled share move a little less.
     assert logit((after == 2).to_numpy().mean()) - logit((before == 2).to_numpy().mean()) == pytest.approx(
-        1.5, abs=0.4
+        1.5, abs=0.2
     )
     assert (after.groupby(cluster[after.index]).nunique() == 1).all().all()
 
@@ -228,10 +229,18 @@ def test_the_last_visits_difference_from_any_fit(make, options):
         return fit.contrasts("arm").loc[3]
 
     model = make("y ~ x + arm * C(visit)", trials.trial(100), **trials.LAYOUT)
-    tipping = smm.tipping_point(model.fit(**options), last, "y", subgroup="arm == 1", null=0.4)
+    # Weights only move the mean within the range of the observed outcomes, and cannot reach 0.4.
+    null = 0.75 if options["method"] == "ipw" else 0.4
+    tipping = smm.tipping_point(model.fit(**options), last, "y", subgroup="arm == 1", null=null)
     at_tip = last(model.fit(**options, delta={"y": {"arm == 1": tipping.significance}})).iloc[0]
-    assert at_tip["conf_low"] == pytest.approx(0.4, abs=0.02)
+    assert at_tip["conf_low"] == pytest.approx(null, abs=0.02)
     assert ("jump to reference" in " ".join(str(tipping).split())) == ("assume" in options)
+
+
+def test_a_tipping_point_that_was_not_reached_is_refused_as_a_delta():
+    model = smm.gee("y ~ x + arm * C(visit)", trials.trial(100), **trials.LAYOUT)
+    with pytest.raises(smm.DataError, match="delta must be finite"):
+        model.fit("ipw", delta={"y": {"arm == 1": np.nan}})
 
 
 def test_a_responder_rate():
