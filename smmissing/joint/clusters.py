@@ -65,7 +65,8 @@ def with_clusters(
         if count > min(_FEW_LEVELS, len(codes) / _MANY_ROWS, _MOST_DUMMY_CELLS / len(codes)):
             sets.append(codes)
         elif count > 1:
-            source, name = plan.source.with_variable("_".join(effect.columns), codes.astype(float))
+            label = f"{' by '.join(effect.columns)} effects"
+            source, name = plan.source.with_variable(label, codes.astype(float))
             expression = Expression(f"C({quote(name)})", source)
             plan = replace(plan, source=source, expressions=(*plan.expressions, expression))
             dummies.append(name)

@@ -71,7 +71,7 @@ _REFUSALS = {
     "ml": "it has no likelihood for incomplete covariates to enter",
     "bayes": "it has no likelihood for incomplete covariates to enter",
     "ipw": "it has no row scores to weight",
-    "dr": "it has no row scores to augment",
+    "dr": "the expected scores that a doubly robust fit needs are not implemented for it",
 }
 #: With fewer degrees of freedom than this, the clusters must outnumber the coefficients.
 FEWEST_DF = 9

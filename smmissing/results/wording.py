@@ -21,6 +21,7 @@ _TERMS_SECOND = (
 )
 _CURVE = re.compile(r"curve\((.+)\)|I\(standardize\((.+)\) \*\* 2\)")
 _WRAPPED = re.compile(r"(?:C|center|rank)\(([^,]+)\)|\((\w+) == .+\)")
+_QUOTED = re.compile(r"""Q\((['"])([^'"]+)\1\)""")
 _MOST_PRODUCTS = 3
 _LABELS = {"Sweeps between imputations": "MCMC thinning interval"}
 _WHOLE_LINES = {
@@ -65,6 +66,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def _variable(code: str) -> str:
+    if quoted := _QUOTED.fullmatch(code):
+        return quoted[2]
     if wrapped := _WRAPPED.fullmatch(code):
         return _variable(wrapped[1] or wrapped[2])
     return f"previous {_variable(code[9:-1])}" if code.startswith("previous(") else code

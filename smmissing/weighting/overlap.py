@@ -29,7 +29,8 @@ def judge_separation(
     notes = []
     if step.certain:
         notes.append(
-            f"{step.name}: {step.certain} rows, set apart by {columns}, all go one way and get weight 1."
+            f"{step.name}: {step.certain} rows are predicted perfectly by {columns} (a fitted probability "
+            "of 1), so this model gives them weight 1."
         )
     if len(step.stranded):
         notes.append(f"{step.name}: {columns} separated it, so it was fitted with a weak prior.")

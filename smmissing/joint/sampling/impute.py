@@ -129,8 +129,9 @@ def draw_imputations(
     notes = []
     if not chains.is_mixed:
         notes.append(
-            f"The sampler had not mixed with {chains.spacing} sweeps between imputations. The data say very "
-            "little about some missing values, and the standard errors may be too small. Use simpler models."
+            f"Successive imputations were still correlated when {chains.spacing} MCMC iterations apart, so "
+            "the standard errors may be too small. The data say very little about some missing values. Look "
+            "for a variable that is rarely observed in some group, and give it fewer predictors in models=."
         )
         warn(notes[-1], ConvergenceWarning)
     ends = [segment.state for segment in chains.segments]
