@@ -64,7 +64,9 @@ def test_a_covariate_never_measured_at_one_site():
     )
     with pytest.raises(DataError, match=r"'dose' is never observed where site == '4': \d+ rows"):
         fit("y ~ dose + site", data)
-    assert fit("y ~ dose + site", data, rules={"dose": smm.missing_codes(None)}).nobs == N
+    # Only the prior informs that site's mean dose, so its draws wander.
+    with pytest.warns(smm.ConvergenceWarning, match="data say very little about some missing values"):
+        assert fit("y ~ dose + site", data, rules={"dose": smm.missing_codes(None)}).nobs == N
     assert smm.glm("y ~ dose + site", data).fit("ml", models={"dose": "1"}).nobs == N
 
 

@@ -38,10 +38,14 @@ def test_it_agrees_with_the_sandwich(data, method, groups):
 @pytest.mark.parametrize("groups", [None, "cluster"])
 def test_bootstrap_then_impute_agrees_with_rubin_when_the_model_holds(data, groups):
     model = smm.glm("y ~ x + z", data, groups=groups)
-    rubin, result = model.fit(m=40, rng=0), model.fit(cov_type="bootstrap", resamples=80, rng=0)
-    np.testing.assert_allclose(result.bse, rubin.bse, rtol=0.25)
-    assert ((result.params - rubin.params).abs() < 0.4 * rubin.bse).all()
-    assert result.replicates.shape == (160, 3)
+    gaps = []
+    # One seed's gap has a Monte Carlo error of 0.15 standard errors.
+    for seed in range(4):
+        rubin, result = model.fit(m=40, rng=seed), model.fit(cov_type="bootstrap", resamples=80, rng=seed)
+        np.testing.assert_allclose(result.bse, rubin.bse, rtol=0.25)
+        assert result.replicates.shape == (160, 3)
+        gaps.append((result.params - rubin.params) / rubin.bse)
+    assert (np.abs(np.mean(gaps, axis=0)) < 0.3).all()
 
 
 def test_a_shift_reaches_the_resamples(data):

@@ -116,9 +116,10 @@ def test_influence_is_the_numerical_effect_of_a_row(
 
     def fit(frame):
         auxiliary = ["a", "x"] if monotone else ["a"]
-        return (
-            smm.glm(formula, frame, family, auxiliary=auxiliary).fit(method, cov_type="HC0", **options).params
-        )
+        # Copying the rows makes the one largest count look like a code for missing.
+        rules = {"count": smm.missing_codes()} if "count" in formula else None
+        model = smm.glm(formula, frame, family, auxiliary=auxiliary, rules=rules)
+        return model.fit(method, cov_type="HC0", **options).params
 
     many = pd.concat([holed] * copies, ignore_index=True)
     fit(many)
