@@ -25,7 +25,7 @@ from smmissing.numerics.survival.cox import Baseline, Residuals, fit_cox, name_d
 from smmissing.numerics.survival.risk_sets import (
     CENSORED,
     EVENT,
-    Placement,
+    PlacedSpells,
     Spells,
     SubdistributionTimeline,
     Timeline,
@@ -206,7 +206,7 @@ class TimeToEvent(Regression):
         near = None if start is None else whitening.inverse[1:, 1:] @ start
         return Hazard(self, fit_cox(placed, Z, weights, self.is_efron, near, named), whitening)
 
-    def place(self, rows: Rows, values: Values, weights: np.ndarray, cause: int = EVENT) -> Placement:
+    def place(self, rows: Rows, values: Values, weights: np.ndarray, cause: int = EVENT) -> PlacedSpells:
         """Return `rows` on the timeline of their own events."""
         follow_up = self.follow_up
         is_whole = isinstance(rows, slice) and cause == EVENT and not self.is_subdistribution
@@ -221,7 +221,7 @@ class TimeToEvent(Regression):
         return timeline.place(spells)
 
     @cached_property
-    def _placed(self) -> Placement:
+    def _placed(self) -> PlacedSpells:
         """Shared by the imputations of covariates."""
         spells = self.follow_up.spells(ALL_ROWS)
         return Timeline(spells).place(spells)
@@ -274,7 +274,7 @@ class Hazard:
         """Return the whitened design, with shape (columns, rows)."""
         return self.whitening.apply(self.analysis.design.matrix(rows, values)).T[1:]
 
-    def place(self, rows: Rows, values: Values) -> Placement:
+    def place(self, rows: Rows, values: Values) -> PlacedSpells:
         return self.baseline.timeline.place(self.analysis.follow_up.spells(rows, values))
 
     def residuals(self, rows: Rows, values: Values) -> Residuals:

@@ -38,8 +38,10 @@ class ReferenceGrid:
         for name in [*at, *([by] if by else [])]:
             if name not in variables:
                 raise DataError(f"{name!r} is not among the formula's covariates, {list(variables)}.")
-        self.levels: list[Hashable]
-        self.levels, codes = ([None], np.zeros(1)) if by is None else each_level(variables[by])
+        self.levels: list[Hashable] = [None]
+        codes = np.zeros(1)
+        if by is not None:
+            self.levels, codes = each_level(variables[by])
         self._settings = [{by: code} if by else {} for code in codes]
         held = {name: self._encode(variables[name], value) for name, value in at.items()}
         self.free = {name: v for name, v in variables.items() if name not in held and name != by}

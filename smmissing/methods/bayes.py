@@ -24,7 +24,7 @@ from smmissing.joint.likelihood.undetermined import UndeterminedError
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.joint.sampling.posterior import sample_posterior
 from smmissing.joint.sampling.sampler import State
-from smmissing.methods.filled import Filled
+from smmissing.methods.filled import FilledAnalysis
 from smmissing.methods.joint import (
     JointDetails,
     JointFit,
@@ -70,7 +70,7 @@ def fit_bayes(
         stated = read_priors(priors, analysis.names)
         # Under separation the completed data have no maximum, and only a prior gives an answer.
         with suppress(SeparationError):
-            filled = Filled.draw(analysis, models, rng=seed, n_jobs=n_jobs, progress=progress)
+            filled = FilledAnalysis.draw(analysis, models, rng=seed, n_jobs=n_jobs, progress=progress)
             return _from_filled(analysis, filled, plain, stated, (chains, draws), seeds.spawn(1)[0])
         plain = build_model(analysis, models, None, None)
     chosen = set_priors(plain, priors, selection_priors)
@@ -134,7 +134,7 @@ def fit_bayes(
 
 def _from_filled(
     analysis: Regression,
-    filled: Filled,
+    filled: FilledAnalysis,
     misfit: Misfit,
     priors: Mapping[str, Any],
     shape: tuple[int, int],

@@ -28,14 +28,14 @@ _PROPOSALS_PER_DRAW = 50
 
 
 @dataclass(frozen=True, eq=False)
-class Filled:
+class FilledAnalysis:
     """An analysis fitted to completions of its rows, which were drawn with the rows in `order`."""
 
     pooled: ImputedResults
     order: np.ndarray
 
     @classmethod
-    def draw(cls, analysis: Regression, models: Models, **options: Any) -> Filled:
+    def draw(cls, analysis: Regression, models: Models, **options: Any) -> FilledAnalysis:
         """`options` are those of mi."""
         order = canonical_order(analysis)
         return cls(fit_mi(analysis.take(order), m=COMPLETIONS, models=models, **options), order)

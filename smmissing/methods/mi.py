@@ -37,7 +37,8 @@ def fit_mi(
     """
     analysis.read_cov_type(cov_type)
     options: dict[str, Any] = {"m": m, "rng": resolve_seed(rng)[1], "n_jobs": n_jobs, "progress": progress}
-    fit, refit = partial(_impute_and_fit, models, cov_type, own_options, **options), None
+    fit: Callable[..., ImputedResults] = partial(_impute_and_fit, models, cov_type, own_options, **options)
+    refit = None
     # Under a shift, the model counts some rows that are merely empty under missing at random.
     if (model := analysis.model) is not None and analysis.has_every_row and not departs(delta):
         plain, counted = (model.rows_needed({"models": models, "delta": shift}) for shift in (0, 1))

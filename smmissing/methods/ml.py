@@ -16,7 +16,7 @@ from smmissing.joint.likelihood.model import JointModel, Misfit, build_model, ch
 from smmissing.joint.likelihood.readout import Readout, read_factor
 from smmissing.joint.likelihood.search import Search, search
 from smmissing.joint.likelihood.selection_models import ByCoefficient, Formulas
-from smmissing.methods.filled import Filled
+from smmissing.methods.filled import FilledAnalysis
 from smmissing.methods.joint import (
     JointFit,
     JointMaximumDetails,
@@ -67,7 +67,7 @@ def fit_ml(
         return _fit_from_start(cov_type, model)
     else:
         reason = "The rows lack too many values at once for numerical integration."
-    filled = Filled.draw(
+    filled = FilledAnalysis.draw(
         analysis,
         models,
         cov_type=cov_type if cov_type in analysis.cov_types else None,

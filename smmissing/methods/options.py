@@ -62,11 +62,6 @@ class ImputationOptions(FrequentistOptions, total=False):
     delta: Mapping[str, Any] | None
 
 
-class VisitImputationOptions(ImputationOptions, total=False):
-    assume: str
-    reference: Mapping[str, Any] | None
-
-
 class JointOptions(TypedDict, total=False):
     models: Models
     selection: Formulas | None

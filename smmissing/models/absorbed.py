@@ -184,7 +184,7 @@ class AbsorbedPoisson(Absorbing):
         return self.describe_family(super().describe(method))
 
 
-@set_up.register  # type: ignore[has-type, unused-ignore]
+@set_up.register
 def _set_up_absorbing(analysis: Absorbing, models: Models) -> Setup:
     pooled = replace(analysis, design=analysis.with_intercept(*analysis.designs))
     planned = plan_imputation(pooled, models, analysis.effects)

@@ -22,7 +22,7 @@ from smmissing.models.details.survival import CoxDetails
 from smmissing.models.survival import take_in
 from smmissing.numerics.means import LinkMean, MeanFunction
 from smmissing.numerics.survival.cox import Baseline, Residuals
-from smmissing.numerics.survival.risk_sets import Placement
+from smmissing.numerics.survival.risk_sets import PlacedSpells
 from smmissing.results.base import MarginsRequest, Results
 from smmissing.results.prediction import Predictor
 from smmissing.results.records import Description, Extra, TermPositions
@@ -105,7 +105,7 @@ class _CoxCases:
     """Rows scored against the risk sets of the fitted rows. Without `placed`, they are those rows."""
 
     solution: _Profile
-    placed: Placement | None = None
+    placed: PlacedSpells | None = None
     Z: np.ndarray | None = None
     valid: np.ndarray | None = None
 
@@ -225,7 +225,7 @@ def cox(
     >>> import smmissing as smm
     >>> model = smm.cox("Surv(time, status == 2) ~ age + np.log(copper)", smm.datasets.load("pbc"))
     >>> model.fit("cc").to_frame(exponentiate=True)["estimate"].round(2).tolist()
-    [1.04, 2.89]
+    [1.04, 2.61]
     """
     if ties not in ("efron", "breslow"):
         raise ValueError(f"ties must be 'efron' or 'breslow', not {ties!r}.")

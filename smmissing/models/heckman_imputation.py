@@ -181,7 +181,7 @@ class SelectionScores(SolvedEquations):
         return _SelectionCases(self._analysis.sample(rows, values), self._is_likelihood)
 
 
-@set_up.register  # type: ignore[has-type, unused-ignore]
+@set_up.register
 def _set_up_selection(analysis: SelectionAnalysis, models: Models) -> Setup:
     """Model the covariates, then selection, and then the selected outcomes.
 

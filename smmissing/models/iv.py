@@ -124,7 +124,7 @@ class Instrumented(Absorbing):
         return solution
 
 
-@set_up.register  # type: ignore[has-type, unused-ignore]
+@set_up.register
 def _set_up_instrumented(analysis: Instrumented, models: Models) -> Setup:
     """The outcome is modelled given the instruments too, so no regressor is taken as exogenous.
 

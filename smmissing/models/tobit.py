@@ -216,9 +216,9 @@ def tobit(
     Examples
     --------
     >>> import smmissing as smm
-    >>> model = smm.tobit("hours ~ educ + kidslt6", smm.datasets.load("mroz"), left=0)
+    >>> model = smm.tobit("hrsemp ~ grant + lemploy", smm.datasets.load("jtrain"), left=0, groups="fcode")
     >>> list(model.fit("cc").params.index)
-    ['Intercept', 'educ', 'kidslt6', 'log(scale)']
+    ['Intercept', 'grant', 'lemploy', 'log(scale)']
     """
     intake, written = Intake(data, **arguments), parse_formula(formula)[0]
     call = ast.parse(written[0][0], mode="eval").body if len(written) == 1 and len(written[0]) == 1 else None

@@ -17,7 +17,7 @@ def mills(index: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Point:
+class _Indices:
     theta: np.ndarray
     residual: np.ndarray  # in units of sigma
     selection: np.ndarray  # z'gamma in the rows that have an outcome
@@ -58,7 +58,7 @@ class HeckmanLikelihood:
         ones = np.ones((len(endog), 1))
         # The likelihood sees the parameters through four indices, each linear in its own design.
         self._designs = (exog, self.selectors, ones, ones)
-        self._last: _Point | None = None
+        self._last: _Indices | None = None
 
     def loglike(self, theta: np.ndarray) -> float:
         state = self._state(theta)
@@ -111,12 +111,12 @@ class HeckmanLikelihood:
         ) @ self.others
         return np.block([[blocks[a, b] for b in range(4)] for a in range(4)])
 
-    def _state(self, theta: np.ndarray) -> _Point:
+    def _state(self, theta: np.ndarray) -> _Indices:
         if self._last is None or not np.array_equal(theta, self._last.theta):
             residual = (self.endog - self.exog @ theta[: self.gamma.start]) * np.exp(-theta[-2])
             selection = self.selectors @ theta[self.gamma]
             index = selection * np.cosh(theta[-1]) + residual * np.sinh(theta[-1])
-            self._last = _Point(theta.copy(), residual, selection, index, self.others @ theta[self.gamma])
+            self._last = _Indices(theta.copy(), residual, selection, index, self.others @ theta[self.gamma])
         return self._last
 
     def _index_slopes(self, theta: np.ndarray) -> list[np.ndarray]:

@@ -38,7 +38,7 @@ class Target(NamedTuple):
         return "" if self.subgroup is None else f" where {self.subgroup}"
 
 
-class Request(NamedTuple):
+class TippingRequest(NamedTuple):
     """The arguments of `tipping_point`. `track` reads its term against the starting fit."""
 
     method: str
@@ -98,7 +98,7 @@ def _delta(given: Mapping[str, object], targets: Sequence[Target], point: Point)
     return {**given, **own}
 
 
-def shift_imputations(model: Model, request: Request) -> Refits:
+def shift_imputations(model: Model, request: TippingRequest) -> Refits:
     """Impute once, unless the bootstrap has to impute anew at every point."""
     fit = request.fitter(model, "delta")
     baseline = fit(delta=request.delta(request.origin))
@@ -112,7 +112,7 @@ class _Refitted(Refits):
     """Runs the whole fit again with each ``delta``."""
 
     def __init__(
-        self, fit: Callable[..., Results], request: Request, baseline: Results, axes: Sequence[Axis]
+        self, fit: Callable[..., Results], request: TippingRequest, baseline: Results, axes: Sequence[Axis]
     ) -> None:
         self._fit, self._request = fit, request
         super().__init__(baseline, request.track(baseline), axes)
@@ -124,7 +124,7 @@ class _Refitted(Refits):
 class ImputationShifts(Refits):
     """Shifts the stored imputations of a result, and pools them again."""
 
-    def __init__(self, result: ImputedResults, request: Request) -> None:
+    def __init__(self, result: ImputedResults, request: TippingRequest) -> None:
         # The sensitivity parameter replaces a result's own shift, which must not be dropped unnoticed.
         others = {quantity.column for quantity, _ in result.departure.shifts} - {
             t.variable for t in request.targets
@@ -197,7 +197,7 @@ class ImputationShifts(Refits):
         return Axis(*head, 1.5, MOST_LOG_ODDS, prevalence, True)
 
 
-def shift_conditional_means(model: Model, request: Request) -> Refits:
+def shift_conditional_means(model: Model, request: TippingRequest) -> Refits:
     """Fit the jackknife's imputation models once, since no shift changes them."""
     assert isinstance(model, AnalysisModel)
     model.method(request.method).require_options(request.method, request.options)
@@ -231,7 +231,7 @@ def _outcome_or_column(model: Model, name: str) -> Variable:
     return Variable(name, outcome.observed, outcome.expression.levels)
 
 
-def shift_response(model: Model, request: Request) -> Refits:
+def shift_response(model: Model, request: TippingRequest) -> Refits:
     """Add a multiple of the variable to the log-odds of being observed, and weight again."""
     fit, columns = (
         request.fitter(model, "delta"),
@@ -244,7 +244,7 @@ def shift_response(model: Model, request: Request) -> Refits:
 class SelectionCoefficients(Refits):
     """Holds the variable's coefficient in a selection model, and maximises the likelihood again."""
 
-    def __init__(self, model: Model, request: Request) -> None:
+    def __init__(self, model: Model, request: TippingRequest) -> None:
         self._fit, self._request = request.fitter(model, "fixed"), request
         if any(target.subgroup is not None for target in request.targets):
             raise TypeError("A selection coefficient applies to all rows. For subgroups, use mi, ipw or dr.")
@@ -287,7 +287,7 @@ def _as_selected(analysis: Regression, name: str) -> tuple[str, Variable]:
 
 
 #: The kind of departure that each method of fitting allows.
-DEPARTURES: dict[str, Callable[[Model, Request], Refits]] = {
+DEPARTURES: dict[str, Callable[[Model, TippingRequest], Refits]] = {
     "mi": shift_imputations,
     "conditional_mean": shift_conditional_means,
     "ipw": shift_response,

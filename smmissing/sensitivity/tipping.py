@@ -16,7 +16,7 @@ from smmissing.results.base import Results
 from smmissing.results.hypotheses import critical_value, two_sided_pvalue
 from smmissing.results.imputed import ImputedResults
 from smmissing.results.tipping import TippingResults
-from smmissing.sensitivity.departures import DEPARTURES, ImputationShifts, Request, Target
+from smmissing.sensitivity.departures import DEPARTURES, ImputationShifts, Target, TippingRequest
 from smmissing.sensitivity.grids import GridSearch, round_down, tipping_values
 from smmissing.sensitivity.quantities import Term, Tracked, track
 from smmissing.sensitivity.refits import Refits, split_by
@@ -97,7 +97,7 @@ def tipping_point(
         subgroup = split_by(_model_of(model).source, by)
     targets = _read_targets(variable, subgroup)
     _read_grids(grid, points, len(targets))
-    request = Request(method or "mi", options, targets, partial(track, term, null=null))
+    request = TippingRequest(method or "mi", options, targets, partial(track, term, null=null))
     refits = _start_from(model, request, method) if isinstance(model, Results) else _depart(model, request)
     refits.tracked.label = label or refits.tracked.label
     return trace_tipping(refits, grid, points, alpha, exact)
@@ -121,13 +121,13 @@ def _model_of(start: Model | Results) -> Model:
     return model
 
 
-def _depart(model: Model, request: Request) -> Refits:
+def _depart(model: Model, request: TippingRequest) -> Refits:
     if request.method not in DEPARTURES:
         raise ValueError(f"method must be one of {', '.join(map(repr, DEPARTURES))}, not {request.method!r}.")
     return DEPARTURES[request.method](_model_of(model), request)
 
 
-def _start_from(result: Results, request: Request, method: str | None) -> Refits:
+def _start_from(result: Results, request: TippingRequest, method: str | None) -> Refits:
     fitted = result.request
     is_own = method in (None, result.method) and not set(request.options) - {"delta", "n_jobs"}
     if is_own and isinstance(result, ImputedResults):

@@ -198,7 +198,6 @@ class Writer:
 
     def _of_library(self, value: Any) -> tuple[str, Tree] | None:
         kind, name = type(value), getattr(value, "__name__", None)
-        family: Any = getattr(value, "dist", None) if _package(kind) == "scipy" else None
         if isinstance(value, ModuleType):
             return ("library", {"module": name}) if value.__name__.partition(".")[0] in _LIBRARIES else None
         for module in ("math", "numpy", "scipy.special", "patsy.builtins", "pandas"):
@@ -214,12 +213,13 @@ class Writer:
                 "name": kind.__name__,
                 "given": self._each(given),
             }
-        if family is not None:
+        if _package(kind) == "scipy" and hasattr(value, "dist"):
             from scipy import stats
 
-            if type(getattr(stats, family.name, None)) is type(family):
+            family, name = type(value.dist), value.dist.name
+            if type(getattr(stats, name, None)) is family:
                 return "distribution", {
-                    "name": family.name,
+                    "name": name,
                     "given": self.write([value.args, value.kwds]),
                 }
         return None

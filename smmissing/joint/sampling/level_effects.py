@@ -62,7 +62,7 @@ class Effects:
         return sum(parts[1:], parts[0])
 
 
-class _Point(NamedTuple):
+class _RowTerms(NamedTuple):
     """Linear predictors, with each row's log density and its derivatives in one of them."""
 
     eta: np.ndarray
@@ -136,7 +136,7 @@ class LevelEffects:
     def _scaled(self, values: np.ndarray, power: int = 1) -> np.ndarray:
         return values if self._column is None else values * self.block.cases.columns[self._column] ** power
 
-    def _derivatives(self, at: _Point) -> tuple[np.ndarray, np.ndarray]:
+    def _derivatives(self, at: _RowTerms) -> tuple[np.ndarray, np.ndarray]:
         """Return the log density's gradient and curvature in each level's effect."""
         return self._sums(self._scaled(at.score)), np.bincount(self.codes, self._scaled(at.curvature, 2))
 
@@ -166,7 +166,7 @@ class LevelEffects:
         whole = sd**2 + np.mean((slopes @ regressors) ** 2)
         return -float(len(slopes) * np.log(whole) + 3 * np.log1p(whole * self._information[k].mean())) / 2
 
-    def evaluate(self, k: int, eta: np.ndarray, change: np.ndarray | None = None) -> _Point:
+    def evaluate(self, k: int, eta: np.ndarray, change: np.ndarray | None = None) -> _RowTerms:
         block, y = self.block, self.block.cases.y
         if change is not None:
             eta = eta.copy()
@@ -179,9 +179,9 @@ class LevelEffects:
                 curvature *= scores.eta[k] ** 2 @ self.counted / curvature.sum()
         else:
             curvature = np.abs(block.law.information(y, eta, block.shape, self.counted).eta[k, k])
-        return _Point(eta, scores.log_density, scores.eta[k], curvature)
+        return _RowTerms(eta, scores.log_density, scores.eta[k], curvature)
 
-    def draw(self, k: int, point: _Point, rng: np.random.Generator, adapt: bool) -> _Point:
+    def draw(self, k: int, point: _RowTerms, rng: np.random.Generator, adapt: bool) -> _RowTerms:
         regressors = self.regressors(k)
         if adapt or k not in self._information:
             self._information[k] = self._derivatives(point)[1]
@@ -223,12 +223,12 @@ class LevelEffects:
         effects.values[k] -= change @ levels
 
     def _draw_intercepts(
-        self, k: int, point: _Point, centre: np.ndarray, rng: np.random.Generator, adapt: bool
-    ) -> _Point:
+        self, k: int, point: _RowTerms, centre: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _RowTerms:
         """Propose a Newton step plus noise for each cluster, which is exact for normal errors."""
         prior, current = self.effects.sd[k] ** -2, self.effects.values[k]
 
-        def newton(at: _Point, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        def newton(at: _RowTerms, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             (gradient, curvature), pull = self._derivatives(at), prior * (values - centre)
             precision = curvature + prior
             value = self._sums(at.density) - pull * (values - centre) / 2
@@ -246,7 +246,7 @@ class LevelEffects:
         if accept.all():
             return moved
         by_row = accept[self.codes]
-        return _Point(*(np.where(by_row, new, old) for new, old in zip(moved, point, strict=True)))
+        return _RowTerms(*(np.where(by_row, new, old) for new, old in zip(moved, point, strict=True)))
 
     def _draw_regression(self, k: int, regressors: np.ndarray, rng: np.random.Generator) -> None:
         """Draw the regression's slopes, and then its sd. Each is proposed as under a flat prior."""
@@ -269,15 +269,15 @@ class LevelEffects:
             effects.sd[k] = max(sd, self._least_sd(k, regressors))
 
     def _move_with_regression(
-        self, k: int, point: _Point, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
-    ) -> _Point:
+        self, k: int, point: _RowTerms, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _RowTerms:
         """Redraw the regression and its sd given the standardised errors, carrying the intercepts along."""
         effects = self.effects
         errors = (effects.values[k] - effects.slopes[k] @ regressors) / effects.sd[k]
         directions, start = np.vstack([regressors, errors]), np.r_[effects.slopes[k], effects.sd[k]]
         ridge = np.r_[np.full(len(regressors), _PRIOR_PRECISION), 0.0]
 
-        def posterior(at: _Point, step: np.ndarray) -> _Quadratic:
+        def posterior(at: _RowTerms, step: np.ndarray) -> _Quadratic:
             now = start + step
             value = at.density @ self.counted - ridge @ now**2 / 2 if abs(now[-1]) < _LARGEST_SD else -np.inf
             value += self._log_prior(k, regressors, now[:-1], now[-1])
@@ -294,8 +294,8 @@ class LevelEffects:
         return point
 
     def _move_against_slopes(
-        self, k: int, point: _Point, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
-    ) -> _Point:
+        self, k: int, point: _RowTerms, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
+    ) -> _RowTerms:
         """Redraw the block's coefficients, with each cluster's mean linear predictor held as it is."""
         block, effects, regression = self.block, self.effects, self.block.regression
         prior, free = regression.prior, self._free(k) >= 0
@@ -321,7 +321,7 @@ class LevelEffects:
             params[positions] += step
             return params
 
-        def posterior(at: _Point, step: np.ndarray) -> _Quadratic:
+        def posterior(at: _RowTerms, step: np.ndarray) -> _Quadratic:
             (value, gradient), slopes = prior.evaluate(moved(step))[:2], effects.slopes[k] - step @ taken
             now = errors - step @ left
             value += at.density @ weights - (tightness * now @ now + _PRIOR_PRECISION * slopes @ slopes) / 2
@@ -337,13 +337,13 @@ class LevelEffects:
     def _step(
         self,
         k: int,
-        point: _Point,
-        posterior: Callable[[_Point, np.ndarray], _Quadratic],
+        point: _RowTerms,
+        posterior: Callable[[_RowTerms, np.ndarray], _Quadratic],
         change: Callable[[np.ndarray], np.ndarray],
         size: int,
         rng: np.random.Generator,
         adapt: bool,
-    ) -> tuple[_Point, np.ndarray]:
+    ) -> tuple[_RowTerms, np.ndarray]:
         """Make a Metropolis-corrected Newton step with noise. Return the point reached, and the step."""
         here, noise = posterior(point, np.zeros(size)), rng.standard_normal(size)
         root = inverse_root(here.precision)

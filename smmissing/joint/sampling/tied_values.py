@@ -49,7 +49,7 @@ class Reevaluated:
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
+class _TiedBatch:
     """Missing values that have one model and share no row.
 
     Attributes
@@ -93,7 +93,7 @@ class TiedUpdater:
             shifts, rows = np.nonzero(is_missing & (kinds == kind))
             leaders, owners = np.unique(tie.leaders[shifts, rows], return_inverse=True)
             self._batches.append(
-                _Batch(own[leaders[0] // model.nobs], leaders % model.nobs, rows, owners, shifts)
+                _TiedBatch(own[leaders[0] // model.nobs], leaders % model.nobs, rows, owners, shifts)
             )
 
     def update(self, rng: np.random.Generator, adapt: bool) -> None:
@@ -108,7 +108,7 @@ class TiedUpdater:
             self._try(batch, block.factor.possible.snap(walked), hastings, rng)
 
     def _try(
-        self, batch: _Batch, proposal: np.ndarray, hastings: np.ndarray | float, rng: np.random.Generator
+        self, batch: _TiedBatch, proposal: np.ndarray, hastings: np.ndarray | float, rng: np.random.Generator
     ) -> None:
         rows, owners, own = batch.rows, batch.owners, batch.block
         density = own.law.log_density(proposal, own.eta[:, batch.leaders], own.shape)

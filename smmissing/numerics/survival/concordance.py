@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from smmissing.numerics.survival.risk_sets import Placement, running
+from smmissing.numerics.survival.risk_sets import PlacedSpells, running
 
 
 def weight_below(
@@ -32,7 +32,7 @@ def weight_below(
 class Ranking:
     """Rows with a risk score. A pair is comparable if one has its event while the other goes on at risk."""
 
-    def __init__(self, placed: Placement, score: np.ndarray) -> None:
+    def __init__(self, placed: PlacedSpells, score: np.ndarray) -> None:
         own, *after_competing = placed.stretches
         self.placed, self.score, self.first, self.last = placed, score.round(10), own.first, own.last.copy()
         self.last[placed.events] -= placed.is_on_time

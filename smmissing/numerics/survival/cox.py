@@ -14,7 +14,7 @@ from smmissing.numerics.newton import Solution, ascent_step, maximize
 from smmissing.numerics.sandwich import cluster_grams, cluster_sums
 from smmissing.numerics.scaling import column_names, gram
 from smmissing.numerics.separation import SeparationError
-from smmissing.numerics.survival.risk_sets import HazardOverflowError, Placement, RiskSets, sum_by
+from smmissing.numerics.survival.risk_sets import HazardOverflowError, PlacedSpells, RiskSets, sum_by
 
 _TIGHT, _LOOSE = 1e-9, 1e-3
 # Where the likelihood has no maximum, every Newton step moves some log hazard ratio by 1 or more.
@@ -35,7 +35,7 @@ class Baseline:
     """
 
     def __init__(
-        self, placed: Placement, Z: np.ndarray, weights: np.ndarray, theta: np.ndarray, is_efron: bool
+        self, placed: PlacedSpells, Z: np.ndarray, weights: np.ndarray, theta: np.ndarray, is_efron: bool
     ) -> None:
         self.Z, self.weights, self.theta, self.timeline = Z, weights, theta, placed.timeline
         self.risk, self.slots = RiskSets(placed, theta @ Z), placed.event_slots
@@ -112,7 +112,7 @@ class Baseline:
             expected = self.accrue(self.risk, (self.jumps * factor)[None])[0]
         return gram(self.Z.T, self.weights * expected) - gram(self.means.T, self.event_weights * factor)
 
-    def residuals_of(self, placed: Placement, Z: np.ndarray) -> Residuals:
+    def residuals_of(self, placed: PlacedSpells, Z: np.ndarray) -> Residuals:
         """Return the residuals of other rows, with the baseline hazard and the means held."""
         eta = np.clip(self.theta @ Z, self.risk.eta.min() - 20, self.risk.eta.max() + 10)
         found = Residuals(self, RiskSets(placed, eta, self.risk.level), Z)
@@ -198,7 +198,7 @@ class Residuals:
 
 
 def fit_cox(
-    placed: Placement,
+    placed: PlacedSpells,
     Z: np.ndarray,
     weights: np.ndarray,
     is_efron: bool,

@@ -84,11 +84,11 @@ class Timeline:
         """Return the first slot of each stratum."""
         return np.searchsorted(self.strata, np.arange(stratum.max(initial=0) + 1))[stratum]
 
-    def place(self, spells: Spells) -> Placement:
+    def place(self, spells: Spells) -> PlacedSpells:
         stratum, start = spells.stratum, spells.start
         first = self.opening(stratum) if start is None else self.slots_until(stratum, start)
         last = self.slots_until(stratum, spells.stop)
-        return Placement(self, spells, [Stretch(slice(None), first, last)])
+        return PlacedSpells(self, spells, [RiskSpan(slice(None), first, last)])
 
 
 class SubdistributionTimeline(Timeline):
@@ -107,17 +107,17 @@ class SubdistributionTimeline(Timeline):
         now, origin = self._censoring.slots_until(stratum, time, "left"), self._censoring.opening(stratum)
         return np.exp(self._log_uncensored[now] - self._log_uncensored[origin])
 
-    def place(self, spells: Spells) -> Placement:
+    def place(self, spells: Spells) -> PlacedSpells:
         (own,), rows = super().place(spells).stretches, np.flatnonzero(spells.status > EVENT)
         stratum = spells.stratum[rows]
         by_row = 1 / self._uncensored(stratum, spells.stop[rows])
         by_slot = self._uncensored(self.strata, self.times)
-        return Placement(
-            self, spells, [own, Stretch(rows, own.last[rows], self.opening(stratum + 1), by_row, by_slot)]
+        return PlacedSpells(
+            self, spells, [own, RiskSpan(rows, own.last[rows], self.opening(stratum + 1), by_row, by_slot)]
         )
 
 
-class Stretch(NamedTuple):
+class RiskSpan(NamedTuple):
     """Some `rows`, each at risk in the slots from `first` to before `last`, with weight by_row * by_slot."""
 
     rows: np.ndarray | slice
@@ -136,12 +136,12 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class PlacedSpells:
     """Spells on a timeline, which may have been made from other spells."""
 
     timeline: Timeline
     spells: Spells
-    stretches: list[Stretch]
+    stretches: list[RiskSpan]
 
     @property
     def has_event(self) -> np.ndarray:
@@ -174,7 +174,7 @@ class RiskSets:
     layers raise `HazardOverflowError`. Give `level` to use the units of other rows.
     """
 
-    def __init__(self, placed: Placement, eta: np.ndarray, level: np.ndarray | None = None) -> None:
+    def __init__(self, placed: PlacedSpells, eta: np.ndarray, level: np.ndarray | None = None) -> None:
         self.placed, self.eta, self._size = placed, eta, len(placed.timeline)
         layers = [layer for stretch in placed.stretches for layer in _split(stretch, eta)]
         tops = [np.full(self._size, top) for top, _ in layers]
@@ -220,7 +220,7 @@ class RiskSets:
         return accrued
 
 
-def _split(stretch: Stretch, eta: np.ndarray) -> list[tuple[float, Stretch]]:
+def _split(stretch: RiskSpan, eta: np.ndarray) -> list[tuple[float, RiskSpan]]:
     """Return layers of similar `eta` with their greatest value, and exp(eta - that value) in `by_row`."""
     own = eta[stretch.rows]
     if not len(own):
@@ -238,5 +238,5 @@ def _split(stretch: Stretch, eta: np.ndarray) -> list[tuple[float, Stretch]]:
     for members in (np.flatnonzero(depths == depth) for depth in distinct):
         top, first, last = own[members].max(), stretch.first[members], stretch.last[members]
         relative = by_row[members] * np.exp(own[members] - top)
-        layers.append((top, Stretch(rows[members], first, last, relative, stretch.by_slot)))
+        layers.append((top, RiskSpan(rows[members], first, last, relative, stretch.by_slot)))
     return layers
