@@ -6,11 +6,12 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_limits
 
-from . import breadth, comparison, models, scale, tipping
+from . import breadth, comparison, models, real, scale, tipping
 
 TABLES = {
     "peers": comparison.run,
     "models": models.run,
+    "real": real.run,
     "regressions": breadth.regressions,
     "calls": breadth.entry_points,
     "tipping": tipping.costs,

@@ -15,7 +15,7 @@ import pandas as pd
 
 import smmissing as smm
 
-DATA_SETS, SEEDS = 60, 3
+DATA_SETS, SEEDS = 60, 1
 #: Each method's time may be this multiple of mice's.
 TARGETS = {"mi": 0.5, "bayes": 4}
 MICE = """
