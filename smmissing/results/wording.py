@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 _PHRASES = {
     "flexible errors": "non-normal errors",
     " of varying spread": " with non-constant variance",
-    "density ratio in the rank": "density-ratio model of the ranks",
     "shrunk": "with a shrinkage penalty",
 }
 #: These name their terms second, with no "given" before them.
@@ -103,6 +102,8 @@ def in_words(label: str, text: str) -> str:
             break
         if piece.startswith("given ") or (place == 1 and label.startswith(_TERMS_SECOND)):
             pieces[place] = f"given {_terms(piece.removeprefix('given '))}"
+        elif piece.startswith("density ratio in "):
+            pieces[place] = "density-ratio model"
         else:
             for ours, usual in _PHRASES.items():
                 pieces[place] = pieces[place].replace(ours, usual)

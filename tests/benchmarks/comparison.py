@@ -39,6 +39,9 @@ def gee(data):
 
 mi = logistic("mi", m=20, rng=0)
 linear_ml = peers.timed(lambda data: smm.glm(LINEAR, data).fit("ml").bse)
+NORMAL = dict.fromkeys(THREE_NORMAL, smm.covariate(law="normal"))
+normal_ml = peers.timed(lambda data: smm.glm(LINEAR, data).fit("ml", models=NORMAL).bse)
+lavaan = partial(peers.in_r("lavaan"), formula=LINEAR)
 mmrm = peers.timed(lambda data: smm.mmrm(TRIAL, data, groups="id", time="visit").fit().bse)
 small, large = partial(cohort, 2000), partial(cohort, 20_000)
 
@@ -64,13 +67,8 @@ JOBS = [
     ("mi", large, mi, "scikit-learn", peers.scikit_learn),
     ("mi, skewed covariates", partial(skewed_cohort, 20_000), mi, "mice, pmm", peers.in_r("mice")),
     ("mi, fixed effects", partial(panel, 2000), within, "mice, without the units", in_units),
-    (
-        "ml, linear",
-        partial(large, THREE_NORMAL),
-        linear_ml,
-        "lavaan",
-        partial(peers.in_r("lavaan"), formula=LINEAR),
-    ),
+    ("ml, linear", partial(large, THREE_NORMAL), linear_ml, "lavaan", lavaan),
+    ("ml, named normal models", partial(large, THREE_NORMAL), normal_ml, "lavaan", lavaan),
     ("bayes, per effective draw", small, bayes, "JAGS", peers.in_r("rjags")),
     ("gee", muscatine, gee, "statsmodels GEE", lambda data: peers.statsmodels_gee(data, OBESITY)),
     (
