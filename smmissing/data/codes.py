@@ -64,7 +64,9 @@ def _judge(
     is_scale = (
         len(real) <= _MOST_SCALE_POINTS and (np.diff(real) == 1).all() and real[0] <= 1 and sizes[-1] >= 5
     )
-    certain = is_large & np.where(is_repeated, (gaps > span) | has_wrong_sign, gaps > 10 * span)
+    # The rarer a value, the further out it must lie: an outlier recurs when rows are resampled or matched.
+    reach = span * np.maximum(10 / counts[outside] ** 1.5, 1)
+    certain = is_large & ((gaps > reach) | (is_repeated & has_wrong_sign))
     certain |= ~is_large & is_repeated & has_wrong_sign & (gaps > 3 * span)
     # A point mass stands out from a tail, whose values come singly.
     stands_out = (counts[outside] >= (3 if is_scale else 5)) & (

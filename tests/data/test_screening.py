@@ -179,3 +179,8 @@ def test_a_steep_chance_of_response_is_told_from_a_cut():
         alarms += len(smm.describe(data).findings)
     assert alarms <= 1
     assert len(smm.describe(D.assign(x=D.x.where(Z < 1.7))).findings) == 1
+
+
+def test_an_outlier_that_matching_has_copied_is_no_code():
+    data = pd.DataFrame({"x": np.r_[np.linspace(51, 70, 98), 95, 95], "y": np.arange(100) % 7})
+    assert smm.ols("y ~ x", data).fit("cc").nobs == 100
