@@ -37,6 +37,9 @@ _CANDIDATES = 4
 _RIDGE = 0.01
 _MANY_ROWS = 10_000
 _NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
+# The prior sd of a gap: in standard errors at 1,000 units, as a bias grows with the root of their number; and
+# its cap. Past _MANY_ROWS a gap that matters shows by itself, and no prior is needed.
+_USUAL_GAP, _WIDEST_PRIOR = 0.6, 1.25
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -154,15 +157,15 @@ def _whitener(cov: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """The gap's posterior, with mean ``shrinkage * estimate`` and covariance ``root @ root.T``."""
+    """The gap's posterior, with mean ``shrinkage @ estimate`` and covariance ``root @ root.T``."""
 
     calibrator: Calibrator
     estimate: np.ndarray
-    shrinkage: float
+    shrinkage: np.ndarray
     root: np.ndarray
 
     def __call__(self, draw: Draw, rng: np.random.Generator) -> Draw:
-        change = self.shrinkage * self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
+        change = self.shrinkage @ self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
         return self.calibrator.moved(draw, change, rng)
 
     def on_resample(
@@ -179,7 +182,7 @@ class Calibration:
         assert isinstance(fit, SolvedEquations)
         odds = {names: each.take(rows) for names, each in whole.odds.items()}
         own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
-        return own.moved(draw, self.shrinkage * own.gaps([draw], rng).sum(axis=0), rng)
+        return own.moved(draw, self.shrinkage @ own.gaps([draw], rng).sum(axis=0), rng)
 
 
 def _movable(setup: Setup) -> tuple[str, ...]:
@@ -275,8 +278,10 @@ def calibrate(
 def _shrunk(
     calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray, is_final: bool
 ) -> Calibration | None:
-    """Return the gap, shrunk towards zero by how clearly it shows, or None if it may well be chance.
+    """Return the gap, shrunk towards zero by how clearly it shows, or None if it is negligible.
 
+    In a sample of modest size a gap that matters can pass for chance. So a normal prior, as wide as gaps are
+    in real data, sets a floor under the share that is kept.
     Fitting the imputation model removes from the gap whatever its `explained` scores predict (Newey 1985).
     """
     estimate, noise, spread = gaps.sum(axis=0), gaps - gaps.mean(axis=0), calibrator.fit.spread
@@ -285,13 +290,18 @@ def _shrunk(
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
-    size = np.sum(np.square(estimate @ whitener))
+    squares = np.square(estimate @ whitener)
     # The size that chance gives, and in the end one standard deviation more.
     chance = variances.sum() + is_final * np.sqrt(2 * variances @ variances)
-    if not size > max(chance, _NEGLIGIBLE**2):
+    shown = 1 - (chance / squares.sum()) ** 2 if squares.sum() > max(chance, _NEGLIGIBLE**2) else 0.0
+    prior = min(_USUAL_GAP**2 * calibrator.sampling.n_units / 1000, _WIDEST_PRIOR**2) * (
+        len(gaps) <= _MANY_ROWS
+    )
+    kept = np.maximum(shown, prior / (prior + variances + 1e-12))
+    if not (shown or (kept**2 * squares + kept * variances).max(initial=0) > _NEGLIGIBLE**2):
         return None
-    kept = float(1 - (chance / size) ** 2)
-    return Calibration(calibrator, estimate, kept, spread @ whitener * np.sqrt(kept * variances))
+    back = spread @ whitener
+    return Calibration(calibrator, estimate, back * kept @ whitener.T, back * np.sqrt(kept * variances))
 
 
 def _model_scores(model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:
