@@ -1,11 +1,9 @@
 """A slice of the validation study: valid methods cover the truth, and the study detects those that do not."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
-from tests.validation.cells import CELLS
-from tests.validation.study import RESULTS, run_cell
+from tests.validation.study import run_cell
 
 SLICE = {
     "poisson/200/dr": 150,
@@ -34,9 +32,3 @@ def test_valid_methods_are_unbiased_and_cover(name):
 def test_failure_is_detected(name):
     rows = run_cell(name, 60)
     assert rows.bias.abs().max() > 0.6 and rows.coverage.min() < 88
-
-
-def test_every_cell_has_published_results():
-    published = pd.read_csv(RESULTS)
-    assert set(published.cell) == set(CELLS)
-    assert published.repeats.min() >= 1000

@@ -444,7 +444,8 @@ def test_few_imputations():
     result = model.fit(m=3, rng=0)
     half_width = np.diff(result.conf_int(), axis=1).ravel() / 2
     np.testing.assert_allclose(half_width, stats.t.ppf(0.975, result.df) * result.bse)
-    assert result.df.min() < 30
+    # With m imputations the df are at most (m - 1) over the squared share of variance between them.
+    assert (result.df < 2 * (1 + 1 / result.riv) ** 2).all()
     with pytest.raises(DataError, match="at least 2"):
         model.fit(m=1)
 

@@ -116,8 +116,8 @@ def with_clusters(
 def needs_normal_errors(plan: Plan, analysis: Regression, effects: Sequence[FixedEffect]) -> bool:
     """Whether the analysis is least squares within small levels, on a complete outcome.
 
-    Long-tailed errors would excuse an imputed covariate that is far from the others of its level. Such values
-    hold much of the variation within levels, so least squares would be attenuated by them.
+    Long-tailed errors, in any model, would allow an imputed covariate far from the others of its level. Such
+    values hold much of the variation within levels, so least squares would be attenuated by them.
     """
     is_within = bool(effects) or (
         analysis.is_linear_in(analysis.outcome.key) and _identifiers(analysis.design)

@@ -164,6 +164,7 @@ def plan_imputation(
     )
     if needs_normal_errors(plan, analysis, effects):
         node = replace(node, may_change_law=False)
+        plan = replace(plan, nodes=tuple(replace(each, keeps_normal_errors=True) for each in plan.nodes))
     node = replace(node, random_slopes=varying_slopes(plan, analysis, terms) if is_open else ())
     # Random intercepts on another scale than the family's could not be used to impute the outcome.
     if is_open and plan.nodes and (plan.groups is None or not np.isnan(analysis.outcome.observed).any()):

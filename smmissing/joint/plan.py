@@ -87,6 +87,8 @@ class Node:
     random_intercepts: bool = True
     #: The names of design columns whose slopes vary over `groups` too.
     random_slopes: tuple[str, ...] = ()
+    #: Whether the default may not give it long-tailed errors.
+    keeps_normal_errors: bool = False
 
     @property
     def is_outcome(self) -> bool:

@@ -5,6 +5,7 @@ from smmissing.errors import DataError
 
 ROWS = {
     "airquality": 153,
+    "brandsma": 4106,
     "btheb": 400,
     "card": 3010,
     "jtrain": 471,

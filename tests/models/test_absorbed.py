@@ -223,3 +223,12 @@ def test_refusals(formula, family, method, message):
 
 def test_a_bar_inside_a_term_is_no_fixed_effect():
     assert len(smm.ols("y ~ I((x > 0) | (z > 0))", SMALL).fit("cc").params) == 2
+
+
+def test_a_long_tailed_covariate_is_imputed_near_its_own_unit():
+    """One far value would hold much of the variation within units, and pull the slope towards zero."""
+    rng, unit = np.random.default_rng(0), np.arange(600) // 6
+    x = rng.normal(size=100)[unit] + 0.1 * rng.standard_t(2.5, 600)
+    data = pd.DataFrame({"unit": unit, "x": np.where(rng.random(600) < 0.3, np.nan, x)})
+    result = smm.ols("y ~ x | unit", data.assign(y=x + rng.normal(size=600)), groups="unit").fit(m=2, rng=0)
+    assert result.description.helpers["Model for x"].startswith("normal")

@@ -84,10 +84,8 @@ def remove(study, full, seed):
 
 def estimate(study, holed, method, seed):
     if method == "impute":  # without the formula
-        fits = [
-            smm.glm(study.formula, each, study.family).fit("cc") for each in smm.impute(holed, m=4, rng=seed)
-        ]
-        return smm.pool(fits).params
+        real = dict.fromkeys(study.incomplete, smm.missing_codes())  # a copied outlier can look like a code
+        return smm.glm(study.formula, smm.impute(holed, m=4, rng=seed), study.family, rules=real).fit().params
     options = {"m": 4, "rng": seed} if method == "mi" else {}
     return smm.glm(study.formula, holed, study.family).fit(method, **options).params
 

@@ -260,6 +260,7 @@ class Chooser:
         errors, weights = law.standardise(rest.cases.y, *rest.predictors())[0], rest.cases.weights
         is_named = self._node.law == "flexible"
         is_worth_trying = score_tests.is_not_normal(errors, weights) and not is_crowded(rest.cases.y)
+        is_worth_trying &= not self._node.keeps_normal_errors
         if not law.has_normal_errors or not (is_named or is_worth_trying):
             return fitted
         flexible = law.varied(spline_errors(errors, weights, law.scale), law.varying_spread)
