@@ -16,8 +16,6 @@ import pandas as pd
 import smmissing as smm
 
 DATA_SETS, SEEDS = 60, 1
-#: Each method's time may be this multiple of mice's.
-TARGETS = {"mi": 0.5, "bayes": 4}
 MICE = """
 given <- commandArgs(trailingOnly = TRUE)
 data <- read.csv(given[3], na.strings = "", stringsAsFactors = TRUE)
@@ -86,8 +84,8 @@ def own_seconds(method, formula, family, data, seed):
 
 
 def run(is_chosen, count=DATA_SETS, seeds=SEEDS):
-    yield "Method", "Fits", "Refused", "Median time over mice's", "Target", "Share within it", "Worst"
-    methods = [method for method in TARGETS if is_chosen(f"{method} on real data")]
+    yield "Method", "Fits", "Refused", "Median time over mice's", "Twice as fast", "Worst"
+    methods = [method for method in ("mi", "bayes") if is_chosen(f"{method} on real data")]
     ratios = {method: {} for method in methods}
     for name, *job in islice(regressions(), count if methods else 0):
         if np.isfinite(peer := mice_seconds(*job)):
@@ -102,7 +100,6 @@ def run(is_chosen, count=DATA_SETS, seeds=SEEDS):
             str(len(own)),
             str(own.isna().sum()),
             f"{own.median():.2f}",
-            f"{TARGETS[method]:g}",
-            f"{(own.dropna() <= TARGETS[method]).mean():.0%}",
+            f"{(own.dropna() <= 0.5).mean():.0%}",
             f"{own.max():.1f} ({own.idxmax()[0]})",
         )
