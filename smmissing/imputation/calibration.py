@@ -11,8 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from itertools import islice
+from operator import iadd
 
 import numpy as np
 from scipy.special import softmax
@@ -40,6 +41,7 @@ _NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
 # The prior sd of a gap: in standard errors at 1,000 units, as a bias grows with the root of their number; and
 # its cap. Past _MANY_ROWS a gap that matters shows by itself, and no prior is needed.
 _USUAL_GAP, _WIDEST_PRIOR = 0.6, 1.25
+_ROWS_FOR_GAP = 200_000
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -81,8 +83,8 @@ class Calibrator:
         for draw in draws:
             completed = self.model.fill(draw.state.cells)
             odds = np.array([each(completed) for each in self.odds.values()])
-            # Rows that stand for few others are sampled.
-            chances = np.minimum(1.5 * odds, 1)
+            # Rows that stand for few others are sampled, and so are all those of very large data.
+            chances = np.minimum(1.5 * odds, 1) * min(_ROWS_FOR_GAP / self.model.nobs, 1)
             sets, rows = np.nonzero(rng.random(odds.shape) < chances)
             if not len(rows):
                 continue
@@ -262,15 +264,15 @@ def calibrate(
     # Without them the gap seems noisier than it is, and is shrunk more.
     is_affordable = model.nobs * sum(map(len, run.draws[0].state.params)) <= _MOST_SCORES
     explained = _model_scores(model, run.draws[:CHAINS]) if is_affordable else np.empty((model.nobs, 0))
-    parts: list[np.ndarray] = []
+    total, count = np.zeros((model.nobs, len(fit.theta))), 0
+    run_batches = partial(map_seeded, n_jobs=n_jobs, progress=progress, label="calibrating")
     # The first few imputations are enough to show that there is no gap.
     few = CHAINS if model.nobs > _MANY_ROWS else 2 * CHAINS
     for draws, is_final in (run.draws[:few], False), (run.draws[few:FEWEST_IMPUTATIONS], True):
         batches = [draws[first : first + CHAINS] for first in range(0, len(draws), CHAINS)]
-        parts += map_seeded(
-            calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
-        )
-        if (calibration := _shrunk(calibrator, np.mean(parts, axis=0), explained, is_final)) is None:
+        total += reduce(iadd, run_batches(calibrator.gaps, batches, seeds), 0.0)
+        count += len(batches)
+        if (calibration := _shrunk(calibrator, total / count, explained, is_final)) is None:
             break
     return calibration
 

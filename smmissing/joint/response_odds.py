@@ -34,6 +34,10 @@ class _Predictor:
     def of(cls, variable: Variable, rows: Rows, is_outcome: bool) -> _Predictor:
         """Numbers enter by polynomials of their normal scores, on which outliers have no hold."""
         distinct, counts = np.unique(variable.examples, return_counts=True)
+        if len(distinct) > _ROWS_FOR_FIT:
+            # Narrow bins, each named by its largest value, serve as well and take far less memory.
+            starts = np.arange(0, len(distinct), len(distinct) // _ROWS_FOR_FIT + 1)
+            distinct, counts = np.maximum.reduceat(distinct, starts), np.add.reduceat(counts, starts)
         if len(counts) <= 3 or (variable.levels is not None and not variable.ordered):
             commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS, None]
             table = (np.arange(len(counts)) == commonest) * _PRIOR_SDS[0]
@@ -44,7 +48,8 @@ class _Predictor:
             hermite = np.array([z, (inner**2 - 1) / 2**0.5, inner * (inner**2 - 3) / 6**0.5])
             table = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
         values, centred = variable.values[rows], table - (table @ counts / counts.sum())[:, None]
-        return cls(variable.name, np.searchsorted(distinct[:-1], values), np.isnan(values), distinct, centred)
+        positions = np.searchsorted(distinct[:-1], values).astype(np.min_scalar_type(len(distinct)))
+        return cls(variable.name, positions, np.isnan(values), distinct, centred)
 
     def positions(self, completed: Values) -> np.ndarray:
         """Return each row's place among the distinct values."""
