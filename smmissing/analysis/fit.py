@@ -13,6 +13,7 @@ from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
 from smmissing.errors import IdentificationError
 from smmissing.numerics.sandwich import Block, empty_shares, invert
+from smmissing.numerics.scaling import gram
 from smmissing.results.records import Description, DfRule, Extra
 
 
@@ -125,7 +126,7 @@ class SolvedEquations(Fit):
     def spread(self) -> np.ndarray:
         """The rough covariance of the summed equations, by which a solution is judged."""
         weighted = self.fitted.at(self.theta).scores * self.weights[:, None]
-        return weighted.T @ weighted
+        return gram(weighted)
 
     def model_covariance(self) -> np.ndarray:
         """Return the covariance of `theta` if the model is true: the inverse of the information."""

@@ -108,7 +108,7 @@ def _is_sound(analysis: Regression, rows: np.ndarray) -> bool:
     offset = None if analysis.offset is None else analysis.offset[rows]
     try:
         fit_glm(
-            analysis.design.matrix(rows),
+            analysis.design.compact(rows),
             analysis.outcome.observed[rows],
             analysis.family,
             offset=offset,

@@ -138,10 +138,19 @@ class Regression(Analysis):
         """Whether the scores are linear in the outcome's column, so that dr needs only its mean."""
         return False
 
-    def arrays(self, rows: Rows, values: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Return the design, the outcome and the offset on `rows`, with `values` in place of variables."""
+    def arrays(
+        self, rows: Rows, values: Values, *, compact: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the design, the outcome and the offset on `rows`, with `values` in place of variables.
+
+        `compact` asks for the design as `Design.compact` gives it.
+        """
         offset = None if self.offset is None else self.offset[rows]
-        return self.design.matrix(rows, values), self.outcome.values(rows, values), offset
+        return (
+            (self.design.compact if compact else self.design.matrix)(rows, values),
+            self.outcome.values(rows, values),
+            offset,
+        )
 
     def nuisance_design(self, terms: str | Iterable[TermCode]) -> Design:
         """Compile another right-hand side on these rows, reusing the formula's own factors."""

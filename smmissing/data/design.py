@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from keyword import iskeyword
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import patsy
@@ -19,9 +19,14 @@ from smmissing.data.recipes import Recipe
 from smmissing.data.ruled import FittedRules
 from smmissing.data.source import Source
 from smmissing.errors import FormulaError, SizeLimitError
+from smmissing.numerics.sparse import SparseProduct, side_by_side
 
 MOST_COLUMNS = 2000
 MOST_CELLS = 400_000_000
+# A table is sparse if it has this many columns for each entry of a level.
+_COLUMNS_PER_ENTRY = 24
+# Rows times squared sparse columns. Below this, dense products are the quicker.
+_LEAST_SPARSE_WORK = 3e7
 Rows = np.ndarray | slice
 ALL_ROWS = slice(None)
 #: A term as the code of its factors; the intercept is ``()``.
@@ -38,6 +43,23 @@ class Term:
     columns: slice
     #: For each product, its factors with their contrast tables of shape (columns, levels + 1).
     products: tuple[tuple[tuple[str, np.ndarray | None], ...], ...]
+
+    @cached_property
+    def entries(self) -> list[list[tuple[np.ndarray, np.ndarray] | None]] | None:
+        """Each table's `_nonzero_entries`, if the term is mostly zeros."""
+        found = [
+            [None if table is None else _nonzero_entries(table) for _, table in product]
+            for product in self.products
+        ]
+        shares = [
+            prod(
+                len(own[0]) / len(table)
+                for own, (_, table) in zip(entries, product, strict=True)
+                if own and table is not None
+            )
+            for entries, product in zip(found, self.products, strict=True)
+        ]
+        return found if min(shares) * _COLUMNS_PER_ENTRY <= 1 else None
 
 
 def parse_formula(formula: str) -> tuple[list[TermCode], list[TermCode]]:
@@ -191,6 +213,28 @@ class Design:
 
     def block(self, terms: Sequence[Term], rows: Rows, values: Values) -> np.ndarray:
         """Return only the columns of `terms`, as for `matrix` but with shape (columns, rows)."""
+        return multiply_out(terms, *self._factors(terms, rows, values))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether indicator columns are so many that it pays to skip their zeros."""
+        if self.nobs * len(self.names) ** 2 < _LEAST_SPARSE_WORK:
+            return False
+        width = sum(term.columns.stop - term.columns.start for term in self.terms if term.entries)
+        return self.nobs * width**2 >= _LEAST_SPARSE_WORK and 2 * width > len(self.names)
+
+    def compact(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
+        """Return `matrix`, or if the design `is_sparse` a `SparseProduct` that stands in for it."""
+        if not self.is_sparse:
+            return self.matrix(rows, values)
+        return cast("np.ndarray", self.sparse_block(self.terms, rows, values or {}))
+
+    def sparse_block(self, terms: Sequence[Term], rows: Rows, values: Values) -> SparseProduct:
+        """Return only the columns of `terms`, with shape (rows, columns)."""
+        factors, size = self._factors(terms, rows, values)
+        return side_by_side([part for term in terms for part in _sparse_products(term, factors, size)])
+
+    def _factors(self, terms: Sequence[Term], rows: Rows, values: Values) -> tuple[Values, int]:
         factors: dict[str, np.ndarray] = {}
         for term in terms:
             for code in term.factors:
@@ -199,7 +243,7 @@ class Design:
         size = len(range(self.nobs)[rows]) if isinstance(rows, slice) else len(rows)
         if not isinstance(rows, slice) and rows.dtype == bool:
             size = int(rows.sum())
-        return multiply_out(terms, factors, size)
+        return factors, size
 
     def factor(self, expression: Expression, rows: Rows, values: Values) -> np.ndarray:
         """Return one factor on `rows`, with `values` as for `matrix`."""
@@ -256,6 +300,30 @@ def _contrast_table(contrast: Any) -> np.ndarray | None:
     if contrast is None:
         return None
     return np.column_stack([contrast.matrix.T, np.full(contrast.matrix.shape[1], np.nan)])
+
+
+def _nonzero_entries(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each level's entries and their columns, with shape (most entries of a level, levels + 1)."""
+    count = np.count_nonzero(table[:, :-1], axis=0).max(initial=1)
+    columns = np.argsort(table == 0, axis=0, kind="stable")[:count]
+    return np.take_along_axis(table, columns, axis=0), columns
+
+
+def _sparse_products(term: Term, factors: Values, size: int) -> Iterator[SparseProduct]:
+    if term.entries is None:
+        yield SparseProduct.of_columns(multiply_out([term], factors, size))
+        return
+    for product, entries in zip(term.products, term.entries, strict=True):
+        values, positions, width = np.ones((1, size)), np.zeros((1, size), dtype=int), 1
+        for (code, table), own in zip(product, entries, strict=True):
+            coded, columns = factors[code], np.arange(len(factors[code] if table is None else table))[:, None]
+            step = len(columns)
+            if own:
+                coded, columns = (part.take(coded, axis=1) for part in own)
+            shape = len(coded) * len(values), size
+            values = (coded[:, None] * values).reshape(shape)
+            positions, width = (width * columns[:, None] + positions).reshape(shape), width * step
+        yield SparseProduct.of_entries(values, positions, width)
 
 
 def _products(terms: Sequence[Term], factors: Values, size: int) -> Iterator[np.ndarray]:

@@ -25,8 +25,8 @@ from smmissing.models.base import ALL_METHODS, StandardModel, constructor
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
-from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, row_leverage
-from smmissing.numerics.scaling import Whitening, gram, whiten
+from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, invert
+from smmissing.numerics.scaling import Whitening, gram, quadratic_forms, whiten
 from smmissing.results.records import Description
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class GLM(Regression):
     def fit(
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
     ) -> GLMSolution:
-        (X, y, offset), trials = self.arrays(rows, values), self.trials(rows, values)
+        (X, y, offset), trials = self.arrays(rows, values, compact=True), self.trials(rows, values)
         is_fixed = start is not None and isinstance(rows, slice) and values.keys().isdisjoint(self.covariates)
         fit = fit_glm(
             X,
@@ -71,7 +71,7 @@ class GLM(Regression):
     @cached_property
     def _whitening(self) -> Whitening:
         """Shared by the imputations of an outcome whose covariates are complete."""
-        return whiten(self.design.matrix(), names=self.names)
+        return whiten(self.design.compact(), names=self.names)
 
     @property
     def scores_are_linear(self) -> bool:
@@ -84,7 +84,7 @@ class GLM(Regression):
     def fit_statistics(
         self, rows: Rows, values: Values, weights: np.ndarray, params: np.ndarray
     ) -> Mapping[str, float]:
-        X, y, offset = self.arrays(rows, values)
+        X, y, offset = self.arrays(rows, values, compact=True)
         if self.family.linear:
             y = y if offset is None else y - offset
             squares = weights @ (y - X @ params) ** 2
@@ -149,7 +149,7 @@ class GLMTerms:
         return -gram(self.Z, weights * self.curvature)
 
     def leverage(self, inverse: np.ndarray) -> np.ndarray:
-        return -self.curvature * np.einsum("ji,ji->i", inverse @ self.Z.T, self.Z.T)
+        return -self.curvature * quadratic_forms(self.Z, inverse)
 
     def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
         return cluster_grams(self.Z, -weights * self.curvature, groups)
@@ -211,7 +211,10 @@ class GLMSolution(SolvedEquations):
         scores = fit.Z * (weights * fit.family.score(fit.y, fit.eta))[:, None]
         if with_leverage:
             fisher = weights * fit.family.fisher(fit.eta)
-            leverage = row_leverage(fit.Z, fisher) if groups is None else cluster_grams(fit.Z, fisher, groups)
+            if groups is None:
+                leverage = fisher * quadratic_forms(fit.Z, invert(fit.expected_information))
+            else:
+                leverage = cluster_grams(fit.Z, fisher, groups)
         return Block("glm", scores, {"glm": -fit.information}), leverage
 
     def describe(self, description: Description) -> Description:
@@ -228,7 +231,7 @@ class GLMSolution(SolvedEquations):
         return gram(terms.Z, self.weights**2 * squares)
 
     def cases(self, rows: np.ndarray, values: Values) -> GLMCases:
-        X, y, offset = self._analysis.arrays(rows, values)
+        X, y, offset = self._analysis.arrays(rows, values, compact=True)
         Z, trials = self._fit.whitening.apply(X), self._analysis.trials(rows, values)
         valid = np.isfinite(Z[:, -1] + y)
         if not self.fitted.family.always_valid:
@@ -238,7 +241,7 @@ class GLMSolution(SolvedEquations):
             valid &= (means >= low) & (means <= high)
         if valid.all():
             return replace(self.fitted, Z=Z, y=y, offset=offset, trials=trials)
-        Z[~valid] = 0.0
+        Z = np.where(valid[:, None], Z, 0.0)
         return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, trials=trials, valid=valid)
 
     def _natural_means(self, Z: np.ndarray, offset: np.ndarray | None) -> np.ndarray:

@@ -14,6 +14,7 @@ from smmissing.numerics.families import Family
 from smmissing.numerics.newton import Solution, maximize
 from smmissing.numerics.scaling import Whitening, gram, whiten
 from smmissing.numerics.separation import check_separation
+from smmissing.numerics.sparse import SparseProduct
 
 # A negative binomial with this alpha is a Poisson for every purpose.
 SMALLEST_ALPHA = 1e-8
@@ -109,7 +110,9 @@ def fit_glm(
     """
     whitening = whitening or whiten(X, names=names, drop_aliased=drop_aliased)
     Z, transform = whitening.apply(X), whitening.transform
-    ridge = transform.T @ penalty @ transform if np.ndim(penalty) else penalty * np.eye(Z.shape[1])
+    ridge = (
+        transform.T @ penalty @ transform if np.ndim(penalty) else np.diag(np.full(Z.shape[1], penalty * 1.0))
+    )
     likelihood = _Likelihood(Z, y, family, weights, offset, ridge)
     # Stop early enough that a separated model's information can still be inverted.
     solution = likelihood.solve(None if start is None else whitening.inverse @ start, max(tol, 1e-7))
@@ -119,7 +122,7 @@ def fit_glm(
         if not ridge.any():
             gap = np.abs(y - family.mean(likelihood.eta(solution.x)))
             edge = (y == 0) | ((y == 1) & (family.name == "binomial"))
-            check_separation(X, y, edge & (gap < 1e-4), whitening, names)
+            check_separation(np.asarray(X), y, edge & (gap < 1e-4), whitening, names)
     if solution.converged and solution.gradient @ solution.step > tol:
         solution = likelihood.solve(solution.x, tol)
     if solution.converged and family.estimates_alpha:
@@ -174,8 +177,9 @@ class _Likelihood:
     def __call__(self, gamma: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         gradient, information = -self.ridge @ gamma, self.ridge.copy()
         value = gamma @ gradient / 2
-        for first in range(0, len(self.y), _ROWS_PER_BLOCK):
-            rows = slice(first, first + _ROWS_PER_BLOCK)
+        size = len(self.y) if isinstance(self.Z, SparseProduct) else _ROWS_PER_BLOCK
+        for first in range(0, len(self.y), size):
+            rows = slice(first, first + size)
             eta, y = self.eta(gamma, rows), self.y[rows]
             kernel = self.family.kernel(y, eta)
             value += kernel.sum() if self.weights is None else kernel @ self.weights[rows]
@@ -185,10 +189,16 @@ class _Likelihood:
             if self.weights is not None:
                 score, curvature = score * self.weights[rows], curvature * self.weights[rows]
             gradient += score @ self.Z[rows]
-            information += gram(
-                self.Z[rows], None if self.family.linear and self.weights is None else curvature
-            )
+            if not self.family.linear:
+                information += gram(self.Z[rows], curvature)
+        if self.family.linear:
+            information += self._products
         return value / self.unit, gradient / self.unit, information / self.unit
+
+    @cached_property
+    def _products(self) -> np.ndarray:
+        """The information of a linear model, which is the same at any coefficients."""
+        return gram(self.Z, self.weights)
 
     def solve(self, start: np.ndarray | None, tol: float) -> Solution:
         """Maximise from the first valid starting point."""

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
 
 from smmissing.errors import IdentificationError, SizeLimitError
-from smmissing.numerics.scaling import gram, whiten
+from smmissing.numerics.scaling import gram, times, whiten
+from smmissing.numerics.sparse import spread_rows
 
 MAX_CLUSTER_VALUES = 100_000_000
 
@@ -69,11 +72,17 @@ def influence(
     names = [blocks[-1].name] if target is None else [target] if isinstance(target, str) else target
     inverse = invert(jacobian)
     bread = -np.vstack([inverse[spans[name]] for name in names])
-    total = np.zeros((len(bread), size or max(len(block.scores) for block in blocks)))
-    for block in blocks:
-        rows = slice(None) if block.rows is None else block.rows
-        total[:, rows] += bread[:, spans[block.name]] @ block.scores.T
-    return total.T
+    size = size or max(len(block.scores) for block in blocks)
+
+    def part(block: Block) -> np.ndarray:
+        own = times(block.scores, bread[:, spans[block.name]].T)
+        return (
+            own
+            if len(own) == size and not isinstance(block.rows, np.ndarray)
+            else spread_rows(own, block.rows, size)
+        )
+
+    return reduce(iadd, map(part, blocks))
 
 
 def sandwich(
@@ -95,7 +104,7 @@ def sandwich(
     groups
         Each row's cluster, as integers from zero; codes may be unused.
     leverage
-        For HC3, either each row's leverage in the target equations (:func:`row_leverage`), or
+        For HC3, either each row's leverage in the target equations, or
         each cluster's share of their Jacobian, of either sign, as a (clusters, p, p) array
         (:func:`cluster_grams`). Without ``groups``, each row is then a cluster.
     root
@@ -117,12 +126,7 @@ def sandwich(
     if leverage is not None and leverage.ndim == 3:
         units = (_without_half_own_pull if root else _without_own_pull)(units, leverage)
     factor = count / (count - 1) if count and cluster_factor else 1.0
-    return Sandwich(factor * (units.T @ units), rows, count)
-
-
-def row_leverage(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Hat values of equations whose Jacobian is ``-X.T @ diag(weights) @ X``."""
-    return weights * np.einsum("ji,ji->i", invert(gram(X, weights)) @ X.T, X.T)
+    return Sandwich(factor * gram(units), rows, count)
 
 
 def cluster_sums(values: np.ndarray, groups: np.ndarray, size: int = 0) -> np.ndarray:
@@ -136,6 +140,7 @@ def cluster_grams(
     """Each cluster's ``X.T @ diag(weights) @ X``, or with ``other`` last, for at least ``size`` clusters."""
     from scipy.sparse import csc_array
 
+    X = np.asarray(X)
     shares = empty_shares(max(size, int(groups.max(initial=0)) + 1), X.shape[1])
     right, pointers = np.ascontiguousarray(X if other is None else other), np.arange(len(X) + 1)
     for j, column in enumerate(X.T):

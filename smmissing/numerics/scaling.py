@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from smmissing.errors import IdentificationError
+from smmissing.numerics.sparse import SparseProduct
 
 # Blocks of this many values stay in the processor's cache.
 _BLOCK = 1 << 15
@@ -36,10 +37,13 @@ class Whitening:
     inverse: np.ndarray
     aliased: tuple[int, ...]
     null_space: np.ndarray
+    #: Whether the cross-products of ``X`` itself keep enough digits.
+    is_well_conditioned: bool = False
 
     def apply(self, X: np.ndarray) -> np.ndarray:
-        """The whitened design, stored by columns."""
-        return (self.transform.T @ X.T).T
+        """The whitened design, stored by columns. A sparse one stays so, if that costs no accuracy."""
+        Z = times(X, self.transform)
+        return Z if self.is_well_conditioned else np.asarray(Z)
 
     def covariance(self, whitened: np.ndarray) -> np.ndarray:
         """A covariance of ``gamma``, as that of ``beta``."""
@@ -47,21 +51,47 @@ class Whitening:
         return (cov + cov.T) / 2
 
 
+def row_blocks(X: np.ndarray) -> list[slice]:
+    """Cut the rows of ``X`` into runs whose temporary arrays stay in the processor's cache."""
+    size = len(X) + 1 if isinstance(X, SparseProduct) else max(_BLOCK // max(X.shape[1], 1), 1024)
+    return [slice(start, start + size) for start in range(0, len(X), size)]
+
+
+def times(X: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``X @ matrix``, stored by columns."""
+    return X @ matrix if isinstance(X, SparseProduct) else (matrix.T @ X.T).T
+
+
 def gram(X: np.ndarray, weights: Any = None, Y: np.ndarray | None = None) -> np.ndarray:
     """``X.T @ diag(weights) @ Y`` without a weighted copy of ``X``; ``Y`` defaults to ``X``."""
     other = X if Y is None else Y
+    if isinstance(X, SparseProduct):
+        if isinstance(other, SparseProduct):
+            return X.gram(weights, other)
+        return (other.T @ (X if weights is None else X * weights[:, None])).T
+    if isinstance(other, SparseProduct):
+        return gram(other, weights, X).T
     if weights is None:
         return X.T @ other
     if X.size <= _BLOCK:
         return (X.T * weights) @ other
     # A matrix times its own transpose takes half the work, which a wide one repays.
     halves = Y is None and X.shape[1] > 48 and weights.min(initial=0) >= 0
-    size, total = max(_BLOCK // max(X.shape[1], 1), 1024), np.zeros((X.shape[1], other.shape[1]))
-    for start in range(0, len(X), size):
-        rows = slice(start, start + size)
+    total = np.zeros((X.shape[1], other.shape[1]))
+    for rows in row_blocks(X):
         weighted = X[rows].T * (np.sqrt(weights[rows]) if halves else weights[rows])
         total += weighted @ (weighted.T if halves else other[rows])
     return total
+
+
+def quadratic_forms(X: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``row @ matrix @ row`` for each row of ``X``."""
+    if isinstance(X, SparseProduct):
+        return X.quadratic_forms(matrix)
+    forms = np.empty(len(X))
+    for rows in row_blocks(X):
+        np.einsum("ji,ji->i", matrix @ X[rows].T, X[rows].T, out=forms[rows])
+    return forms
 
 
 def column_names(columns: Sequence[int], names: Sequence[str] | None) -> str:
@@ -78,12 +108,13 @@ def whiten(X: np.ndarray, *, names: Sequence[str] | None = None, drop_aliased: b
     ``names``, unless ``drop_aliased``.
     """
     n, p = X.shape
-    products = X.T @ X
+    products = gram(X)
     norms = np.sqrt(np.diag(products))
     norms[norms == 0] = 1.0
     factor, failed = lapack.dpotrf(products / np.outer(norms, norms)) if p else (products, 0)
     kept, null_space = list(range(p)), np.zeros((p, 0))
-    if failed or np.diag(factor).min(initial=1.0) < 1e-3:
+    is_well_conditioned = not (failed or np.diag(factor).min(initial=1.0) < 1e-3)
+    if not is_well_conditioned:
         # The cross-products have lost too many digits to tell near from exact collinearity.
         factor, kept, null_space = _reveal_rank(X, norms)
     aliased = tuple(sorted(set(range(p)) - set(kept)))
@@ -92,8 +123,11 @@ def whiten(X: np.ndarray, *, names: Sequence[str] | None = None, drop_aliased: b
     root_n = np.sqrt(max(n, 1))
     transform = np.zeros((p, len(kept)))
     if kept:
-        transform[kept] = lapack.dtrtri(factor[:, kept])[0] * root_n / norms[kept, None]
-    return Whitening(transform, factor * norms / root_n, aliased, null_space / norms[:, None])
+        transform[kept] = (
+            lapack.dtrtri(factor[:, kept] if aliased else factor)[0] * root_n / norms[kept, None]
+        )
+    inverse = factor * norms / root_n
+    return Whitening(transform, inverse, aliased, null_space / norms[:, None], is_well_conditioned)
 
 
 def _reveal_rank(X: np.ndarray, norms: np.ndarray) -> tuple[np.ndarray, list[int], np.ndarray]:
