@@ -31,6 +31,8 @@ Rows = np.ndarray | slice
 ALL_ROWS = slice(None)
 #: A term as the code of its factors; the intercept is ``()``.
 TermCode = tuple[str, ...]
+#: Factors to be multiplied, with their contrast tables of shape (columns, levels + 1).
+Product = tuple[tuple[str, np.ndarray | None], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +43,11 @@ class Term:
     factors: TermCode
     variables: frozenset[str]
     columns: slice
-    #: For each product, its factors with their contrast tables of shape (columns, levels + 1).
-    products: tuple[tuple[tuple[str, np.ndarray | None], ...], ...]
+    products: tuple[Product, ...]
+
+    @property
+    def width(self) -> int:
+        return self.columns.stop - self.columns.start
 
     @cached_property
     def entries(self) -> list[list[tuple[np.ndarray, np.ndarray] | None]] | None:
@@ -220,7 +225,7 @@ class Design:
         """Whether indicator columns are so many that it pays to skip their zeros."""
         if self.nobs * len(self.names) ** 2 < _LEAST_SPARSE_WORK:
             return False
-        width = sum(term.columns.stop - term.columns.start for term in self.terms if term.entries)
+        width = sum(term.width for term in self.terms if term.entries)
         return self.nobs * width**2 >= _LEAST_SPARSE_WORK and 2 * width > len(self.names)
 
     def compact(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
@@ -248,7 +253,7 @@ class Design:
     def factor(self, expression: Expression, rows: Rows, values: Values) -> np.ndarray:
         """Return one factor on `rows`, with `values` as for `matrix`."""
         if not any(name in values for name in expression.variables):
-            return expression.observed[..., rows]
+            return take_rows(expression.observed, rows)
         inputs = {
             name: values[name] if name in values else self.raw[name][rows] for name in expression.variables
         }
@@ -295,11 +300,19 @@ class Design:
         return taken
 
 
+def take_rows(values: np.ndarray, rows: Rows) -> np.ndarray:
+    """Return ``values[..., rows]``, by the quickest route and with each column's values adjacent."""
+    if isinstance(rows, slice):
+        return values[..., rows]
+    return values.compress(rows, axis=-1) if rows.dtype == bool else values.take(rows, axis=-1)
+
+
 def _contrast_table(contrast: Any) -> np.ndarray | None:
     """Append a column of NaN, which the missing code -1 picks."""
     if contrast is None:
         return None
-    return np.column_stack([contrast.matrix.T, np.full(contrast.matrix.shape[1], np.nan)])
+    table = np.column_stack([contrast.matrix.T, np.full(contrast.matrix.shape[1], np.nan)])
+    return np.ascontiguousarray(table)
 
 
 def _nonzero_entries(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -326,27 +339,26 @@ def _sparse_products(term: Term, factors: Values, size: int) -> Iterator[SparseP
         yield SparseProduct.of_entries(values, positions, width)
 
 
-def _products(terms: Sequence[Term], factors: Values, size: int) -> Iterator[np.ndarray]:
-    for term in terms:
-        for product in term.products:
-            block = None
-            for code, table in product:
-                coded = factors[code] if table is None else table.take(factors[code], axis=1)
-                # patsy's order: the first factor varies fastest.
-                block = (
-                    coded
-                    if block is None
-                    else (coded[:, None] * block).reshape(len(coded) * len(block), size)
-                )
-            yield np.ones((1, size)) if block is None else block
-
-
 def multiply_out(terms: Sequence[Term], factors: Values, size: int) -> np.ndarray:
     """Return the columns of `terms` from their evaluated `factors`, with shape (columns, size)."""
-    columns = np.empty((sum(term.columns.stop - term.columns.start for term in terms), size))
-    start = 0
+    columns, end = np.empty((sum(term.width for term in terms), size)), 0
     with np.errstate(invalid="ignore"):
-        for block in _products(terms, factors, size):
-            columns[start : start + len(block)] = block
-            start += len(block)
+        for product in (product for term in terms for product in term.products):
+            start, end = (
+                end,
+                end + prod(len(factors[code] if table is None else table) for code, table in product),
+            )
+            _fill(columns[start:end], product, factors)
     return columns
+
+
+def _fill(out: np.ndarray, product: Product, factors: Values) -> None:
+    if len(product) == 1 and product[0][1] is not None:
+        product[0][1].take(factors[product[0][0]], axis=1, out=out, mode="wrap")
+        return
+    coded = [factors[code] if table is None else table.take(factors[code], axis=1) for code, table in product]
+    block = coded[0] if coded else np.ones((1, 1))
+    for factor in coded[1:]:
+        # patsy's order: the first factor varies fastest.
+        block = (factor[:, None] * block).reshape(len(factor) * len(block), out.shape[1])
+    out[:] = block

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -60,85 +60,94 @@ class _WithMargins(SolvedEquations):
         return _Cases(self, self.regression.cases(rows, values), rows, values)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Cases:
+    """The coefficients are solved already, so all that depends on them is computed once."""
+
     target: _WithMargins
-    regression: Cases
+    cases: Cases
     rows: np.ndarray
     values: Mapping[str, np.ndarray]
+    #: The last weights, and the quantities and the Jacobian that they gave.
+    _found: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @property
     def valid(self) -> np.ndarray | None:
-        return self.regression.valid
+        return self.cases.valid
 
     def at(self, theta: np.ndarray) -> _Terms:
-        p = len(self.target.regression.theta)
-        return _Terms(self, self.regression.at(theta[:p]), theta[:p], theta[p:])
+        return _Terms(self, self.regression, theta[len(self.target.regression.theta) :])
+
+    @cached_property
+    def regression(self) -> Terms:
+        return self.cases.at(self.target.regression.theta)
+
+    def parts(self) -> Iterator[WeightedRows]:
+        """The valid cases, a few at a time. In place of weights they have their positions, from one."""
+        positions = np.arange(1, len(self.rows) + 1)
+        marks = positions if self.valid is None else positions * self.valid
+        return self.target.request.chunks([WeightedRows(self.rows, self.values, marks)])
+
+    def evaluate(self, part: WeightedRows, reduce: Reduce | None) -> tuple[np.ndarray, np.ndarray]:
+        return self.target.request.evaluate(part.rows, part.values, self.target.regression.params, reduce)
+
+    def found(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the quantities in their units, and the Jacobian under any `weights` that are given."""
+        if self._found is None or not (weights is None or np.array_equal(weights, self._found[0])):
+            weights = np.zeros(len(self.rows)) if weights is None else weights
+            self._found = weights, *self._compute(weights)
+        return self._found[1:]
+
+    def _compute(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        target, p, count = self.target, len(self.target.regression.theta), len(self.target.unit)
+        values, jacobian = np.zeros((count, len(self.rows))), np.zeros((p + count, p + count))
+        jacobian[:p, :p] = self.regression.jacobian(weights)
+        for part in self.parts():
+            at = slice(None) if len(part.rows) == len(self.rows) else part.weights - 1
+            values[:, at], gradient = self.evaluate(part, summing(weights[at]))
+            jacobian[p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
+            jacobian[p:, p:] -= weights[at].sum() * np.eye(count)
+        target.request.require_finite(values.sum(axis=1))
+        values /= target.unit[:, None]
+        return values, jacobian
 
 
 @dataclass(frozen=True, eq=False)
 class _Terms:
     cases: _Cases
     regression: Terms
-    gamma: np.ndarray
     means: np.ndarray
-    #: Each part's quantities, where `jacobian` has found them already.
-    _values: dict[int, np.ndarray] = field(default_factory=dict)
-
-    @cached_property
-    def _parts(self) -> list[WeightedRows]:
-        """The valid cases, a few at a time. In place of weights they have their positions, from one."""
-        cases, positions = self.cases, np.arange(1, len(self.cases.rows) + 1)
-        whole = WeightedRows(
-            cases.rows, cases.values, positions if cases.valid is None else positions * cases.valid
-        )
-        return list(cases.target.request.chunks([whole]))
-
-    def _evaluate(self, part: WeightedRows, reduce: Reduce | None = None) -> tuple[np.ndarray, np.ndarray]:
-        target = self.cases.target
-        return target.request.evaluate(
-            part.rows, part.values, target.regression.transform @ self.gamma, reduce
-        )
-
-    @cached_property
-    def _own(self) -> np.ndarray:
-        target = self.cases.target
-        own = np.zeros((len(self.means), len(self.cases.rows)))
-        for number, part in enumerate(self._parts):
-            values = self._values.pop(number) if number in self._values else self._evaluate(part)[0]
-            own[:, part.weights - 1] = values / target.unit[:, None] - self.means[:, None]
-        target.request.require_finite(own)
-        return own
 
     @property
     def scores(self) -> np.ndarray:
-        return np.vstack([self.regression.scores.T, self._own]).T
+        own, values = self.regression.scores.T, self.cases.found()[0]
+        scores = np.empty((len(own) + len(values), values.shape[1]))
+        scores[: len(own)] = own
+        np.subtract(values, self.means[:, None], out=scores[len(own) :])
+        if self.cases.valid is not None:
+            scores[:, ~self.cases.valid] = 0.0
+        return scores.T
 
     def total(self, weights: np.ndarray) -> np.ndarray:
-        return np.r_[self.regression.total(weights), self._own @ weights]
+        (values, jacobian), p = self.cases.found(weights), len(self.cases.target.regression.theta)
+        return np.r_[np.zeros(p), values @ weights + jacobian[p:, p:] @ self.means]
 
     def jacobian(self, weights: np.ndarray) -> np.ndarray:
-        target, p = self.cases.target, len(self.gamma)
-        jacobian = block_diag(self.regression.jacobian(weights), np.zeros((len(self.means),) * 2))
-        for number, part in enumerate(self._parts):
-            own = weights[part.weights - 1]
-            self._values[number], gradient = self._evaluate(part, summing(own))
-            jacobian[p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
-            jacobian[p:, p:] -= own.sum() * np.eye(len(self.means))
-        return jacobian
+        return self.cases.found(weights)[1]
 
     def leverage(self, inverse: np.ndarray) -> np.ndarray:
         """The regression's alone, so that asking for more margins changes none of them."""
-        return self.regression.leverage(inverse[: len(self.gamma), : len(self.gamma)])
+        p = len(self.cases.target.regression.theta)
+        return self.regression.leverage(inverse[:p, :p])
 
     def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        target, p, count = self.cases.target, len(self.gamma), int(groups.max()) + 1
+        target, p, count = self.cases.target, len(self.cases.target.regression.theta), int(groups.max()) + 1
         shares = empty_shares(count, p + len(self.means))
         shares[:, :p, :p] = self.regression.shares(weights, groups)
-        for part in self._parts:
+        for part in self.cases.parts():
             own = weights[part.weights - 1]
             present, codes = np.unique(groups[part.weights - 1], return_inverse=True)
-            gradient = self._evaluate(part, _summing_by(codes, own))[1].transpose(2, 0, 1)
+            gradient = self.cases.evaluate(part, _summing_by(codes, own))[1].transpose(2, 0, 1)
             shares[present, p:, :p] += gradient @ target.regression.transform / target.unit[:, None]
             shares[present, p:, p:] -= np.bincount(codes, own)[:, None, None] * np.eye(len(self.means))
         return shares

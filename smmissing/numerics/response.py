@@ -14,7 +14,7 @@ from smmissing.numerics.links import LOGIT, bounded_exp
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import Block
-from smmissing.numerics.scaling import gram
+from smmissing.numerics.scaling import gram, quadratic_forms
 from smmissing.numerics.separation import SeparationError
 
 # A normal prior with this precision on each whitened slope (sd 2.5) makes a separated model finite.
@@ -137,7 +137,7 @@ def calibration_step(step: Step, fit: GLMFit, shift: np.ndarray | None = None) -
     step = _balance(step.name, step, fit, own, weights, ridge * fit.gamma, ridge)
     (block,), stays = step.blocks, fit.y == 1
     probability = np.where(stays, step.probability, 1.0)
-    spread = np.einsum("ji,ji->i", np.linalg.inv(-block.jacobian[step.name]) @ fit.Z.T, fit.Z.T)
+    spread = quadratic_forms(fit.Z, np.linalg.inv(-block.jacobian[step.name]))
     room = np.maximum(1 - weights * (1 / probability - 1) * spread, _LEAST_ROOM)
     block = replace(block, scores=block.scores / room[:, None])
     return replace(step, blocks=(block,), inflation=probability + (1 - probability) / room)

@@ -155,7 +155,8 @@ class _Augmentation:
         light, whole = (
             self.expectation.size(rule) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
         )
-        size = max(_VALUES_PER_CHUNK // light, 16)
+        # With many parameters, a chunk must be long enough to repay the products of its square matrices.
+        size = max(_VALUES_PER_CHUNK // light, 8 * len(self.target.theta) // self.expectation.size(rule), 16)
         starts = range(0, len(rows), size)
         for first in with_progress(starts, len(starts), "sandwich" if with_branches else "solving"):
             chunk = self._kept.get(first)
@@ -163,7 +164,8 @@ class _Augmentation:
                 chunk = self.chunk(rows[first : first + size], rule)
                 if len(rows) * whole <= _VALUES_TO_KEEP:
                     self._kept[first] = chunk
-                elif first * light <= _VALUES_TO_KEEP and not self.is_default:  # Those need one Newton pass.
+                elif (len(rows) if self.is_default else first) * light <= _VALUES_TO_KEEP:
+                    # On more rows than that, default models need only one Newton pass.
                     self._kept[first] = replace(chunk[0], branches=[]), *chunk[1:]
             yield chunk
 
@@ -220,18 +222,14 @@ def _target_block(
         means = np.zeros_like(scores)
         for cells, cases, probabilities in term.chunks(with_branches=True):
             expected, multiples = cases.at(theta), probabilities * term.multiples[cells.rows]
+            add({TARGET: expected.jacobian(multiples.ravel())})
             values = expected.scores.T.reshape(len(theta), *multiples.shape)
             means[:, cells.rows] = mean = np.einsum("enr,nr->er", values, probabilities)
             # The slope of an expectation is the covariance of its integrand with the model's score.
             values = values - mean[:, None]
             values *= multiples
             slopes = zip(reversed(term.models), cells.slopes(values), strict=True)
-            add(
-                {
-                    TARGET: expected.jacobian(multiples.ravel()),
-                    **{m.block.name: d[:, m.free] for m, d in slopes},
-                }
-            )
+            add({each.block.name: slope[:, each.free] for each, slope in slopes})
             leverage.add(expected, cells.rows, multiples)
         means *= share * sampling
         add(steps.jacobian(term.step, means.T))

@@ -12,6 +12,7 @@ from smmissing.analysis.base import Analysis
 from smmissing.analysis.fit import Leverage, SolvedEquations, require_spare_rows
 from smmissing.errors import IdentificationError
 from smmissing.numerics.sandwich import Block, invert
+from smmissing.numerics.sparse import spread_rows
 from smmissing.results.weighted import Weighting
 
 TARGET = "target"
@@ -87,8 +88,9 @@ def weighted_estimate(weights: InverseWeights, fit: SolvedEquations, cov_type: s
     """Stack the weighted equations below those of the response models (Robins, Rotnitzky and Zhao 1994)."""
     sampling, terms = weights.analysis.sampling, fit.fitted.at(fit.theta)
     rows = np.flatnonzero(weights.analysis.complete)
-    scores = np.zeros((len(fit.theta), sampling.size)).T
-    scores[rows] = terms.scores if sampling.weights is None else terms.scores * sampling.weights[rows, None]
+    scores = spread_rows(terms.scores, rows, sampling.size)
+    if sampling.weights is not None:
+        scores *= sampling.weights[:, None]
     jacobian = {TARGET: terms.jacobian(fit.weights), **weights.jacobian(scores)}
     scores *= weights.left_out[:, None]
     leverage = Leverage(invert(jacobian[TARGET]) if cov_type == "HC3" else None, sampling)

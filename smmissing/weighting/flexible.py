@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, groupby
+from typing import cast
 
 import numpy as np
 from scipy.special import ndtri
 
 from smmissing.data.design import ALL_ROWS, Design, Rows, Term, TermCode
 from smmissing.data.expression import Values
-from smmissing.numerics.scaling import whiten
+from smmissing.numerics.scaling import times, whiten
 from smmissing.numerics.shrinkage import NormalScores, adaptive_ridge, ridge_basis
+from smmissing.numerics.sparse import SparseProduct, side_by_side
 from smmissing.weighting.stages import Study
 
 #: The prior variance of all the terms of a kind together, over the residual variance.
@@ -23,7 +26,7 @@ _MOST_CURVED, _MOST_CROSSED = 12, 6
 _MOST_LEVELS_CROSSED = 6
 _KNOTS = ndtri([0.1, 0.3, 0.5, 0.7, 0.9])
 _FENCE = 4.0  # standard deviations
-_ROWS_AT_ONCE = 2**14
+_ROWS_AT_ONCE = 2**13
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +42,14 @@ class _Margin:
     @classmethod
     def learn(cls, study: Study, name: str, plain: Design, rows: Rows) -> _Margin:
         variable = study.source.variable(name)
-        observed, scores = variable.values[rows], NormalScores.learn(variable.values[rows])
+        observed = variable.values[rows]
+        scores = NormalScores.learn(observed)
         if variable.levels is not None or name in plain.nominal or len(scores.values) <= 2:
             return cls(name, variable.values, np.unique(observed)[1:], scores, None)
         kept = np.clip(observed, *scores.values[[0, -1]])
         for _ in range(3):
-            kept = np.clip(kept, kept.mean() - _FENCE * kept.std(), kept.mean() + _FENCE * kept.std())
+            centre, reach = kept.mean(), _FENCE * kept.std()
+            kept.clip(centre - reach, centre + reach, out=kept)
         has_outliers = (kept != observed).any()
         return cls(name, variable.values, None, scores, (kept.min(), kept.max()) if has_outliers else None)
 
@@ -52,12 +57,21 @@ class _Margin:
     def label(self) -> str:
         return f"rank({self.name})" if self.levels is None else self.name
 
-    def coded(self, values: np.ndarray) -> np.ndarray:
-        return self.scores(values)[None] if self.levels is None else 1.0 * (values == self.levels[:, None])
+    @cached_property
+    def _own_scores(self) -> np.ndarray:
+        return self.scores(self.values)
+
+    def given(self, rows: Rows, values: Values) -> np.ndarray:
+        return values[self.name] if self.name in values else self.values[rows]
+
+    def coded(self, rows: Rows, values: Values) -> np.ndarray:
+        if self.levels is not None:
+            return 1.0 * (self.given(rows, values) == self.levels[:, None])
+        return (self.scores(values[self.name]) if self.name in values else self._own_scores[rows])[None]
 
     def relation(self, rows: Rows, target: np.ndarray) -> float:
         """Return how far the chi-square of its relation to the whitened `target` exceeds chance."""
-        coded = self.coded(self.values[rows])
+        coded = self.coded(rows, {})
         columns = _whitened(coded if self.levels is not None else np.vstack([coded, coded**2]))
         degrees = len(columns) * len(target)
         return float((np.sum((columns @ target.T) ** 2) / target.shape[1] - degrees) / np.sqrt(degrees or 1))
@@ -75,6 +89,15 @@ class _Group:
     is_exact: bool = False
     #: For a curve, a power of the normal scores, or 0 for a linear spline in them.
     power: int = 0
+    is_winsorised: bool = False
+
+    @classmethod
+    def of(cls, term: Term, plain: Design, is_exact: bool) -> _Group:
+        # A function of several variables may be undefined once they are winsorised one by one.
+        is_joint = any(len(plain.expressions[code].variables) > 1 for code in term.factors)
+        return cls(
+            term.name, "main", term.variables, term.width, term, is_exact, 0, not (is_joint or is_exact)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,10 +141,7 @@ class FlexibleDesign:
         """
         plain, target, size = study.default_design(seen), _whitened(target), len(rows)
         margins = {name: _Margin.learn(study, name, plain, rows) for name in seen}
-        groups = [
-            _Group(t.name, "main", t.variables, t.columns.stop - t.columns.start, t, t.factors in exact)
-            for t in plain.terms[1:]
-        ]
+        groups = [_Group.of(term, plain, term.factors in exact) for term in plain.terms[1:]]
         groups += _candidates(list(margins.values()), rows, target)
         design = cls(plain, margins, groups, np.eye(1), np.zeros(1))
         means, products, cross = design._moments(rows, target)
@@ -140,6 +160,9 @@ class FlexibleDesign:
         used = np.unique(member[basis.any(axis=1)])
         basis, means = basis[np.isin(member, used)], means[np.isin(member, used)]
         transform = np.block([[1, -means @ basis], [np.zeros((len(basis), 1)), basis]])
+        # Copies of the margins let go of the normal scores that only rejected terms needed.
+        ranked = {name for k in used if groups[k].term is None for name in groups[k].variables}
+        margins = {name: margin if name in ranked else replace(margin) for name, margin in margins.items()}
         return cls(plain, margins, [groups[k] for k in used], transform, np.r_[0.0, ridge])
 
     @property
@@ -160,50 +183,75 @@ class FlexibleDesign:
         names = (f"curve({min(g.variables)})" if g.kind == "curve" else g.name for g in self.groups)
         return " + ".join(dict.fromkeys(names)) + ", shrunk" if self.groups else "1"
 
-    def matrix(self, rows: Rows = ALL_ROWS, values: Values | None = None) -> np.ndarray:
+    @cached_property
+    def terms(self) -> list[_Group]:
+        return [_Group.of(self.plain.terms[0], self.plain, False), *self.groups]
+
+    def matrix(self, rows: Rows = ALL_ROWS) -> np.ndarray:
         """Return the columns as `Design.matrix` does."""
-        return (self.transform.T @ self._columns(rows, values or {})).T
+        positions = np.arange(self.plain.nobs)[rows]
+        columns = np.empty((len(self.ridge), len(positions)))
+        for first in range(0, len(positions), _ROWS_AT_ONCE):
+            part = slice(first, first + _ROWS_AT_ONCE)
+            block = self.block(self.terms, part if rows is ALL_ROWS else positions[part], {})
+            np.matmul(self.transform.T, block, out=columns[:, part])
+        return columns.T
 
-    def _columns(self, rows: Rows, values: Values) -> np.ndarray:
-        def given(name: str) -> np.ndarray:
-            return values[name] if name in values else self.margins[name].values[rows]
+    def compact(self, rows: Rows = ALL_ROWS) -> np.ndarray:
+        """Return the columns as `Design.compact` does."""
+        if not self.plain.is_sparse:
+            return self.matrix(rows)
+        parts = [self.plain.sparse_block(terms, rows, own) for terms, own in self._runs(self.terms, rows, {})]
+        parts += map(SparseProduct.of_columns, self._further(self.terms, rows, {}))
+        return times(cast("np.ndarray", side_by_side(parts)), self.transform)
 
-        # Rows that lack a variable are never used, but a term must not be evaluated at NaN.
-        winsorised = {
-            n: np.fmin(np.fmax(given(n), m.fences[0]), m.fences[1])
-            for n, m in self.margins.items()
-            if m.fences
-        }
-        needed = {name for group in self.groups if group.term is None for name in group.variables}
-        coded = {name: self.margins[name].coded(given(name)) for name in needed}
-        blocks = []
-        for is_winsorised, terms in groupby(
-            [self.plain.terms[0], *(g.term for g in self.groups if g.term)], self._is_winsorised
-        ):
-            blocks.append(
-                self.plain.block(list(terms), rows, {**values, **winsorised} if is_winsorised else values)
-            )
-        for group in self.groups:
+    def block(self, terms: Sequence[_Group], rows: Rows, values: Values) -> np.ndarray:
+        """Return some terms' own columns, before `transform`, as `Design.block` does."""
+        blocks = [self.plain.block(run, rows, own) for run, own in self._runs(terms, rows, values)]
+        blocks += self._further(terms, rows, values)
+        return (
+            np.concatenate(blocks)
+            if len(blocks) > 1
+            else blocks[0]
+            if blocks
+            else self.plain.block([], rows, {})
+        )
+
+    def _runs(
+        self, groups: Sequence[_Group], rows: Rows, values: Values
+    ) -> Iterator[tuple[list[Term], Values]]:
+        """Yield adjacent plain terms, with the values at which to evaluate them."""
+        for is_winsorised, run in groupby(groups, lambda group: group.is_winsorised):
+            terms, own = [group.term for group in run if group.term], dict(values)
+            for name in {name for term in terms for name in term.variables} if is_winsorised else ():
+                margin = self.margins.get(name)
+                if margin and margin.fences:
+                    # Rows that lack a variable are never used, but a term must not be evaluated at NaN.
+                    own[name] = np.fmin(
+                        np.fmax(margin.given(rows, values), margin.fences[0]), margin.fences[1]
+                    )
+            if terms:
+                yield terms, own
+
+    def _further(self, groups: Sequence[_Group], rows: Rows, values: Values) -> Iterator[np.ndarray]:
+        """Yield the columns of the curves and products."""
+        needed = {name for group in groups if group.term is None for name in group.variables}
+        coded = {name: self.margins[name].coded(rows, values) for name in needed}
+        for group in groups:
             if group.kind == "curve":
                 scores = coded[min(group.variables)]
-                blocks.append(scores**group.power if group.power else np.abs(scores - _KNOTS[:, None]))
+                yield scores**group.power if group.power else np.abs(scores - _KNOTS[:, None])
             elif group.kind == "product":
                 first, second = (coded[name] for name in sorted(group.variables))
-                blocks.append((first[:, None] * second).reshape(group.width, -1))
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-    def _is_winsorised(self, term: Term) -> bool:
-        """A function of several variables may be undefined once they are winsorised one by one."""
-        is_joint = any(len(self.plain.expressions[code].variables) > 1 for code in term.factors)
-        return not is_joint and not any(group.is_exact and group.term is term for group in self.groups)
+                yield (first[:, None] * second).reshape(group.width, -1)
 
     def _moments(self, rows: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the columns' means, and their centred products with themselves and with `target`."""
-        origin, products, cross = self._columns(rows[:1], {}), np.zeros(()), np.zeros(())
+        origin, products, cross = self.block(self.terms, rows[:1], {}), np.zeros(()), np.zeros(())
         origin[0] = 0
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(first, first + _ROWS_AT_ONCE)
-            columns = self._columns(rows[part], {})
+            columns = self.block(self.terms, rows[part], {})
             columns -= origin
             products, cross = products + columns @ columns.T, cross + columns[1:] @ target[:, part].T
         means = products[0, 1:] / len(rows)

@@ -70,7 +70,7 @@ def _dependences(study: Study, first: list[str], waiting: list[str]) -> np.ndarr
     """Return z statistics for each variable's values (rows) against each one's missingness (columns)."""
     rows = np.flatnonzero(~study.source.any_missing(first))
     gaps = np.array([study.missing(name)[rows] for name in waiting], dtype=float)
-    Z = FlexibleDesign.learn(study, [*study.always, *first], rows, gaps).matrix(rows)
+    Z = FlexibleDesign.learn(study, [*study.always, *first], rows, gaps).compact(rows)
     statistics = np.zeros((len(waiting), len(waiting)))
     for k, name in enumerate(waiting):
         values, design = study.source.variable(name).values[rows], study.design([(), study.main_effect(name)])

@@ -188,7 +188,7 @@ def _fit_in_stages(model: Response, is_truncated: bool) -> None:
         if stage in losing:
             label = "Response model" + f" for {', '.join(stage.variables)}" * (len(losing) > 1)
             design = study.default_design(seen) if stage.rhs is None else _written(study, stage)
-            step, fit = logistic_step(label, design.matrix(), stage.remaining, study.weights, stage.at_risk)
+            step, fit = logistic_step(label, design.compact(), stage.remaining, study.weights, stage.at_risk)
             model.notes += _judge_separation(study, stage, step, design)
             names, text = design.names, right_hand_side(design)
             if stage.rhs is None:
@@ -197,7 +197,7 @@ def _fit_in_stages(model: Response, is_truncated: bool) -> None:
                 flexible = FlexibleDesign.learn(study, seen, rows, 1.0 * stage.remaining[None, rows])
                 is_open = np.bincount(rows, minlength=len(reached)) > 0
                 step, fit = logistic_step(
-                    label, flexible.matrix(), stage.remaining, study.weights, is_open, flexible.ridge
+                    label, flexible.compact(), stage.remaining, study.weights, is_open, flexible.ridge
                 )
                 step = replace(step, transform=flexible.transform @ step.transform, certain=certain)
                 names, text = flexible.names, flexible.text
@@ -243,7 +243,7 @@ def _fit_by_pattern(model: Response, rhs: str | None, is_truncated: bool) -> Non
     patterns = fit_patterns(study, rhs)
     # Only the fully observed variables can show which incomplete rows have no complete row like them.
     design = patterns.always
-    overall = logistic_step("overall", design.matrix(), study.complete, study.weights)[0]
+    overall = logistic_step("overall", design.compact(), study.complete, study.weights)[0]
     _judge_separation(study, model.stages[0], overall, design)
     bound = patterns.ceiling.copy()
     bound[overall.rows] = np.minimum(

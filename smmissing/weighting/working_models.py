@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -13,7 +16,7 @@ from smmissing.distributions.base import Law
 from smmissing.distributions.location import Location
 from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import ConvergenceError, IdentificationError, SizeLimitError
-from smmissing.joint.integration.expectation import Branches
+from smmissing.joint.integration.expectation import Branches, CellColumns
 from smmissing.numerics.families import Family
 from smmissing.numerics.regression import fit_glm
 from smmissing.numerics.response import WEAK_PRIOR
@@ -47,19 +50,36 @@ class Inputs:
     def text(self) -> str:
         return self.design.text if isinstance(self.design, FlexibleDesign) else right_hand_side(self.design)
 
-    def columns(self, rows: np.ndarray, values: Values) -> np.ndarray:
-        """Shape (columns, rows). They are not finite where a term is undefined."""
-        X = self.design.matrix(rows, values)
-        if self.extra is not None:
-            X = np.vstack([X.T, self.extra[rows]]).T
-        return (X if self.whitening is None else self.whitening.apply(X)).T
+    def matrix(self) -> np.ndarray:
+        """Return the columns on `rows`, not yet whitened."""
+        X = self.design.matrix(self.rows)
+        return X if self.extra is None else np.vstack([X.T, self.extra[self.rows]]).T
 
-    def at_nodes(self, rows: np.ndarray, values: Values) -> tuple[np.ndarray, np.ndarray]:
-        """Return the columns, and a mask of the nodes at which they are defined. The others get no weight."""
-        columns = self.columns(rows, values)
-        is_defined = np.isfinite(columns.sum(axis=0))
-        columns[:, ~is_defined] = 0.0
-        return columns, is_defined
+    @cached_property
+    def _transform(self) -> np.ndarray:
+        design = self.design
+        own = design.transform if isinstance(design, FlexibleDesign) else np.eye(len(design.names))
+        own = own if self.extra is None else block_diag(own, 1.0)
+        return own if self.whitening is None else own @ self.whitening.transform
+
+    def at_nodes(self, rows: np.ndarray, repeats: int, values: Values) -> tuple[CellColumns, np.ndarray]:
+        """Return the columns on `rows` repeated, and a mask of the cells at which they are defined.
+
+        The others get no weight. Terms that read none of `values` are built once for each row.
+        """
+        design: Any = self.design
+        moves = [not term.variables.isdisjoint(values) for term in design.terms]
+        fixed = design.block(
+            [term for term, own in zip(design.terms, moves, strict=True) if not own], rows, {}
+        )
+        moving = design.block(list(compress(design.terms, moves)), np.tile(rows, repeats), values)
+        is_moving = np.repeat(moves, [term.width for term in design.terms])
+        if self.extra is not None:
+            fixed, is_moving = np.vstack([fixed, self.extra[rows]]), np.append(is_moving, False)
+        in_row, in_cell = (np.isfinite(part.sum(axis=0)) for part in (fixed, moving))
+        fixed[:, np.flatnonzero(~in_row)] = moving[:, np.flatnonzero(~in_cell)] = 0.0
+        transform = self._transform[np.argsort(is_moving, kind="stable")]
+        return CellColumns(fixed, moving, transform), in_cell & np.tile(in_row, repeats)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +96,7 @@ class DistributionModel:
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray, law: Law, inputs: Inputs) -> DistributionModel:
-        columns, ridge = inputs.columns(inputs.rows, {}), inputs.ridge
+        columns, ridge = inputs.matrix().T, inputs.ridge
         if not isinstance(inputs.design, FlexibleDesign):
             whitening = whiten(columns.T, drop_aliased=True)
             inputs, columns = replace(inputs, whitening=whitening), whitening.apply(columns.T).T
@@ -134,16 +154,17 @@ class DistributionModel:
     def branch(
         self,
         rows: np.ndarray,
+        repeats: int,
         values: Values,
         normal: np.ndarray | None,
         delta: np.ndarray | None,
     ) -> Branches:
-        law, (columns, is_defined) = self.regression.law, self.inputs.at_nodes(rows, values)
+        law, (columns, is_defined) = self.regression.law, self.inputs.at_nodes(rows, repeats, values)
         coefficients, shape = self.regression.unpack(self.params)
         count = self.branching if normal is None else len(normal)
-        eta, layout = np.tile(coefficients @ columns, count), (count, len(rows))
+        eta, layout = np.tile(columns.predict(coefficients), count), (count, len(is_defined))
         if normal is None:
-            y = np.repeat(np.asarray(law.support), len(rows))
+            y = np.repeat(np.asarray(law.support), len(is_defined))
             mass = np.exp(law.log_density(y, eta, shape)).reshape(layout)
         else:
             y, mass = law.quantile(np.broadcast_to(normal, layout).ravel(), eta, shape), np.ones((1, 1))
@@ -183,7 +204,7 @@ class MeanModel:
         if not family.always_valid:
             family, inputs = replace(family, link=family.natural), replace(inputs, extra=offset)
             offset = None
-        X, y = inputs.columns(inputs.rows, {}).T, values[inputs.rows]
+        X, y = inputs.matrix(), values[inputs.rows]
         known, repaired = None if offset is None else offset[inputs.rows], False
         try:
             penalty = np.diag(inputs.ridge * family.fisher(family.link.apply(y.mean(keepdims=True))))
@@ -221,13 +242,16 @@ class MeanModel:
     def branch(
         self,
         rows: np.ndarray,
+        repeats: int,
         values: Values,
         normal: np.ndarray | None,
         delta: np.ndarray | None,
     ) -> Branches:
-        family, (columns, is_defined) = self.family, self.inputs.at_nodes(rows, values)
-        eta = self.gamma @ columns + (0.0 if self.offset is None else self.offset[rows])
-        mean, slope, in_dispersion = family.mean(eta), family.link.derivative(eta), np.zeros(len(rows))
+        family, (columns, is_defined) = self.family, self.inputs.at_nodes(rows, repeats, values)
+        eta = columns.predict(self.gamma[None])[0]
+        if self.offset is not None:
+            eta += np.tile(self.offset[rows], repeats)
+        mean, slope, in_dispersion = family.mean(eta), family.link.derivative(eta), np.zeros(len(eta))
         if delta is not None:
             before, mean = family.variance(mean), family.shifted_mean(mean, -delta * self.dispersion)
             if np.isnan(mean).any():

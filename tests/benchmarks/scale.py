@@ -2,46 +2,61 @@
 
 import resource
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 from threadpoolctl import threadpool_limits
 
 import smmissing as smm
 
-from .inputs import LOGISTIC, cohort, trial
-from .peers import timed
+from .catalogue import MODELS
+from .inputs import LINEAR, LOGISTIC, THREE_NORMAL, cohort
 
-OPTIONS = {"mi": {"m": 20, "rng": 0}, "bayes": {"draws": 10, "chains": 1, "rng": 0}}
-LAYOUT = {"groups": "id", "time": "visit"}
+NORMAL = dict.fromkeys(THREE_NORMAL, smm.covariate(law="normal"))
+#: Each size, with the most runs of which the least counts. The first leaves the imports out.
+RUNS = {1200: 1, 10**5: 5, 10**6: 3}
+PATIENCE = 3
 
 
 def _logistic(data):
     return smm.glm(LOGISTIC, data, "binomial")
 
 
-def _glm(method):
-    return cohort, lambda data: _logistic(data).fit(method, **OPTIONS.get(method, {})).bse
-
-
-def _visits(fit):
-    return lambda rows: trial(rows // 6), fit
-
-
+#: The data, the model, its method and the options.
 GROWTH = {
-    **{method: _glm(method) for method in ("cc", "ipw", "dr", "mi", "ml", "bayes")},
-    "gee, ipw": _visits(
-        lambda d: smm.gee("y ~ base + arm * visit", d, cov_struct="ar1", **LAYOUT).fit("ipw")
+    **{
+        f"{name}, {method}": (data, make, method, {})
+        for name, (data, make, methods) in MODELS.items()
+        for method in methods
+    },
+    "ml, named models": (
+        partial(cohort, gaps=THREE_NORMAL),
+        partial(smm.glm, LINEAR),
+        "ml",
+        {"models": NORMAL},
     ),
-    "mmrm": _visits(lambda d: smm.mmrm("y ~ base + arm * C(visit)", d, **LAYOUT).fit()),
+    "ml, default": (cohort, _logistic, "ml", {}),
+    "mi, logit": (cohort, _logistic, "mi", {"m": 20, "rng": 0}),
+    "mi, fixed effects": (*MODELS["fixed effects"][:2], "mi", {"m": 20, "rng": 0}),
+    "bayes": (cohort, _logistic, "bayes", {"draws": 10, "chains": 1, "rng": 0}),
 }
 
 
 def _grow(name):
-    make, fit = GROWTH[name]
-    with threadpool_limits(1):
-        seconds = [timed(fit)(make(rows)) for rows in (1200, 10**5, 10**6)]
-    return *seconds[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    simulate, make, method, options = GROWTH[name]
+    warnings.simplefilter("ignore")
+    least = []
+    for rows, runs in RUNS.items():
+        data, seconds = simulate(rows), []
+        while len(seconds) < runs and sum(seconds) < PATIENCE:
+            with threadpool_limits(1):
+                start = time.process_time()
+                make(data).fit(method, **options)
+                seconds.append(time.process_time() - start)
+        least.append(min(seconds))
+    return *least[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def growth(is_chosen):

@@ -125,8 +125,10 @@ def test_flexible_columns_are_whitened_and_bounded():
 def test_a_node_at_which_a_working_term_is_undefined_gets_no_weight():
     data = pd.DataFrame({"y": [1.0, 2, 3], "x": [1.0, 2, 4], "z": [0.0, 1, 1]})
     design = Study.of(smm.glm("y ~ x + z", data).analysis()).design("np.log(x - z)")
-    columns, is_defined = Inputs(design, np.arange(3)).at_nodes(np.arange(3), {"x": np.array([1.0, 0.5, 2])})
-    assert is_defined.tolist() == [True, False, True] and np.isfinite(columns).all()
+    columns, is_defined = Inputs(design, np.arange(3)).at_nodes(
+        np.arange(3), 1, {"x": np.array([1.0, 0.5, 2])}
+    )
+    assert is_defined.tolist() == [True, False, True] and np.isfinite(columns.predict(np.ones((1, 2)))).all()
 
 
 def test_a_poor_default_working_model_cannot_cost_much_precision():

@@ -24,16 +24,38 @@ _FEWEST_NODES, _MOST_NODES = 128, 2048
 _CHEAP_CELLS, _DEAR_CELLS, _TOTAL_CELLS = 10_000, 1_000_000, 10_000_000
 
 
+class CellColumns(NamedTuple):
+    """A model's columns on cells: ``transform.T`` times the `fixed` ones of their rows above `moving` ones."""
+
+    fixed: np.ndarray
+    moving: np.ndarray
+    transform: np.ndarray
+
+    def predict(self, coefficients: np.ndarray) -> np.ndarray:
+        """Return ``coefficients @ columns``, with shape (predictors, cells)."""
+        own, (count, size) = coefficients @ self.transform.T, self.fixed.shape
+        eta = (own[:, count:] @ self.moving).reshape(len(own), -1, size)
+        eta += (own[:, :count] @ self.fixed)[:, None]
+        return eta.reshape(len(own), -1)
+
+    def sums(self, weighted: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """Sum `weighted` (equations, branches, cells) times `score` times each column."""
+        count, size = len(weighted), self.fixed.shape[1]
+        by_row = np.einsum("ekr,kr->er", weighted.reshape(count, -1, size), score.reshape(-1, size))
+        moving = (self.moving[:, None] * score).reshape(len(self.moving), score.size)
+        return np.hstack([by_row @ self.fixed.T, weighted.reshape(count, -1) @ moving.T]) @ self.transform
+
+
 class Branches(NamedTuple):
     """A variable's values, of shape (branches, cells), and their probabilities.
 
     `scores()` gives the log density's derivatives in each linear predictor and each shape parameter, both of
-    shape (count, branches, cells). `columns` has shape (columns, cells).
+    shape (count, branches, cells).
     """
 
     values: np.ndarray
     mass: np.ndarray | float
-    columns: np.ndarray
+    columns: CellColumns
     scores: Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
@@ -54,11 +76,15 @@ class Conditional(Protocol):
     def branch(
         self,
         rows: np.ndarray,
+        repeats: int,
         values: Mapping[str, np.ndarray],
         normal: np.ndarray | None,
         delta: np.ndarray | None,
     ) -> Branches:
-        """The values at the standard normal quantiles `normal`; if None, those of the exact rule."""
+        """The values at the standard normal quantiles `normal`; if None, those of the exact rule.
+
+        The cells are `rows`, so many times over.
+        """
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +111,10 @@ class WeightedNodes:
         `weighted` has shape (equations, cells). Coefficients come by predictor, and then the shape.
         """
         for branches in reversed(self.branches):
-            weighted = weighted.reshape(len(weighted), -1, *branches.values.shape).sum(axis=1)
+            weighted = weighted.reshape(len(weighted), -1, *branches.values.shape)
+            weighted = weighted.sum(axis=1) if weighted.shape[1] > 1 else weighted[:, 0]
             in_eta, in_shape = branches.scores()
-            parts = [np.einsum("ebc,bc->ec", weighted, score) @ branches.columns.T for score in in_eta]
+            parts = [branches.columns.sums(weighted, score) for score in in_eta]
             flat = weighted.reshape(len(weighted), -1)
             yield np.hstack([*parts, flat @ in_shape.reshape(len(in_shape), flat.shape[1]).T])
 
@@ -106,16 +133,17 @@ class Expectation:
         values: dict[str, np.ndarray] = {}
         history = []
         for j, model in enumerate(self.models):
-            positions = np.tile(rows, len(weights) // len(rows))
+            repeats = len(weights) // len(rows)
             normal, mass = None, np.ones((1, 1))
             if is_joint and not model.shifts_itself:
                 normal = np.repeat(rule.points[:, j], len(rows))[None]
             elif not model.branching:
                 normal, mass = rule.points, rule.weights[:, None]
-            delta = self.deltas[model.name][positions] if model.name in self.deltas else None
-            branches = model.branch(positions, values, normal, delta)
+            delta = np.tile(self.deltas[model.name][rows], repeats) if model.name in self.deltas else None
+            branches = model.branch(rows, repeats, values, normal, delta)
             weights = (weights * mass * branches.mass).ravel()
-            values = {name: np.tile(column, len(branches.values)) for name, column in values.items()}
+            if len(branches.values) > 1:
+                values = {name: np.tile(column, len(branches.values)) for name, column in values.items()}
             values[model.name] = branches.values.ravel()
             history.append(branches)
         weights = weights.reshape(-1, len(rows))

@@ -1,0 +1,54 @@
+"""Each analysis model on simulated data of any size. Importing this loads no peer."""
+
+from functools import partial
+
+import numpy as np
+
+import smmissing as smm
+
+from .inputs import LOGISTIC, TERMS, cohort, panel, trial
+
+
+def outcomes(n):
+    """The cohort, with an outcome for each model and a survey design."""
+    data, rng = cohort(n), np.random.default_rng(4)
+    time, censored = rng.exponential(np.exp(-0.4 * data.yc)), rng.exponential(2, n)
+    return data.assign(
+        grade=np.digitize(data.yc, [-1, 0, 1]),
+        floored=data.yc.clip(lower=0),
+        time=np.minimum(time, censored),
+        event=(time < censored) * 1,
+        psu=np.arange(n) % 100,
+        stratum=np.arange(n) % 20,
+        w=rng.uniform(1, 3, n),
+    )
+
+
+def units(n):
+    return panel(n // 10)
+
+
+def visits(n):
+    return trial(n // 6)
+
+
+SURVIVAL, WITHIN = f"Surv(time, event) ~ {TERMS}", "y ~ x + w + z | unit + period"
+DESIGN, LAYOUT = smm.survey("w", strata="stratum", psu="psu"), {"groups": "id", "time": "visit"}
+CC, IPW, DR = ("cc",), ("cc", "ipw"), ("cc", "ipw", "dr")
+#: The data, the model, and which of cc, ipw and dr it has.
+MODELS = {
+    "logit": (cohort, partial(smm.logit, LOGISTIC), DR),
+    "ordinal": (outcomes, partial(smm.ordinal, f"grade ~ {TERMS}"), DR),
+    "multinomial": (outcomes, partial(smm.multinomial, f"grade ~ {TERMS}"), DR),
+    "tobit": (outcomes, partial(smm.tobit, f"floored ~ {TERMS}", left=0), DR),
+    "cox": (outcomes, partial(smm.cox, SURVIVAL), DR),
+    "aft": (outcomes, partial(smm.aft, SURVIVAL), DR),
+    "kaplan_meier": (outcomes, partial(smm.kaplan_meier, "Surv(time, event) ~ g"), IPW),
+    "survey logit": (outcomes, partial(smm.logit, LOGISTIC, design=DESIGN), DR),
+    "quantreg": (units, partial(smm.quantreg, "y ~ x + w + z"), IPW),
+    "fixed effects": (units, partial(smm.ols, WITHIN, groups="unit"), IPW),
+    "iv": (units, partial(smm.iv, "y ~ w + [x ~ z]"), DR),
+    "mixed": (units, partial(smm.mixed, "y ~ x + w + z + (1 + x | unit)"), CC),
+    "gee": (visits, partial(smm.gee, "y ~ base + arm * visit", cov_struct="ar1", **LAYOUT), DR),
+    "mmrm": (visits, partial(smm.mmrm, "y ~ base + arm * C(visit)", **LAYOUT), CC),
+}
