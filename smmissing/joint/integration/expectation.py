@@ -25,7 +25,7 @@ _CHEAP_CELLS, _DEAR_CELLS, _TOTAL_CELLS = 10_000, 1_000_000, 10_000_000
 
 
 class CellColumns(NamedTuple):
-    """A model's columns on cells: ``transform.T`` times the `fixed` ones of their rows above `moving` ones."""
+    """A model's columns on cells: ``transform.T`` times their rows' `fixed` ones above the `moving`."""
 
     fixed: np.ndarray
     moving: np.ndarray
