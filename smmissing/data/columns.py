@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,11 @@ class Variable:
         codes = values.astype(np.intp)
         if self.is_boolean:
             return np.array(self.levels)[codes]
-        return pd.Categorical.from_codes(codes, pd.Index(self.levels, tupleize_cols=False), self.ordered)
+        return pd.Categorical.from_codes(codes, dtype=self._dtype)
+
+    @cached_property
+    def _dtype(self) -> pd.CategoricalDtype:
+        return pd.CategoricalDtype(pd.Index(self.levels, tupleize_cols=False), self.ordered)
 
     def require_well_read(self) -> None:
         if self.misread:

@@ -88,7 +88,7 @@ class Bins:
         return len(self.edges)
 
     def locate(self, y: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._cuts, y, side="right")
+        return self._cuts.searchsorted(y, side="right")
 
     def log_widths(self) -> np.ndarray:
         """Return the log of the stretch that each cell covers, from its lowest value to the next cell's."""

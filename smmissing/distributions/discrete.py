@@ -29,6 +29,9 @@ class Discrete(Law):
         self.support = cells.means
         # The shape is a departure from the observed frequencies, so a prior centred on zero is neutral.
         self._baseline = np.log(cells.counts / cells.counts.sum())
+        self._slopes = np.column_stack([statistics, self._baseline])
+        self._reach = float(np.abs(statistics).sum(axis=1).max())
+        self._triangle = np.tri(len(cells))
         self.shape_names = tuple(f"baseline[{k}]" for k in range(len(self._tied(self._baseline))))
 
     @classmethod
@@ -46,11 +49,13 @@ class Discrete(Law):
         return by_cell if self.cells.basis is None else self.cells.basis.T @ by_cell
 
     def _logits(self, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        shape = shape if self.cells.basis is None else self.cells.basis @ shape
-        # One product adds the baseline too. Rows are shifted only if their exponentials could overflow.
-        slopes = np.concatenate([self.statistics, (self._baseline + shape)[:, None]], axis=1)
-        logits = slopes @ np.concatenate([eta, np.ones((1, eta.shape[1]))])
-        if not np.abs(slopes).sum(axis=1).max() * max(np.abs(eta).max(initial=0), 1) < 600:
+        # One product adds the baseline too.
+        slopes, extended = self._slopes.copy(), np.empty((len(eta) + 1, eta.shape[1]))
+        slopes[:, -1] += shape if self.cells.basis is None else self.cells.basis @ shape
+        extended[:-1], extended[-1] = eta, 1
+        logits = slopes @ extended
+        # Rows are shifted only if their exponentials could overflow.
+        if not self._reach * np.abs(eta).max(initial=0) + np.abs(slopes[:, -1]).max() < 600:
             logits -= logits.max(axis=0)
         return logits
 
@@ -67,7 +72,7 @@ class Discrete(Law):
         position = self.cells.locate(y) * len(y) + np.arange(len(y))
         own = logits.take(position)
         masses = np.exp(logits, out=logits)
-        total = masses.sum(axis=0)
+        total = self._triangle[-1] @ masses
         return own - np.log(total), position, masses, total
 
     def log_density(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
@@ -96,8 +101,8 @@ class Discrete(Law):
         return Information(self.statistics.T @ cross, self._tied(cross), self._tied(self._tied(in_shape).T))
 
     def _cell(self, uniform: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        cumulative = np.tri(len(self.cells)) @ np.exp(self._logits(eta, shape))
-        return np.count_nonzero(cumulative[:-1] < uniform * cumulative[-1], axis=0)
+        cumulative = self._triangle @ np.exp(self._logits(eta, shape))
+        return (cumulative[:-1] < uniform * cumulative[-1]).sum(axis=0, dtype=np.int16).astype(np.intp)
 
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         return self.cells.means[self._cell(ndtr(normal), eta, shape)]

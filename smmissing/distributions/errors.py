@@ -11,6 +11,15 @@ _GRID_POINTS = 400
 _FALLING = [np.array(factors)[:, None] for factors in ([1.0, 1, 1, 1], [1.0, 2, 3], [2.0, 6])]
 
 
+def _horner(coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Evaluate polynomials whose coefficients, lowest power first, lie along the last axis but one."""
+    value = coefficients[..., -1, :] * x
+    for power in range(coefficients.shape[-2] - 2, 0, -1):
+        value += coefficients[..., power, :]
+        value *= x
+    return value + coefficients[..., 0, :]
+
+
 class NormalErrors:
     """The standard normal distribution. `weights` is always empty."""
 
@@ -23,8 +32,10 @@ class NormalErrors:
     def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return -error
 
-    def scores(self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None) -> np.ndarray:
-        return np.empty((0, len(error)) if summed is None else 0)
+    def scores(
+        self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.log_density(error, weights), -error, np.empty((0, len(error)) if summed is None else 0)
 
     def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the second derivatives: in the error, mixed, and (the same for each row) in `weights`."""
@@ -87,13 +98,8 @@ class SplineErrors:
 
     def _polynomial(self, pieces: np.ndarray, error: np.ndarray, order: int = 0) -> np.ndarray:
         """Evaluate piecewise cubics, or a derivative of them."""
-        pieces = pieces[..., order:, :] * _FALLING[order]
-        local = pieces.take(np.searchsorted(self.knots, error), axis=-1)
-        value = local[..., -1, :] * error
-        for power in range(2 - order, 0, -1):
-            value += local[..., power, :]
-            value *= error
-        return value + local[..., 0, :]
+        pieces = pieces[..., order:, :] * _FALLING[order] if order else pieces
+        return _horner(pieces.take(self.knots.searchsorted(error), axis=-1), error)
 
     def _basis(self, error: np.ndarray, order: int = 0) -> np.ndarray:
         return self._polynomial(self._pieces, error, order)
@@ -117,16 +123,26 @@ class SplineErrors:
     def slope(self, error: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return self._polynomial(self._normalised(weights)[0], error, 1)
 
-    def scores(self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None) -> np.ndarray:
-        """Return the log density's derivatives in `weights`: by row, or in total weighted by `summed`."""
-        expected = self._grid_basis @ self._normalised(weights)[1]
+    def scores(
+        self, error: np.ndarray, weights: np.ndarray, summed: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the log density, its slope, and its derivatives in `weights`.
+
+        Those are by row, or in total weighted by `summed`.
+        """
+        (pieces, masses), interval = self._normalised(weights), self.knots.searchsorted(error)
+        local, expected = pieces.take(interval, axis=1), self._grid_basis @ masses
+        density, slope = _horner(local, error), _horner(local[1:] * _FALLING[1], error)
         if summed is None:
-            return self._basis(error) - expected[:, None]
-        interval, count = np.searchsorted(self.knots, error), len(self.knots) + 1
-        moments, term = np.empty((4, count)), summed
+            return density, slope, self._basis(error) - expected[:, None]
+        moments, term = np.empty((4, len(self.knots) + 1)), summed
         for power in range(4):
-            moments[power], term = np.bincount(interval, term, count), term * error
-        return self._pieces.reshape(self.size, -1) @ moments.ravel() - expected * moments[0].sum()
+            moments[power], term = np.bincount(interval, term, moments.shape[1]), term * error
+        return (
+            density,
+            slope,
+            self._pieces.reshape(self.size, -1) @ moments.ravel() - expected * moments[0].sum(),
+        )
 
     def curvatures(self, error: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the second derivatives: in the error, mixed, and (the same for each row) in `weights`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from smmissing.distributions.base import Information, Law, Scores, jumps
@@ -70,14 +72,13 @@ class Location(Law):
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray | None
     ) -> Scores:
         error, precision, log_jacobian = self.standardise(y, eta, shape)
-        slope = self.errors.slope(error, shape[1:])
+        density, slope, in_weights = self.errors.scores(error, shape[1:], weights)
         in_mean, in_log_sd = slope * -precision, -1 - slope * error
         in_eta = in_mean[None]
         if self.varying_spread:
             in_eta = np.array([in_mean, in_log_sd * (1 - np.tanh(eta[1] / _REACH) ** 2)])
         first = in_log_sd if weights is None else in_log_sd @ weights
-        in_shape = np.concatenate([first[None], self.errors.scores(error, shape[1:], weights)])
-        return Scores(self.errors.log_density(error, shape[1:]) + log_jacobian, in_eta, in_shape)
+        return Scores(density + log_jacobian, in_eta, np.concatenate([first[None], in_weights]))
 
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray
@@ -126,5 +127,10 @@ class Location(Law):
             return moved, hastings
         # A child that is linear in y pins a large value far more tightly than a step in its logarithm.
         is_additive = rng.random(len(y)) < 0.4
-        unit = np.ptp(self.scale.backward(np.array([0.0, 1.0])))
-        return np.where(is_additive, y + unit * steps, moved), np.where(is_additive, 0, hastings)
+        return np.where(is_additive, y + self._typical_step * steps, moved), np.where(
+            is_additive, 0, hastings
+        )
+
+    @cached_property
+    def _typical_step(self) -> float:
+        return float(np.ptp(self.scale.backward(np.array([0.0, 1.0]))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Prior:
     def evaluate(self, params: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the log density, up to a constant, and its gradient."""
         distance = params - self.mean
-        gradient = -self.precision @ distance
+        gradient = -(self.precision @ distance)
         return 0.5 * float(distance @ gradient), gradient
 
 
@@ -78,7 +79,7 @@ class ConditionalModel:
             coefficients[0] = np.linalg.lstsq(cases.columns.T, np.full(len(cases.y), level), rcond=None)[0]
         return cls(law, width, np.r_[coefficients.ravel(), shape], free)
 
-    @property
+    @cached_property
     def n_coefficients(self) -> int:
         return len(self.law.predictors) * self.width
 
@@ -93,7 +94,7 @@ class ConditionalModel:
 
     def unpack(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the coefficients, of shape (predictors, columns), and the shape."""
-        full = self.expand(params)
+        full = params if len(params) == len(self.template) else self.expand(params)
         return full[: self.n_coefficients].reshape(-1, self.width), full[self.n_coefficients :]
 
     def without_prior(self) -> ConditionalModel:
@@ -104,7 +105,7 @@ class ConditionalModel:
         coefficients, shape = self.unpack(params)
         eta = coefficients @ cases.columns
         if cases.offset is not None:
-            eta[: len(np.atleast_2d(cases.offset))] += cases.offset
+            eta[: len(cases.offset) if cases.offset.ndim == 2 else 1] += cases.offset
         return eta, shape
 
     def log_density(self, params: np.ndarray, cases: Observations) -> np.ndarray:

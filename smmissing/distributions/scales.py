@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit
@@ -20,7 +21,7 @@ class Scale:
     centre: float = 0.0
     spread: float = 1.0
 
-    @property
+    @cached_property
     def is_linear(self) -> bool:
         return self.lower == -np.inf and self.upper == np.inf
 
@@ -42,19 +43,25 @@ class Scale:
         raw = Scale(self.lower, self.upper).forward(y)[0]
         return replace(self, centre=float(raw.mean()), spread=float(raw.std()) or 1.0)
 
+    @cached_property
+    def _log_slope(self) -> float:
+        """The part of the log Jacobian that is the same for every value."""
+        width = self.upper - self.lower
+        return float(np.log((width if width < np.inf else 1.0) / self.spread))
+
     def forward(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Return the transformed values and the log of the Jacobian; NaN outside the bounds."""
-        log_spread = float(np.log(self.spread))
         if self.is_linear:
-            return (y - self.centre) / self.spread, -log_spread
+            return (y - self.centre) / self.spread, self._log_slope
         with np.errstate(invalid="ignore", divide="ignore"):
-            above = np.log(y - self.lower) if self.lower > -np.inf else 0.0
-            below = np.log(self.upper - y) if self.upper < np.inf else 0.0
-            width = self.upper - self.lower
-            log_width = np.log(width) if width < np.inf else 0.0
-            return np.asarray(
-                above - below - self.centre
-            ) / self.spread, log_width - log_spread - above - below
+            if self.upper == np.inf:
+                raw = logs = np.log(y - self.lower)
+            elif self.lower == -np.inf:
+                raw = -(logs := np.log(self.upper - y))
+            else:
+                above, below = np.log(y - self.lower), np.log(self.upper - y)
+                raw, logs = above - below, above + below
+        return (raw - self.centre) / self.spread, self._log_slope - logs
 
     def backward(self, transformed: np.ndarray) -> np.ndarray:
         raw = self.centre + self.spread * transformed

@@ -11,30 +11,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
-from itertools import islice
+from functools import cached_property, reduce
 from operator import iadd
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from smmissing.analysis.fit import SolvedEquations
+from smmissing.analysis.fit import Fit, SolvedEquations
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
-from smmissing.errors import SmmissingError
 from smmissing.imputation.setup import CompletedFit, Setup, Translation
 from smmissing.joint.response_odds import ResponseOdds
 from smmissing.joint.ruled_variables import filters_of, is_ruled, open_rows
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
-from smmissing.joint.sampling.redraw import redraws
+from smmissing.joint.sampling.redraw import Redrawer
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
 from smmissing.parallel import map_seeded
 
-_AVERAGED = 2
-_CANDIDATES = 4
+# A row that stands for many others is hidden in this many imputations, and imputed this often in each.
+_REPEATS, _AVERAGED = 10, 3
+_ALTERNATIVES = 3
+# Up to this many rows, a step of the sampler costs little more than on a few.
+_STACKED_ROWS = 12_000
 _RIDGE = 0.01
 _MANY_ROWS = 10_000
 _NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
@@ -45,6 +48,15 @@ _ROWS_FOR_GAP = 200_000
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Turn(NamedTuple):
+    """An imputation in which a `share` of the rows are hidden: a systematic sample that starts at `phase`."""
+
+    draw: Draw
+    phase: float
+    share: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,30 +86,36 @@ class Calibrator:
     def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
 
-    def gaps(self, draws: Sequence[Draw], rng: np.random.Generator) -> np.ndarray:
-        """Return each row's share of the gap, of shape (rows, equations), averaged over `draws`."""
-        # All but a few hidden values must have left the observed one, where they start.
-        stays = np.clip(1 - min(tuning.freshness for tuning in draws[0].state.tunings), 0.1, 0.7)
-        skipped = int(np.log(0.05) / np.log(stays))
-        total = np.zeros((self.model.nobs, len(self.fit.theta)))
-        for draw in draws:
+    def gaps(self, turns: Sequence[Turn], rng: np.random.Generator) -> np.ndarray:
+        """Return each row's share of the gap, of shape (rows, equations), summed over `turns`."""
+        parts, picked_sets, weights = [], [], []
+        for draw, phase, share in turns:
             completed = self.model.fill(draw.state.cells)
             odds = np.array([each(completed) for each in self.odds.values()])
             # Rows that stand for few others are sampled, and so are all those of very large data.
-            chances = np.minimum(1.5 * odds, 1) * min(_ROWS_FOR_GAP / self.model.nobs, 1)
-            sets, rows = np.nonzero(rng.random(odds.shape) < chances)
-            if not len(rows):
-                continue
-            hidden = {name: sets == number for number, names in enumerate(self.odds) for name in names}
-            with np.errstate(all="ignore"):
-                steps = redraws(self.model, draw, rows, hidden, rng)
-                gap = self.scores(rows, next(steps).values)
-                for step in islice(steps, skipped, skipped + _AVERAGED):
-                    gap = gap - self.scores(rows, step.values) / _AVERAGED
-            gap *= (odds[sets, rows] / chances[sets, rows])[:, None]
-            for number in range(len(odds)):
-                total[rows[sets == number]] += gap[sets == number]
-        return total * (self.sampling.row_weights / len(draws))[:, None]
+            chances = np.minimum(1.5 * odds, 1) * (share * min(_ROWS_FOR_GAP / self.model.nobs, 1))
+            sets, rows = np.nonzero((self._phases + phase) % 1 < chances)
+            parts.append((draw, rows))
+            picked_sets.append(sets)
+            weights.append(odds[sets, rows] / chances[sets, rows])
+        sets, total = np.concatenate(picked_sets), np.zeros((self.model.nobs, len(self.fit.theta)))
+        if not len(sets):
+            return total
+        hidden = {name: sets == number for number, names in enumerate(self.odds) for name in names}
+        with np.errstate(all="ignore"):
+            chain = Redrawer(self.model, parts, hidden)
+            rows = chain.rows
+            gap = self.scores(rows, chain.start) * _AVERAGED
+            chain.forget(rng)
+            for _ in range(_AVERAGED):
+                gap -= self.scores(rows, chain.step(rng).values)
+        factors = np.concatenate(weights) * self.sampling.row_weights[rows] / _AVERAGED
+        return csr_array((factors, (rows, np.arange(len(rows)))), (len(total), len(rows))) @ gap
+
+    @cached_property
+    def _phases(self) -> np.ndarray:
+        """Evenly spread numbers in [0, 1), by which the rows take turns to be hidden."""
+        return (np.arange(len(self.odds) * self.model.nobs) * _GOLDEN_RATIO % 1).reshape(len(self.odds), -1)
 
     @cached_property
     def _incomplete_rows(self) -> np.ndarray:
@@ -106,17 +124,27 @@ class Calibrator:
     def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:
         """Return an imputation whose summed scores exceed those of `draw` by `change`, on average."""
         rows = self._incomplete_rows
-        hidden = self._missing(rows)
+        # The alternatives come from one step on copies of the rows, or from several steps on many rows.
+        copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
+        hidden, stacked = self._missing(rows), np.tile(rows, copies)
         with np.errstate(all="ignore"):
-            candidates = list(islice(redraws(self.model, draw, rows, hidden, rng), _CANDIDATES))
-            scores = np.array([self.scores(rows, candidate.values) for candidate in candidates])
-            chances = tilted_chances(scores, self.sampling.row_weights[rows], change)
+            chain = Redrawer(self.model, [(draw, stacked)], self._missing(stacked))
+            steps = [chain.step(rng) for _ in range(_ALTERNATIVES // copies)]
+            values = {
+                name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
+                for name, own in chain.start.items()
+            }
+            del chain
+            scores = self.scores(np.tile(rows, _ALTERNATIVES + 1), values)
+            weights = self.sampling.row_weights[rows]
+            chances = tilted_chances(scores.reshape(_ALTERNATIVES + 1, len(rows), -1), weights, change)
         chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
         cells, means = dict(draw.state.cells), dict(draw.means)
         for name, is_missing in hidden.items():
-            cells[name] = np.choose(chosen, [each.values[name] for each in candidates])[is_missing]
+            cells[name] = np.choose(chosen, values[name].reshape(len(chances), -1))[is_missing]
             if name in means:
-                means[name] = np.choose(chosen[is_missing], [each.means[name] for each in candidates])
+                candidates = np.concatenate([means[name], *(step.means[name] for step in steps)])
+                means[name] = np.choose(chosen[is_missing], candidates.reshape(len(chances), -1))
         return replace(draw, state=replace(draw.state, cells=cells), means=means)
 
 
@@ -184,7 +212,9 @@ class Calibration:
         assert isinstance(fit, SolvedEquations)
         odds = {names: each.take(rows) for names, each in whole.odds.items()}
         own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
-        return own.moved(draw, self.shrinkage @ own.gaps([draw], rng).sum(axis=0), rng)
+        return own.moved(
+            draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng).sum(axis=0), rng
+        )
 
 
 def _movable(setup: Setup) -> tuple[str, ...]:
@@ -242,37 +272,39 @@ def _odds(
 def calibrate(
     setup: Setup,
     analyse: CompletedFit,
+    fit: Fit,
     run: Run,
     seeds: np.random.SeedSequence,
     n_jobs: int | None,
     progress: bool | None,
 ) -> Calibration | None:
-    """Estimate the gap in the imputations of `run`. Return None if there is none to close."""
+    """Estimate the gap in the imputations of `run`, of which `fit` is the first's, or return None."""
+    if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
+        return None
     movable, model = _movable(setup), run.model
     completed = model.fill(run.draws[0].state.cells)
     targets = [name for name in movable if name not in setup.analysis.auxiliary]
     if not targets or not (odds := _odds(setup, model, targets, completed)):
         return None
-    try:
-        with np.errstate(all="ignore"):
-            fit = analyse.fit(completed)
-    except SmmissingError:
-        return None  # It is reported with those of the other imputations.
-    if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
-        return None
     calibrator = Calibrator(model, fit, setup.translate, analyse.analysis.sampling, movable, odds)
     # Without them the gap seems noisier than it is, and is shrunk more.
     is_affordable = model.nobs * sum(map(len, run.draws[0].state.params)) <= _MOST_SCORES
     explained = _model_scores(model, run.draws[:CHAINS]) if is_affordable else np.empty((model.nobs, 0))
-    total, count = np.zeros((model.nobs, len(fit.theta))), 0
-    run_batches = partial(map_seeded, n_jobs=n_jobs, progress=progress, label="calibrating")
-    # The first few imputations are enough to show that there is no gap.
-    few = CHAINS if model.nobs > _MANY_ROWS else 2 * CHAINS
-    for draws, is_final in (run.draws[:few], False), (run.draws[few:FEWEST_IMPUTATIONS], True):
-        batches = [draws[first : first + CHAINS] for first in range(0, len(draws), CHAINS)]
-        total += reduce(iadd, run_batches(calibrator.gaps, batches, seeds), 0.0)
-        count += len(batches)
-        if (calibration := _shrunk(calibrator, total / count, explained, is_final)) is None:
+    draws, first_phase = run.draws[:FEWEST_IMPUTATIONS], np.random.default_rng(seeds.spawn(1)[0]).random()
+    share = min(_REPEATS / len(draws), 1)
+    # In large data the first few imputations are enough to show that there is no gap.
+    few = len(draws) // 3 if model.nobs > _MANY_ROWS else len(draws)
+    places = np.argsort(np.arange(len(draws)) % 3, kind="stable") / len(draws)
+    turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
+    lacking = sum(each.is_missing.sum() for each in odds.values())
+    size, total = max(int(_STACKED_ROWS / (1.5 * share * lacking)), 1), np.zeros((model.nobs, len(fit.theta)))
+    for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
+        batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
+        gaps = map_seeded(
+            calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
+        )
+        total = reduce(iadd, gaps, total)
+        if (calibration := _shrunk(calibrator, total / last, explained, last == len(turns))) is None:
             break
     return calibration
 

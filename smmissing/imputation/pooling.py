@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -10,6 +11,7 @@ from typing import cast
 
 import numpy as np
 
+from smmissing.analysis.fit import Fit
 from smmissing.data.completion import Cells
 from smmissing.data.expression import Values
 from smmissing.data.fixed_effects import resampled_levels
@@ -71,10 +73,11 @@ def imputations_needed(analyses: Sequence[Estimate]) -> int:
     return len(analyses) if ratio <= 1.05 else int(np.ceil(len(analyses) * ratio**2))
 
 
-def attempt(analyse: CompletedFit, values: Values, previous: Attempt | None) -> Attempt:
+def attempt(analyse: CompletedFit, values: Values, start: np.ndarray | None) -> Attempt:
     """Return an analysis, or the error that stopped it, so that failures can be counted."""
     try:
-        return analyse(values, None if isinstance(previous, SmmissingError) else previous)
+        with np.errstate(all="ignore"):
+            return analyse(values, start)
     except SmmissingError as error:
         return error
 
@@ -134,8 +137,7 @@ class AnalysedImputations:
         with np.errstate(all="ignore"):
             for number in numbers:
                 before = self.unshifted[number]
-                start = before._replace(params=before.params + move)
-                found = attempt(self.analyse, self.values(departure, number), start)
+                found = attempt(self.analyse, self.values(departure, number), before.params + move)
                 move = np.zeros(1) if isinstance(found, SmmissingError) else found.params - before.params
                 analyses.append(found)
         return analyses
@@ -152,7 +154,9 @@ class AnalysedImputations:
         filled = run.model.fill(start.cells, rows)
         cells = {f.target: filled[f.target][f.missing_rows] for f in model.factors if f.target in filled}
         state = State(start.params, [Tuning() for _ in start.params], cells, is_settled=False)
-        draws = run_chain(model, Schedule(run.spacing, run.spacing, count), Draw(state), rng).kept
+        draws = run_chain(
+            model, Schedule(run.chains.spacing, run.chains.spacing, count), Draw(state), rng
+        ).kept
         analyse, departure = self.analyse.take(rows, sampling), departure.take(rows)
         if self.calibration is not None:
             draws = [self.calibration.on_resample(model, analyse, rows, draw, rng) for draw in draws]
@@ -187,7 +191,11 @@ class AnalysedImputations:
             description.assumption,
             description.notes,
             self.seed,
-            *(() if self.run is None else (self.run.traces, self._trace_names(self.run), self.run.spacing)),
+            *(
+                ()
+                if self.run is None
+                else (self.run.chains.traces, self._trace_names(self.run), self.run.chains.spacing)
+            ),
         )
         provenance = replace(
             provenance,
@@ -253,7 +261,7 @@ class AnalysedImputations:
                 f"the Monte Carlo error fell to {MONTE_CARLO_TARGET:.0%}. Give a larger m for more digits."
             )
         statistics = {
-            "Sweeps between imputations": self.run.spacing,
+            "Sweeps between imputations": self.run.chains.spacing,
             "Monte Carlo error of SEs": f"up to {share:.1%}",
             **given.statistics,
         }
@@ -278,17 +286,20 @@ def _finish(
     model: SequentialModel,
     calibration: Calibration | None,
     analyse: CompletedFit,
-    draws: Sequence[Draw],
+    start: np.ndarray | None,
+    draw: Draw,
     rng: np.random.Generator,
-) -> list[tuple[Draw, Attempt]]:
-    """Calibrate and analyse some imputations, each fit starting from the one before."""
-    finished: list[tuple[Draw, Attempt]] = []
-    for draw in draws:
-        draw = draw if calibration is None else calibration(draw, rng)
-        with np.errstate(all="ignore"):
-            previous = finished[-1][1] if finished else None
-            finished.append((draw, attempt(analyse, model.fill(draw.state.cells), previous)))
-    return finished
+) -> tuple[Draw, Attempt]:
+    """Calibrate and analyse one imputation."""
+    draw = draw if calibration is None else calibration(draw, rng)
+    return draw, attempt(analyse, model.fill(draw.state.cells), start)
+
+
+def _first_fit(analyse: CompletedFit, run: Run) -> Fit | None:
+    """Fit one imputation, for the others to start from. A failure is reported with theirs."""
+    with suppress(SmmissingError), np.errstate(all="ignore"):
+        return analyse.fit(run.model.fill(run.draws[0].state.cells))
+    return None
 
 
 def _impute_and_analyse(
@@ -303,18 +314,18 @@ def _impute_and_analyse(
     run = draw_imputations(
         replace(setup.plan, outcomes=setup.complete_outcomes), seeds, m=m, n_jobs=n_jobs, progress=progress
     )
-    calibration = calibrate(setup, analyse, run, seeds, n_jobs, progress)
-    work = partial(_finish, run.model, calibration, analyse)
+    fit = _first_fit(analyse, run)
+    calibration = None if fit is None else calibrate(setup, analyse, fit, run, seeds, n_jobs, progress)
+    work = partial(_finish, run.model, calibration, analyse, None if fit is None else fit.params)
+    del fit  # It holds a copy of the data.
     finished: list[tuple[Draw, Attempt]] = []
     while True:
         fresh = run.draws[len(finished) : m]
-        batches = [fresh[first : first + _BATCH] for first in range(0, len(fresh), _BATCH)]
-        for batch in map_seeded(work, batches, seeds, n_jobs=n_jobs, progress=progress, label="fitting"):
-            finished += batch
+        finished += map_seeded(work, fresh, seeds, n_jobs=n_jobs, progress=progress, label="fitting")
         analyses = _require_fitted([analysis for _, analysis in finished])
         wanted = m or min(imputations_needed(analyses), MOST_AUTOMATIC)
         if wanted <= len(finished):
-            return replace(run, draws=[draw for draw, _ in finished]), calibration, analyses
+            return run.with_draws([draw for draw, _ in finished]), calibration, analyses
         run = run.extended(wanted, seeds, n_jobs, progress)
 
 
@@ -341,7 +352,7 @@ def pool_imputations(
     if any(plan.is_incomplete(node.name) for node in plan.nodes):
         run, calibration, unshifted = _impute_and_analyse(setup, analyse, m, seeds, n_jobs, progress)
     else:
-        run, calibration, unshifted = None, None, [analyse({}, None)] * (m or FEWEST_IMPUTATIONS)
+        run, calibration, unshifted = None, None, [analyse({})] * (m or FEWEST_IMPUTATIONS)
     description = replace(
         description.adding(notes=setup.notes),
         cov_type=analysis.covariance_name(cov_type),

@@ -88,8 +88,7 @@ class CompletedFit:
     def take(self, rows: np.ndarray, sampling: Sampling) -> CompletedFit:
         return CompletedFit(self.analysis.take(rows, sampling), self.translate.take(rows), self.cov_type)
 
-    def __call__(self, targets: Values, previous: Estimate | None = None) -> Estimate:
-        start = None if previous is None else previous.params
+    def __call__(self, targets: Values, start: np.ndarray | None = None) -> Estimate:
         return self.analysis.estimate(ALL_ROWS, self.translate(targets), self.cov_type, start)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -91,3 +91,65 @@ class Columns:
         taken = copy.copy(self)
         taken.design = self.design.take(rows)
         return taken
+
+
+class Placed(NamedTuple):
+    """Some of a design's columns: their positions there and in `SharedTerms`, and their standardisation."""
+
+    positions: np.ndarray
+    shared: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+
+
+class SharedTerms:
+    """The distinct terms that read the variable `name` in any of `layouts`, each to be built only once.
+
+    Their columns are not standardised, since the layouts may differ in that. `matrices` hold each layout's
+    standardised columns, by its ``id``.
+    """
+
+    def __init__(self, layouts: Sequence[Columns], name: str) -> None:
+        self._terms: list[tuple[Design, Term, slice]] = []
+        self._homes: list[tuple[int, int, float, float]] = []
+        self._placed: dict[int, Placed] = {}
+        known: dict[tuple[str, ...], range] = {}
+        for layout in dict.fromkeys(layouts):
+            part, shared = layout.part(name), list[int]()
+            for term in part.terms:
+                names = tuple(layout.design.names[term.columns])
+                if names not in known:
+                    own = known[names] = range(len(self), len(self) + len(names))
+                    self._terms.append((layout.design, term, slice(own.start, own.stop)))
+                    positions = part.positions[len(shared) :][: len(names)].tolist()
+                    self._homes += [(id(layout), k, layout.centre[k], layout.scale[k]) for k in positions]
+                shared += known[names]
+            at = part.positions
+            self._placed[id(layout)] = Placed(at, np.array(shared), layout.centre[at], layout.scale[at])
+        self.variables = frozenset(variable for _, term, _ in self._terms for variable in term.variables)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+    def within(self, layout: Columns, width: int) -> Placed:
+        """Return those among a layout's first `width` columns."""
+        placed = self._placed[id(layout)]
+        count = placed.positions.searchsorted(width)
+        return Placed(*(each[:count] for each in placed))
+
+    def build(self, rows: np.ndarray, values: Values, out: np.ndarray) -> None:
+        """Put the columns at `values` in the first rows of `out`."""
+        for design, term, span in self._terms:
+            if len(term.factors) == 1 and design.expressions[term.factors[0]].levels is None:
+                out[span] = design.factor(design.expressions[term.factors[0]], rows, values)
+            else:
+                out[span] = design.block([term], rows, values)
+
+    def read(self, matrices: Mapping[int, np.ndarray], rows: np.ndarray) -> np.ndarray:
+        columns = [matrices[key][k][rows] * scale + centre for key, k, centre, scale in self._homes]
+        return np.array(columns).reshape(len(self), len(rows))
+
+    def write(self, matrices: Mapping[int, np.ndarray], rows: np.ndarray, columns: np.ndarray) -> None:
+        for key, placed in self._placed.items():
+            for position, shared, centre, scale in zip(*placed, strict=True):
+                matrices[key][position][rows] = (columns[shared] - centre) / scale

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Generic, NamedTuple, TypeVar
@@ -19,6 +19,7 @@ Step = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 MOST_DRAWS = 10_000_000
 MOST_THINNING = 64
 _WARM_UP = 200
+_BRANCHES = 4
 
 
 class Schedule(NamedTuple):
@@ -40,20 +41,52 @@ class Segment(Generic[ChainState]):
 
 @dataclass(frozen=True, eq=False)
 class Chains(Generic[ChainState]):
-    """The last segment of each chain, the sweeps between its draws, and whether that was enough."""
+    """Segments of `count` chains, the sweeps between their draws, and whether that was enough.
+
+    Segment k descends from the first segment of chain ``k % count``.
+    """
 
     segments: list[Segment[ChainState]]
+    count: int
     spacing: int
-    is_mixed: bool
+    is_mixed: bool = True
+
+    @property
+    def _rounds(self) -> list[list[Segment[ChainState]]]:
+        """The segments in groups of one from each chain."""
+        starts = range(0, len(self.segments) - self.count + 1, self.count)
+        return [self.segments[start : start + self.count] for start in starts]
+
+    @property
+    def ends(self) -> list[ChainState]:
+        return [segment.state for segment in self._rounds[-1]]
 
     @property
     def traces(self) -> np.ndarray:
-        return np.array([segment.trace for segment in self.segments])
+        return np.concatenate([[segment.trace for segment in each] for each in self._rounds], axis=1)
 
     @property
     def kept(self) -> list[ChainState]:
-        """The states kept, taken from the chains in turn."""
-        return [state for turn in zip(*(each.kept for each in self.segments), strict=True) for state in turn]
+        """The states kept: first those of the chains in turn, and then those of their branches."""
+        first = zip(*(segment.kept for segment in self.segments[: self.count]), strict=True)
+        later = (segment.kept for segment in self.segments[self.count :])
+        return [state for states in (*first, *later) for state in states]
+
+    def branched(
+        self, run: Callable[[list[ChainState]], list[Segment[ChainState]]], total: int
+    ) -> Chains[ChainState]:
+        """Return the chains with `total` segments, of which `run` makes one from each state that it is given.
+
+        Several continue from each end, so that more workers than chains can share them. Two such branches
+        are twice as far from each other as from their parent, and need no burn-in.
+        """
+        segments, ends = list(self.segments), self.ends
+        # A round that is not whole would put later segments out of step with their chains.
+        ends = ends[len(segments) % self.count :] + ends[: len(segments) % self.count]
+        while len(segments) < total:
+            segments += (fresh := run((ends * _BRANCHES)[: total - len(segments)]))
+            ends = [segment.state for segment in fresh]
+        return replace(self, segments=segments)
 
 
 def run_until_mixed(
@@ -67,19 +100,35 @@ def run_until_mixed(
     n_jobs: int | None,
     progress: bool | None,
     label: str = "Chains",
+    segments: int = 0,
+    retuning: int = 0,
 ) -> Chains[ChainState]:
     """Run a chain from each of `states`, with more sweeps between draws for as long as the traces call for.
 
-    A run that has not mixed becomes the burn-in of the next, so the number of draws stays as scheduled.
+    Chains that have mixed branch into that many `segments`, and are checked again. A run that has not mixed
+    becomes the burn-in of the next, with `retuning` sweeps more, so the number of draws stays as scheduled.
     """
+
+    def run(plan: Schedule, starts: Sequence[ChainState]) -> list[Segment[ChainState]]:
+        return map_seeded(
+            partial(advance, plan), starts, seeds, n_jobs=n_jobs, progress=progress, label=label
+        )
+
+    def needed(chains: Chains[ChainState]) -> int:
+        return spacing_needed(np.array([segment.trace for segment in chains.segments]), chains.spacing)
+
     while True:
-        work = partial(advance, schedule)
-        segments = map_seeded(work, states, seeds, n_jobs=n_jobs, progress=progress, label=label)
-        needed = spacing_needed(np.array([segment.trace for segment in segments]), schedule.spacing)
-        if needed <= schedule.spacing or schedule.spacing >= most_spacing:
-            return Chains(segments, schedule.spacing, needed <= schedule.spacing)
-        states = [segment.state for segment in segments]
-        schedule = Schedule(0, min(needed, most_spacing), schedule.draws)
+        chains, is_last = (
+            Chains(run(schedule, states), len(states), schedule.spacing),
+            schedule.spacing >= most_spacing,
+        )
+        spacing = needed(chains)
+        if segments > chains.count and (spacing <= chains.spacing or is_last):
+            chains = chains.branched(partial(run, schedule._replace(burn_in=0)), segments)
+            spacing = needed(chains)
+        if spacing <= chains.spacing or is_last:
+            return replace(chains, is_mixed=spacing <= chains.spacing)
+        states, schedule = chains.ends, Schedule(retuning, min(spacing, most_spacing), schedule.draws)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ def spacing_for_posterior(draws: np.ndarray, spacing: int) -> int:
 def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
     """Return `spacing` if every trace has forgotten itself after that many sweeps, and else a longer one.
 
-    Deviations are from the mean of all chains, so chains that disagree or drift count as correlated.
+    The correlation comes from the variogram, with the variance between chains for its sill. So chains that
+    disagree or drift count as correlated, even when they are short and share a start.
     """
     deviations = traces - traces.mean(axis=(0, 1))
     # A value that is rarely imputed otherwise says nothing of mixing.
@@ -69,10 +70,11 @@ def spacing_for_imputations(traces: np.ndarray, spacing: int) -> int:
     if not deviations.size:
         return spacing
     late, early = deviations[:, spacing:], deviations[:, :-spacing]
-    correlation = float((2 * (late * early).sum(axis=(0, 1)) / (late**2 + early**2).sum(axis=(0, 1))).max())
+    sill = late.var(axis=(0, 1)) + late.mean(axis=1).var(axis=0) / max(len(late) - 1, 1)
+    correlation = 1 - float((np.square(late - early).mean(axis=(0, 1)) / np.maximum(2 * sill, 1e-300)).min())
     # The largest of many noisy correlations is well above the truth.
     noise = np.sqrt((2 * np.log(deviations.shape[2]) + 2) * (1 + spacing / 4) / late[..., 0].size)
-    correlation = np.tanh(np.arctanh(min(correlation, 0.999)) - noise)
+    correlation = np.tanh(np.arctanh(np.clip(correlation, 0, 0.999)) - noise)
     if correlation <= _TOLERABLE_CORRELATION:
         return spacing
     return int(np.ceil(spacing * np.clip(np.log(_TOLERABLE_CORRELATION) / np.log(correlation), 2, 5)))

@@ -13,7 +13,13 @@ from smmissing.imputation.chained.system import ChainedSampler, ChainedState, Sy
 from smmissing.imputation.layout import Layout
 from smmissing.imputation.shifts import Delta, Departure
 from smmissing.joint.plan import Node, Plan
-from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, MOST_IMPUTATIONS, imputations_for
+from smmissing.joint.sampling.impute import (
+    CHAINS,
+    FEWEST_IMPUTATIONS,
+    MOST_IMPUTATIONS,
+    SEGMENT,
+    imputations_for,
+)
 from smmissing.numerics.chained.equations import Equation
 from smmissing.numerics.gibbs import Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import spacing_for_imputations
@@ -50,16 +56,17 @@ def impute_chained(
     is_independent = system.is_independent
     spacing = 1 if is_independent else int(np.ceil(1.4 / (1 - min(share, 0.9))))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
-    count = -(-max(m, FEWEST_IMPUTATIONS) // CHAINS)
+    count = max(m, FEWEST_IMPUTATIONS)
     chains = run_until_mixed(
         partial(_advance, system),
         [state] * CHAINS,
-        Schedule(0 if is_independent else spacing, spacing, count),
+        Schedule(0 if is_independent else spacing, spacing, SEGMENT),
         _as_it_is if is_independent else spacing_for_imputations,
         seeds,
         most_spacing=_MOST_SPACING,
         n_jobs=n_jobs,
         progress=progress,
+        segments=-(-count // SEGMENT),
     )
     notes = []
     if system.tied:

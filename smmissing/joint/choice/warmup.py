@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,9 +12,9 @@ from smmissing.joint.choice.candidates import Chooser
 from smmissing.joint.choice.criterion import Fitted
 from smmissing.joint.plan import Plan
 from smmissing.joint.response_odds import ResponseOdds
+from smmissing.joint.sampling.group_moves import group_moves, leverage_share
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import Sampler, State
-from smmissing.joint.sampling.stretch import leverage_share, stretches
 from smmissing.joint.sequential import SequentialModel
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
@@ -165,11 +164,19 @@ def settled(sampler: Sampler, rng: np.random.Generator) -> Sampler:
     return sampler
 
 
+def burned_in(sampler: Sampler, rng: np.random.Generator) -> Sampler:
+    """Take a chain from placeholders, and parameters fitted to a sample of the rows, to its posterior."""
+    # Random effects and the slopes that they are confounded with find their levels in turn.
+    for _ in range(1 + bool(sampler.intercepts)):
+        _adapt(settled(sampler, rng), rng)
+    return sampler
+
+
 def _revised(
     model: SequentialModel, state: State, revised: dict[int, Fitted]
 ) -> tuple[SequentialModel, State]:
     """Put in the `revised` factors, and move any imputed value that a new distribution rules out."""
-    state = deepcopy(state)
+    state = state.copy()
     for position, fitted in revised.items():
         factor, law = fitted.factor, fitted.factor.law
         model = model.with_factor(position, factor)
@@ -190,7 +197,7 @@ def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:
     """Sweep for as long as the imputed share calls for, and return that share."""
     share, done = _imputed_share(sampler), 0
     while (share or sampler.model.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
-        moves = stretches(sampler)
+        moves = group_moves(sampler)
         for _ in range(needed - done):
             sampler.sweep(rng, adapt=True, also=moves)
         share, done = _imputed_share(sampler), needed

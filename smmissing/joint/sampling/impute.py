@@ -4,29 +4,30 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
 
 import numpy as np
 
 from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
 from smmissing.joint.choice.plausible import near_observed
-from smmissing.joint.choice.warmup import settled, warm_up
+from smmissing.joint.choice.warmup import burned_in, settled, warm_up
 from smmissing.joint.plan import Plan
+from smmissing.joint.sampling.group_moves import group_moves
 from smmissing.joint.sampling.outcomes import OutcomeModel, draw_outcome, fit_outcome_model
 from smmissing.joint.sampling.sampler import Sampler, State
-from smmissing.joint.sampling.stretch import stretches
 from smmissing.joint.sequential import SequentialModel
-from smmissing.numerics.gibbs import Schedule, Segment, run_until_mixed
+from smmissing.numerics.gibbs import Chains, Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import spacing_for_imputations
 from smmissing.parallel import map_seeded
 
 CHAINS = 4
+#: The imputations in one task for a worker.
+SEGMENT = 5
 FEWEST_IMPUTATIONS, MOST_AUTOMATIC, MOST_IMPUTATIONS = 20, 200, 10_000
 #: The default m makes each standard error's Monte Carlo error about this share of it, or less.
 MONTE_CARLO_TARGET = 0.05
 # A run that starts too low may stop merely because its first imputations happen to agree.
 _MOST_AT_FIRST = 48
-_MOST_SPACING = 150
+_MOST_SPACING, _RETUNING = 150, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,22 +51,11 @@ class Draw:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Imputations from the sequential `model`, taken from several Markov chains in turn.
-
-    Attributes
-    ----------
-    ends : list of Draw
-        Where each chain stands.
-    traces : ndarray of shape (chains, sweeps, len(trace_names))
-    spacing : int
-        Sweeps from one imputation to the next.
-    """
+    """Imputations from the sequential `model`, and the Markov chains that gave them."""
 
     model: SequentialModel
     draws: list[Draw]
-    ends: list[Draw]
-    traces: np.ndarray
-    spacing: int
+    chains: Chains[Draw]
     notes: list[str]
 
     @property
@@ -76,14 +66,16 @@ class Run:
         self, m: int, seeds: np.random.SeedSequence, n_jobs: int | None, progress: bool | None
     ) -> Run:
         """Return the run continued until it has at least `m` imputations."""
-        work = partial(run_chain, self.model, Schedule(0, self.spacing, -(-(m - len(self.draws)) // CHAINS)))
-        segments = map_seeded(work, self.ends, seeds, n_jobs=n_jobs, progress=progress, label="imputing")
-        return replace(
-            self,
-            draws=self.draws + [draw for turn in zip_longest(*(s.kept for s in segments)) for draw in turn],
-            ends=[segment.state for segment in segments],
-            traces=np.concatenate([self.traces, [segment.trace for segment in segments]], axis=1),
-        )
+        size = len(self.chains.segments[0].trace) // self.chains.spacing
+        work = partial(run_chain, self.model, Schedule(0, self.chains.spacing, size))
+        run = partial(map_seeded, work, seeds=seeds, n_jobs=n_jobs, progress=progress, label="imputing")
+        chains = self.chains.branched(run, -(-m // size))
+        return replace(self, draws=chains.kept, chains=chains)
+
+    def with_draws(self, draws: list[Draw]) -> Run:
+        """Return the finished run with calibrated `draws`. The chains' own would double its memory."""
+        segments = [Segment(draws[0], segment.trace) for segment in self.chains.segments]
+        return replace(self, draws=draws, chains=replace(self.chains, segments=segments))
 
 
 def draw_imputations(
@@ -108,23 +100,26 @@ def draw_imputations(
         if state.is_settled:
             model, state = near_observed(plan, sampler, rng)
         else:
-            state = settled(sampler, rng).state()
+            state = burned_in(sampler, rng).state()
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
     count = max(m or min(imputations_for(share), _MOST_AT_FIRST), 3 * CHAINS)
+    size = min(-(-count // CHAINS), SEGMENT)
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])
     chains = run_until_mixed(
         partial(run_chain, model),
         [Draw(state)] * CHAINS,
-        Schedule(2 * spacing, spacing, -(-count // CHAINS)),
+        Schedule(-(-spacing // 2), spacing, size),
         lambda traces, spacing: spacing_for_imputations(traces[..., is_checked], spacing),
         seeds,
         most_spacing=_MOST_SPACING,
         n_jobs=n_jobs,
         progress=progress,
         label="imputing",
+        segments=-(-count // size),
+        retuning=_RETUNING,
     )
     notes = []
     if not chains.is_mixed:
@@ -134,8 +129,7 @@ def draw_imputations(
             "for a variable that is rarely observed in some group, and give it fewer predictors in models=."
         )
         warn(notes[-1], ConvergenceWarning)
-    ends = [segment.state for segment in chains.segments]
-    return Run(model, chains.kept, ends, chains.traces, chains.spacing, notes)
+    return Run(model, chains.kept, chains, notes)
 
 
 def imputations_for(share: float) -> int:
@@ -152,7 +146,7 @@ def run_chain(
         sampler = Sampler(model, start.state)
         if not start.state.is_settled:
             settled(sampler, rng)
-        moves = stretches(sampler)
+        moves = group_moves(sampler)
         for _ in range(schedule.burn_in):
             sampler.sweep(rng, adapt=True, also=moves)
         for _ in range(schedule.draws):

@@ -16,6 +16,7 @@ from smmissing.numerics.scaling import gram
 
 # On a standardised or logit scale, a larger sd means only that clusters never vary within.
 _LARGEST_SD = 6.0
+_LONGEST_STEP = 3.0
 _PRIOR_PRECISION = 1e-2
 _CLUSTERS_PER_REGRESSOR = 4
 # The least residual variance, as a share of the sampling variance of one cluster's effect.
@@ -196,6 +197,28 @@ class LevelEffects:
             point = self._move_against_slopes(k, point, regressors, rng, adapt)
         return point
 
+    def approximation(self, k: int) -> Callable[[np.random.Generator], None]:
+        """Return a step for predictor `k`'s effects and their regression, under a normal likelihood.
+
+        It reads no row, so the many steps that a variance needs to find its level are cheap.
+        """
+        gradient, curvature = self._derivatives(self.evaluate(k, self.block.eta))
+        effects, self._information[k] = self.effects, curvature
+        start = effects.values[k].copy()
+        pull = gradient + curvature * start
+
+        def step(rng: np.random.Generator) -> None:
+            regressors, prior = self.regressors(k), effects.sd[k] ** -2
+            precision, noise = curvature + prior, rng.standard_normal(len(pull))
+            centre = effects.slopes[k] @ regressors
+            drawn = (pull + prior * centre + noise * np.sqrt(precision)) / precision
+            effects.values[k] = drawn.clip(start - _LONGEST_STEP, start + _LONGEST_STEP)
+            # Effects that are yet to be drawn are all zero, and would get any slope at all.
+            if regressors.any(axis=1).all():
+                self._draw_regression(k, regressors, rng)
+
+        return step
+
     def _free(self, k: int) -> np.ndarray:
         """Return each column's position among the block's parameters, or -1 if its coefficient is fixed."""
         regression = self.block.regression
@@ -232,7 +255,11 @@ class LevelEffects:
             (gradient, curvature), pull = self._derivatives(at), prior * (values - centre)
             precision = curvature + prior
             value = self._sums(at.density) - pull * (values - centre) / 2
-            return value, values + np.clip((gradient - pull) / precision, -3, 3), precision
+            return (
+                value,
+                values + np.clip((gradient - pull) / precision, -_LONGEST_STEP, _LONGEST_STEP),
+                precision,
+            )
 
         (value, mean, precision), noise = newton(point, current), rng.standard_normal(len(current))
         proposal = mean + noise / np.sqrt(precision)

@@ -95,10 +95,11 @@ class GibbsBlock:
             )
             self.tuning.root = inverse_root(self.regression.information(self.params, cases))
 
-    def draw(self, rng: np.random.Generator, adapt: bool) -> None:
+    def draw(self, rng: np.random.Generator, adapt: bool) -> float:
+        """Draw the parameters, and return the chance that they had of moving."""
         if self.is_conjugate:
             self._gibbs(rng)
-            return
+            return 1.0
         tuning = self.tuning
         # An occasional finer trajectory frees the sampler where the curvature is far above the mode's.
         acceptance = self._hamiltonian(tuning.leaps * (3 if rng.random() < 0.08 else 1), rng)
@@ -106,6 +107,7 @@ class GibbsBlock:
             tuning.acceptance += 0.25 * (acceptance - tuning.acceptance)
             if tuning.acceptance < 0.6:
                 tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.8
+        return acceptance
 
     def _gibbs(self, rng: np.random.Generator) -> None:
         """Draw coefficients given the variance, then the variance, under a flat prior on its logarithm."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from smmissing.joint.choice.warmup import settled
 from smmissing.joint.likelihood.priors import Stated
+from smmissing.joint.sampling.group_moves import group_moves
 from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.slice_sampling import SlicedBlock
-from smmissing.joint.sampling.stretch import stretches
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.gibbs import MOST_THINNING, GibbsSample, Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import diagnose, spacing_for_posterior
@@ -51,16 +51,16 @@ class _Sweeper:
         self.sampler = sampler
         self.sliced = {k: SlicedBlock(sampler.blocks[k], own, directions.get(k)) for k, own in others.items()}
         self._steps = [self.sliced.get(k, block) for k, block in enumerate(sampler.blocks)]
-        self._find_stretches()
+        self._find_moves()
 
     def sweep(self, rng: np.random.Generator, adapt: bool = False) -> None:
         for step in self._steps:
             step.draw(rng, adapt)
-        self.sampler.update_cells(rng, adapt, self._stretches)
+        self.sampler.update_cells(rng, adapt, self._moves)
 
-    def _find_stretches(self) -> None:
-        # A stretch moves coefficients, and knows only their normal priors.
-        self._stretches = [] if self.sliced else stretches(self.sampler)
+    def _find_moves(self) -> None:
+        # A group move shifts coefficients, and knows only their normal priors.
+        self._moves = [] if self.sliced else group_moves(self.sampler)
 
     def warm_up(self, rng: np.random.Generator) -> None:
         """Tune each block to the average curvature along the chain's path, which suits skewed posteriors."""
@@ -77,7 +77,7 @@ class _Sweeper:
                 block.tuning.root = inverse_root(np.mean(curvatures[k], axis=0))
             for sliced in self.sliced.values():
                 sliced.tune()
-            self._find_stretches()
+            self._find_moves()
         for _ in range(_WARM_UP // _RETUNINGS):
             self.sweep(rng, adapt=True)
 

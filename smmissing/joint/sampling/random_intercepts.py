@@ -7,7 +7,7 @@ variation within clusters, as those of a fixed-effects analysis do.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from smmissing.joint.sampling.level_effects import Effects, LevelEffects
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 from smmissing.joint.ties import older_shifts
+
+_SETTLING_STEPS = 30
 
 
 class InitialValues:
@@ -55,11 +57,11 @@ class RandomIntercepts:
         self._initial = initial
         families[0] += [each.effects for each in initial]
         families[0] += [slopes for each in effects.values() for slopes in each.varying.values()]
-        self._sets = [
+        self.sets = [
             LevelEffects(block, own, family, codes, counted, is_complete)
             for own, family, codes in zip(self.effects.sets, families, model.level_sets, strict=True)
         ]
-        self._sets += [
+        self.sets += [
             LevelEffects(
                 block, self.effects.varying[name], families[0], model.level_sets[0], counted, is_complete, k
             )
@@ -87,15 +89,15 @@ class RandomIntercepts:
         for each in self._initial:
             each.refresh()
         for k in range(len(self.effects.sd)):
-            point = self._sets[0].evaluate(k, eta)
-            for levels in (each for each in self._sets if k < len(each.effects.sd)):
+            point = self.sets[0].evaluate(k, eta)
+            for levels in (each for each in self.sets if k < len(each.effects.sd)):
                 point = levels.draw(k, point, rng, adapt)
             eta = point.eta
         self.refresh()
 
     def prior_gain(self, clusters: np.ndarray, shifts: Sequence[tuple[Effects, np.ndarray]]) -> np.ndarray:
         """Return this block's part of the log prior's gain, if `shifts` are taken from some effects."""
-        levels, effects, gain = self._sets[0], self.effects, np.zeros(len(clusters))
+        levels, effects, gain = self.sets[0], self.effects, np.zeros(len(clusters))
         moves = {id(each): shift for each, shift in shifts}
         for k, (slopes, own) in enumerate(zip(effects.slopes, moves[id(effects)], strict=True)):
             errors = effects.values[k, clusters] - slopes @ levels.regressors(k)[:, clusters]
@@ -124,3 +126,12 @@ def random_intercepts(
         position: RandomIntercepts(model, position, blocks[position], started, initial)
         for position in started
     }
+
+
+def settle_intercepts(intercepts: Collection[RandomIntercepts], rng: np.random.Generator) -> None:
+    """Move the first set of effects, with their variances and regressions, to suit the current parameters."""
+    steps = [each.sets[0].approximation(k) for each in intercepts for k in range(len(each.effects.sd))]
+    for step in steps * _SETTLING_STEPS:
+        step(rng)
+    for each in intercepts:
+        each.refresh()

@@ -17,11 +17,12 @@ from smmissing.joint.sampling.level_shifts import level_shifts
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
 from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
-from smmissing.joint.sampling.random_intercepts import random_intercepts
+from smmissing.joint.sampling.random_intercepts import random_intercepts, settle_intercepts
 from smmissing.joint.sampling.tied_values import TiedUpdater
 from smmissing.joint.sequential import SequentialModel
 
 Moves = Sequence[Callable[[np.random.Generator], None]]
+_HOPELESS = 1e-8
 
 
 @dataclass
@@ -45,6 +46,13 @@ class State:
     cells: dict[str, np.ndarray]
     effects: dict[int, Effects] = field(default_factory=dict)
     is_settled: bool = True
+
+    def copy(self) -> State:
+        """Return a state that shares nothing that a sampler changes in place."""
+        tunings = [copy.copy(tuning) for tuning in self.tunings]
+        return State(
+            list(self.params), tunings, dict(self.cells), copy.deepcopy(self.effects), self.is_settled
+        )
 
     def offsets(
         self, model: SequentialModel, position: int, rows: Rows, values: Values | None = None
@@ -71,7 +79,7 @@ class Sampler:
     """
 
     def __init__(self, model: SequentialModel, state: State) -> None:
-        self.model, state = model, copy.deepcopy(state)
+        self.model, state = model, state.copy()
         self.values = model.fill(state.cells)
         self.matrices: dict[int, np.ndarray] = {}
         self.blocks: list[GibbsBlock] = []
@@ -111,7 +119,7 @@ class Sampler:
     def state(self) -> State:
         effects = {position: intercepts.effects for position, intercepts in self.intercepts.items()}
         params, tunings = [block.params for block in self.blocks], [block.tuning for block in self.blocks]
-        return State(params, copy.deepcopy(tunings), self.cells(), copy.deepcopy(effects))
+        return State(params, tunings, self.cells(), effects).copy()
 
     def cells(self) -> dict[str, np.ndarray]:
         return {
@@ -120,10 +128,19 @@ class Sampler:
             if f.target in self.values
         }
 
-    def update_cells(self, rng: np.random.Generator, adapt: bool = False, also: Moves = ()) -> None:
-        """Update each variable's missing values, then each row's together, then make the moves in `also`."""
-        for updater in self.updaters.values():
-            updater.update(rng, adapt)
+    def update_cells(
+        self,
+        rng: np.random.Generator,
+        adapt: bool = False,
+        also: Moves = (),
+        only: Sequence[int] | None = None,
+    ) -> None:
+        """Update each variable's missing values, then each row's together, then make the moves in `also`.
+
+        `only` limits the first of those to the variables at some positions.
+        """
+        for position in self.updaters if only is None else only:
+            self.updaters[position].update(rng, adapt)
         self._joint.update(rng, adapt)
         for move in also:
             move(rng)
@@ -133,11 +150,14 @@ class Sampler:
         for position, block in enumerate(self.blocks):
             if position in self.intercepts:
                 self.intercepts[position].draw(rng, adapt)
-            block.draw(rng, adapt)
+            # A block that the others have left many sds behind accepts no step, not even towards its mode.
+            if block.draw(rng, adapt) < _HOPELESS and adapt:
+                block.settle()
         self.update_cells(rng, adapt, [*also, *self._level_shifts])
 
     def settle(self, rng: np.random.Generator) -> None:
         """Move every factor to its posterior for the current completed data, and tune its proposals."""
+        settle_intercepts(self.intercepts.values(), rng)
         for block in self.blocks:
             if block.is_conjugate:
                 block.draw(rng, adapt=True)

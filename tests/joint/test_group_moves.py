@@ -1,4 +1,4 @@
-"""The joint move of far-out imputed values and the slopes that they rule."""
+"""Joint moves of imputed values and the coefficients that they rule."""
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,8 @@ from scipy import stats
 import smmissing as smm
 from smmissing.joint.choice.warmup import warm_up
 from smmissing.joint.formula_plan import plan_imputation
+from smmissing.joint.sampling.group_moves import MeanShift, Stretch, _slow_directions, group_moves
 from smmissing.joint.sampling.sampler import Sampler
-from smmissing.joint.sampling.stretch import Stretch, stretches
 from tests.validation.shapes import SHAPES
 
 
@@ -58,4 +58,29 @@ def test_a_tail_that_rules_the_slope_mixes_quickly():
 
 def test_short_tails_need_no_stretch():
     shape = SHAPES["bounded, square"]
-    assert not stretches(sampler_for(shape.formula, shape.sample(500, 0)[1]))
+    assert not group_moves(sampler_for(shape.formula, shape.sample(500, 0)[1]))
+
+
+@pytest.mark.parametrize("law", ["normal", "lognormal"])
+def test_a_level_seen_once_finds_its_exact_posterior_in_few_sweeps(law):
+    rng = np.random.default_rng(3)
+    level, scaled = np.repeat([0, 1], 30), 1 + 0.3 * rng.normal(size=60)
+    x = np.exp(scaled) if law == "lognormal" else scaled
+    data = pd.DataFrame({"g": level, "x": np.where(np.arange(60) > 30, np.nan, x), "y": rng.normal(size=60)})
+    # An outcome that is missing with x says nothing of it.
+    data["y"] = data.y.where(data.x.notna())
+    sampler = sampler_for(
+        "y ~ x + g",
+        data,
+        {"x": smm.covariate("g", law=law, bounds=(0, 1e3) if law == "lognormal" else (-99, 99))},
+    )
+    means = []
+    with np.errstate(all="ignore"):
+        moves = [MeanShift(sampler, 0, _slow_directions(sampler.blocks[0]))]
+        for _ in range(1500):
+            sampler.sweep(rng, also=moves)
+            means.append((np.log if law == "lognormal" else np.array)(sampler.values["x"][31:]).mean())
+    sd = scaled[:30].std(ddof=1) * np.sqrt(29 / 27 * (1 + 1 / 29))
+    assert np.mean(means) == pytest.approx(scaled[30], abs=0.2 * sd)
+    assert np.std(means) == pytest.approx(sd, rel=0.12)
+    assert np.corrcoef(means[3:], means[:-3])[0, 1] < 0.5
