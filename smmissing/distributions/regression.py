@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -134,22 +135,36 @@ class ConditionalModel:
         scores = self.law.summed_scores(cases.y, *self.predictors(params, cases), cases.weights)
         return self.total(params, scores, cases)
 
+    @cached_property
+    def _free_columns(self) -> list[np.ndarray]:
+        """For each predictor, the columns whose coefficients are free."""
+        return [np.flatnonzero(own) for own in self.free[: self.n_coefficients].reshape(-1, self.width)]
+
     def information(self, params: np.ndarray, cases: Observations) -> np.ndarray:
         """Return minus the Hessian of `evaluate`."""
-        count, width, split = len(self.law.predictors), self.width, self.n_coefficients
-        total = np.zeros((len(self.template), len(self.template)))
-        step = max(_CELLS_PER_CHUNK // (count * (count + len(self.law.shape_names) + width)), 256)
+        count, total = len(self.law.predictors), np.zeros((len(params), len(params)))
+        bounds = list(accumulate(map(len, self._free_columns), initial=0))
+        split, shapes = bounds[-1], np.flatnonzero(self.free[self.n_coefficients :])
+        step = max(_CELLS_PER_CHUNK // (count * (count + len(self.law.shape_names) + self.width)), 256)
         for first in range(0, len(cases.y), step):
             chunk = cases.take(slice(first, first + step))
             second = self.law.information(chunk.y, *self.predictors(params, chunk), chunk.weights)
-            for a in range(count):
-                rows = slice(a * width, (a + 1) * width)
-                total[rows, split:] += chunk.columns @ second.cross[a].T
-                total[rows, rows] += gram(chunk.columns.T, second.eta[a, a])
-                weighted = (second.eta[a, a + 1 :, None] * chunk.columns).reshape(-1, len(chunk.y))
-                total[rows, rows.stop : split] += chunk.columns @ weighted.T
-            total[split:, split:] += second.shape
-        total = (np.triu(total) + np.triu(total, 1).T)[np.ix_(self.free, self.free)]
+            # The free columns are usually all, or all but the first, and then need no copy.
+            columns = [
+                chunk.columns[self.width - len(own) :]
+                if own[:1].sum() + len(own) == self.width
+                else chunk.columns[own]
+                for own in self._free_columns
+            ]
+            for a, own in enumerate(columns):
+                rows = slice(bounds[a], bounds[a + 1])
+                total[rows, split:] += (own @ second.cross[a].T)[:, shapes]
+                total[rows, rows] += gram(own.T, second.eta[a, a])
+                if a + 1 < count:
+                    weighted = np.concatenate([second.eta[a, b] * columns[b] for b in range(a + 1, count)])
+                    total[rows, rows.stop : split] += own @ weighted.T
+            total[split:, split:] += second.shape[shapes][:, shapes]
+        total = np.triu(total) + np.triu(total, 1).T
         return total if self.prior is None else total + self.prior.precision
 
     def fit(self, cases: Observations, start: np.ndarray | None = None, tol: float = 1e-2) -> np.ndarray:

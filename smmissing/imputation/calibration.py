@@ -24,16 +24,17 @@ from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
 from smmissing.imputation.setup import CompletedFit, Setup, Translation
-from smmissing.joint.response_odds import ResponseOdds
+from smmissing.joint.response_odds import OddsFitter, Response, ResponseOdds
 from smmissing.joint.ruled_variables import filters_of, is_ruled, open_rows
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
+from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.joint.sampling.redraw import Redrawer
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.scaling import gram
 from smmissing.parallel import map_seeded
 
-# A row that stands for many others is hidden in this many imputations, and imputed this often in each.
+# In large data, a row that stands for many is hidden in this many imputations. Each imputes it this often.
 _REPEATS, _AVERAGED = 10, 3
 _ALTERNATIVES = 3
 # Up to this many rows, a step of the sampler costs little more than on a few.
@@ -69,8 +70,12 @@ class Calibrator:
         The analysis of one completed data set, at whose estimates the scores are taken.
     movable : tuple of str
         The targets that may be drawn again.
-    odds : dict
-        For each set of targets that are hidden together, the rows' odds of lacking them.
+    sets : list of tuple
+        The targets that are hidden together.
+    odds : ResponseOdds
+        The rows' odds of lacking each set.
+    chosen : ndarray or None
+        If only some coefficients are calibrated, their positions.
     """
 
     model: SequentialModel
@@ -78,10 +83,25 @@ class Calibrator:
     translate: Translation
     sampling: Sampling
     movable: tuple[str, ...]
-    odds: dict[tuple[str, ...], ResponseOdds]
+    sets: list[tuple[str, ...]]
+    odds: ResponseOdds
+    chosen: np.ndarray | None = None
+
+    @cached_property
+    def _to_influence(self) -> np.ndarray:
+        """Turns scores into their effects on the `chosen` coefficients."""
+        jacobian = self.fit.fitted.at(self.fit.theta).jacobian(self.fit.weights)
+        return np.linalg.solve(jacobian.T, self.fit.transform[self.chosen].T)
+
+    @cached_property
+    def spread(self) -> np.ndarray:
+        """The rough covariance of the summed `scores`."""
+        spread = self.fit.spread
+        return spread if self.chosen is None else self._to_influence.T @ spread @ self._to_influence
 
     def scores(self, rows: np.ndarray, values: Values) -> np.ndarray:
-        return self.fit.cases(rows, self.translate.take(rows)(values)).at(self.fit.theta).scores
+        scores = self.fit.cases(rows, self.translate.take(rows)(values)).at(self.fit.theta).scores
+        return np.asarray(scores if self.chosen is None else scores @ self._to_influence)
 
     def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
@@ -91,17 +111,18 @@ class Calibrator:
         parts, picked_sets, weights = [], [], []
         for draw, phase, share in turns:
             completed = self.model.fill(draw.state.cells)
-            odds = np.array([each(completed) for each in self.odds.values()])
+            odds = self.odds(completed)
             # Rows that stand for few others are sampled, and so are all those of very large data.
             chances = np.minimum(1.5 * odds, 1) * (share * min(_ROWS_FOR_GAP / self.model.nobs, 1))
-            sets, rows = np.nonzero((self._phases + phase) % 1 < chances)
+            places = self._phases + phase % 1
+            sets, rows = np.divmod(np.flatnonzero(places - (places >= 1) < chances), self.model.nobs)
             parts.append((draw, rows))
             picked_sets.append(sets)
             weights.append(odds[sets, rows] / chances[sets, rows])
-        sets, total = np.concatenate(picked_sets), np.zeros((self.model.nobs, len(self.fit.theta)))
+        sets, total = np.concatenate(picked_sets), np.zeros((self.model.nobs, len(self.spread)))
         if not len(sets):
             return total
-        hidden = {name: sets == number for number, names in enumerate(self.odds) for name in names}
+        hidden = {name: sets == number for number, names in enumerate(self.sets) for name in names}
         with np.errstate(all="ignore"):
             chain = Redrawer(self.model, parts, hidden)
             rows = chain.rows
@@ -115,7 +136,7 @@ class Calibrator:
     @cached_property
     def _phases(self) -> np.ndarray:
         """Evenly spread numbers in [0, 1), by which the rows take turns to be hidden."""
-        return (np.arange(len(self.odds) * self.model.nobs) * _GOLDEN_RATIO % 1).reshape(len(self.odds), -1)
+        return (np.arange(len(self.sets) * self.model.nobs) * _GOLDEN_RATIO % 1).reshape(len(self.sets), -1)
 
     @cached_property
     def _incomplete_rows(self) -> np.ndarray:
@@ -210,8 +231,14 @@ class Calibration:
         whole = self.calibrator
         fit = analyse.fit(model.fill(draw.state.cells), whole.fit.params)
         assert isinstance(fit, SolvedEquations)
-        odds = {names: each.take(rows) for names, each in whole.odds.items()}
-        own = Calibrator(model, fit, analyse.translate, analyse.analysis.sampling, whole.movable, odds)
+        own = replace(
+            whole,
+            model=model,
+            fit=fit,
+            translate=analyse.translate,
+            sampling=analyse.analysis.sampling,
+            odds=whole.odds.take(rows),
+        )
         return own.moved(
             draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng).sum(axis=0), rng
         )
@@ -239,10 +266,19 @@ def _movable(setup: Setup) -> tuple[str, ...]:
     )
 
 
-def _odds(
+def _chosen(setup: Setup) -> np.ndarray | None:
+    """Leave out the coefficients of an identifier's levels, whose few rows could show no gap."""
+    if not setup.plan.identifiers:
+        return None
+    starts = ("Intercept", *(f"{name}[" for name in setup.plan.identifiers))
+    # A multinomial coefficient is named "level: term".
+    return np.flatnonzero([not name.rpartition(": ")[2].startswith(starts) for name in setup.analysis.names])
+
+
+def _responses(
     setup: Setup, model: SequentialModel, targets: Sequence[str], completed: Values
-) -> dict[tuple[str, ...], ResponseOdds]:
-    """Group the `targets` that go missing together, and return each group's odds of being missing."""
+) -> dict[tuple[str, ...], Response]:
+    """Group the `targets` that go missing together, and return what each group's odds of that rest on."""
     source, analysis = setup.plan.source, setup.analysis
     groups: dict[tuple[str, ...], np.ndarray] = {}
     for name in targets:
@@ -252,8 +288,6 @@ def _odds(
             joined = ()
         groups[(*joined, name)] = own | groups.pop(joined, False)
     read = [name for factor in model.factors for name in (factor.target, *factor.parents)]
-    outcomes = {name for name in analysis.variables if name not in analysis.covariates}
-    outcomes |= {node.name for node in setup.plan.nodes if not isinstance(node.law, str)}
     variables = [source.variable(name) for name in dict.fromkeys([*analysis.variables, *read])]
     variables = [v for v in variables if v.name in completed or not v.missing.any()]
     variables = [v for v in variables if v.name not in source.evidence]
@@ -261,9 +295,7 @@ def _odds(
         names: analysis.sampling.row_weights * open_rows(source, names[0], completed) for names in groups
     }
     return {
-        names: ResponseOdds.fit(
-            missing, weights[names], [v for v in variables if v.name not in names], outcomes, completed
-        )
+        names: Response(missing, weights[names], [v.name for v in variables if v.name not in names])
         for names, missing in groups.items()
         if weights[names] @ missing and weights[names] @ ~missing
     }
@@ -283,44 +315,50 @@ def calibrate(
         return None
     movable, model = _movable(setup), run.model
     completed = model.fill(run.draws[0].state.cells)
-    targets = [name for name in movable if name not in setup.analysis.auxiliary]
-    if not targets or not (odds := _odds(setup, model, targets, completed)):
+    targets, chosen = [name for name in movable if name not in setup.analysis.auxiliary], _chosen(setup)
+    if (
+        not targets
+        or (chosen is not None and not len(chosen))
+        or not (responses := _responses(setup, model, targets, completed))
+    ):
         return None
-    calibrator = Calibrator(model, fit, setup.translate, analyse.analysis.sampling, movable, odds)
-    # Without them the gap seems noisier than it is, and is shrunk more.
-    is_affordable = model.nobs * sum(map(len, run.draws[0].state.params)) <= _MOST_SCORES
-    explained = _model_scores(model, run.draws[:CHAINS]) if is_affordable else np.empty((model.nobs, 0))
+    outcomes = {name for name in setup.analysis.variables if name not in setup.analysis.covariates}
+    outcomes |= {node.name for node in setup.plan.nodes if node.is_outcome}
+    odds = OddsFitter(setup.plan.source.variable, outcomes).fit(list(responses.values()), completed)
+    sampling = analyse.analysis.sampling
+    calibrator = Calibrator(model, fit, setup.translate, sampling, movable, list(responses), odds, chosen)
+    unexplained = _unexplained(model, run.draws[:CHAINS])
     draws, first_phase = run.draws[:FEWEST_IMPUTATIONS], np.random.default_rng(seeds.spawn(1)[0]).random()
-    share = min(_REPEATS / len(draws), 1)
+    share = min(_REPEATS / len(draws), 1) if model.nobs > _MANY_ROWS else 1.0
     # In large data the first few imputations are enough to show that there is no gap.
     few = len(draws) // 3 if model.nobs > _MANY_ROWS else len(draws)
     places = np.argsort(np.arange(len(draws)) % 3, kind="stable") / len(draws)
     turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
-    lacking = sum(each.is_missing.sum() for each in odds.values())
-    size, total = max(int(_STACKED_ROWS / (1.5 * share * lacking)), 1), np.zeros((model.nobs, len(fit.theta)))
+    lacking = odds.is_missing.sum()
+    size, total = (
+        max(int(_STACKED_ROWS / (1.5 * share * lacking)), 1),
+        np.zeros((model.nobs, len(calibrator.spread))),
+    )
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
         gaps = map_seeded(
             calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
         )
         total = reduce(iadd, gaps, total)
-        if (calibration := _shrunk(calibrator, total / last, explained, last == len(turns))) is None:
+        if (calibration := _shrunk(calibrator, total / last, unexplained, last == len(turns))) is None:
             break
     return calibration
 
 
 def _shrunk(
-    calibrator: Calibrator, gaps: np.ndarray, explained: np.ndarray, is_final: bool
+    calibrator: Calibrator, gaps: np.ndarray, unexplained: Callable[[np.ndarray], np.ndarray], is_final: bool
 ) -> Calibration | None:
     """Return the gap, shrunk towards zero by how clearly it shows, or None if it is negligible.
 
     In a sample of modest size a gap that matters can pass for chance. So a normal prior, as wide as gaps are
     in real data, sets a floor under the share that is kept.
-    Fitting the imputation model removes from the gap whatever its `explained` scores predict (Newey 1985).
     """
-    estimate, noise, spread = gaps.sum(axis=0), gaps - gaps.mean(axis=0), calibrator.fit.spread
-    if (spare := 1 - explained.shape[1] / len(noise)) > 0.5:
-        noise = (noise - explained @ (explained.T @ noise)) / np.sqrt(spare)
+    estimate, noise, spread = gaps.sum(axis=0), unexplained(gaps - gaps.mean(axis=0)), calibrator.spread
     whitener = _whitener(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
@@ -338,17 +376,29 @@ def _shrunk(
     return Calibration(calibrator, estimate, back * kept @ whitener.T, back * np.sqrt(kept * variances))
 
 
-def _model_scores(model: SequentialModel, draws: Sequence[Draw]) -> np.ndarray:
-    """Return an orthonormal basis, of shape (rows, parameters), for the model's mean scores in `draws`."""
-    totals = [np.zeros((len(params), model.nobs)) for params in draws[0].state.params]
+def _unexplained(model: SequentialModel, draws: Sequence[Draw]) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function that takes from the rows' gaps what the model's mean scores in `draws` predict.
+
+    Fitting the model removes that part from their sum (Newey 1985). Where the scores are too many to hold,
+    the gap seems noisier than it is, and is shrunk more.
+    """
+    sizes = [len(params) for params in draws[0].state.params]
+    if model.nobs * sum(sizes) > _MOST_SCORES or model.nobs <= 2 * sum(sizes):
+        return lambda gaps: gaps
+    scores = np.zeros((sum(sizes), model.nobs))
     for draw in draws:
         completed = model.fill(draw.state.cells)
-        for position, (factor, total) in enumerate(zip(model.factors, totals, strict=True)):
+        for position, total in enumerate(np.split(scores, np.cumsum(sizes[:-1], dtype=int))):
+            factor = model.factors[position]
             cases = factor.cases(ALL_ROWS, completed, model.fitting_weights(position))
-            cases = cases._replace(offset=draw.state.offsets(model, position, ALL_ROWS))
+            cases = cases._replace(offset=draw.state.offsets(model, position, ALL_ROWS, completed))
             with np.errstate(all="ignore"):
-                scores = factor.regression.scores(draw.state.params[position], cases)
-                total += np.where(cases.weights > 0, scores * cases.weights, 0)
-    scores = np.vstack(totals).T
-    scores -= scores.mean(axis=0)
-    return scores @ _whitener(scores.T @ scores)
+                own = factor.regression.scores(draw.state.params[position], cases)
+                own *= cases.weights
+            own[:, cases.weights == 0] = 0
+            total += own
+    scores -= scores.mean(axis=1, keepdims=True)
+    products = scores @ scores.T
+    products[np.diag_indices_from(products)] *= 1 + 1e-9
+    root, spare = inverse_root(products + 1e-300 * np.eye(len(scores))), 1 - len(scores) / model.nobs
+    return lambda gaps: (gaps - scores.T @ (root @ (root.T @ (scores @ gaps)))) / np.sqrt(spare)

@@ -224,6 +224,7 @@ class Builder:
             variable.limits,
             node.random_intercepts,
             node.random_slopes,
+            node.unshrunk,
         )
 
     def _unseen_levels(

@@ -29,6 +29,8 @@ _CONVINCING = 5
 _STRAY_SHARE = 0.03
 # Few levels with many rows each are dummies, which cost nothing in bias. Others are random intercepts.
 _FEW_LEVELS, _MANY_ROWS, _MOST_DUMMY_CELLS = 20, 30, 20_000_000
+# Time grows with the square of the number of dummies, so past this many they are level effects too.
+_MOST_DUMMIES = 60
 _ROWS_TO_TEST, _FEWEST_ROWS_FOR_SLOPES, _MOST_SLOPES = 50_000, 5, 3
 
 
@@ -45,6 +47,8 @@ class Clustered(NamedTuple):
         Those among them that the outcome's model needs beside `terms`: absorbed levels, and lags.
     cluster_level : list of str
         Those that have one value in each cluster.
+    unshrunk : tuple of int
+        The sets of levels whose effects on the outcome are reported, and are large enough to be left free.
     """
 
     plan: Plan
@@ -52,6 +56,7 @@ class Clustered(NamedTuple):
     covariates: list[str]
     further: list[str]
     cluster_level: list[str]
+    unshrunk: tuple[int, ...] = ()
 
 
 def with_clusters(
@@ -70,7 +75,8 @@ def with_clusters(
             expression = Expression(f"C({quote(name)})", source)
             plan = replace(plan, source=source, expressions=(*plan.expressions, expression))
             dummies.append(name)
-    sets += [pd.factorize(expression.observed)[0] for expression in identifiers]
+    written = [pd.factorize(expression.observed)[0] for expression in identifiers]
+    sets += written
     if isinstance(plan.source, PanelSource):
         units = pd.factorize(resampled_levels(plan.source.units, plan.source.rows, analysis.sampling))[0]
         known = [*sets, *(effect.codes for effect in effects)]
@@ -110,7 +116,10 @@ def with_clusters(
     carried = set(cluster_level) & set(analysis.incomplete)
     expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
     plan = replace(plan, source=source, expressions=expressions, groups=sets[0], crossed=tuple(sets[1:]))
-    return Clustered(plan, terms, covariates + dummies + means, further, cluster_level)
+    plan = replace(plan, identifiers=tuple(e.name for e in swapped))
+    large = [codes for codes in written if len(codes) >= _MANY_ROWS * (codes.max() + 1)]
+    unshrunk = tuple(k for k, codes in enumerate(sets) if any(codes is each for each in large))
+    return Clustered(plan, terms, covariates + dummies + means, further, cluster_level, unshrunk)
 
 
 def needs_normal_errors(plan: Plan, analysis: Regression, effects: Sequence[FixedEffect]) -> bool:
@@ -160,15 +169,23 @@ def varying_slopes(plan: Plan, analysis: Regression, terms: Sequence[TermCode]) 
 
 
 def _identifiers(design: Design) -> list[Expression]:
-    """Return the complete factors that have many levels of few rows each, and are in no other term."""
+    """Return the complete factors in no other term that have very many levels, or many of few rows each."""
     found = []
     for term in design.terms:
         if len(term.factors) == 1 and len(design.terms_of(term.variables)) == 1:
             expression = design.expressions[term.factors[0]]
             count = len(expression.levels or ())
-            if count > max(_FEW_LEVELS, design.nobs / _MANY_ROWS) and expression.observed.min() >= 0:
+            if (
+                count > np.clip(design.nobs / _MANY_ROWS, _FEW_LEVELS, _MOST_DUMMIES)
+                and expression.observed.min() >= 0
+            ):
                 found.append(expression)
     return found
+
+
+def crowded_factor(design: Design) -> str | None:
+    """Name a factor with too many levels for each conditional model to have its dummies."""
+    return next((e.name for e in _identifiers(design) if len(e.levels or ()) > _MOST_DUMMIES), None)
 
 
 def cluster_values(variable: Variable, groups: np.ndarray) -> np.ndarray | None:

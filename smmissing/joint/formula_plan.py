@@ -133,7 +133,9 @@ def plan_imputation(
         source, name = plan.source.with_variable("log_weight", np.log(analysis.sampling.weights))
         plan, auxiliary = replace(plan, source=source), [*auxiliary, name]
         notes += ("The sampling weights predict missingness, so their logarithm is used as an auxiliary.",)
-    plan, terms, covariates, further, cluster_level = with_clusters(plan, analysis, auxiliary, effects)
+    plan, terms, covariates, further, cluster_level, unshrunk = with_clusters(
+        plan, analysis, auxiliary, effects
+    )
     plan = _add_covariates(plan, analysis, covariates, wishes, cluster_level)
 
     terms = tuple(dict.fromkeys(terms + plan.main_effects([*auxiliary, *further])[1:]))
@@ -143,7 +145,9 @@ def plan_imputation(
         for k, name in enumerate(raw):
             wish, given = wishes.get(name, Covariate()), terms + plan.main_effects(raw[:k])[1:]
             law = distribution_for(plan.source.variable(name), wish.law)
-            plan = plan.then(Node(name, given, law, False, True, law == "auto", wish.bounds))
+            plan = plan.then(
+                Node(name, given, law, False, True, law == "auto", wish.bounds, unshrunk=unshrunk)
+            )
         return replace(start, plan=with_evidence(plan), notes=notes)
     own = [wishes[name] for name in analysis.outcome.variables if name in wishes and name not in covariates]
     if own and (own[0].terms or own[0].law != "auto"):
@@ -158,9 +162,17 @@ def plan_imputation(
         node = Node(
             start.outcome, terms, analysis.distribution, False, bool(is_open), False, bounds, analysis.offset
         )
-        return replace(start, plan=plan.then(node), notes=notes)
+        return replace(start, plan=plan.then(replace(node, unshrunk=unshrunk)), notes=notes)
     node = Node(
-        start.outcome, terms, analysis.family, False, bool(is_open), bool(is_open), bounds, analysis.offset
+        start.outcome,
+        terms,
+        analysis.family,
+        False,
+        bool(is_open),
+        bool(is_open),
+        bounds,
+        analysis.offset,
+        unshrunk=unshrunk,
     )
     if needs_normal_errors(plan, analysis, effects):
         node = replace(node, may_change_law=False)

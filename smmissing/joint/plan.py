@@ -87,6 +87,8 @@ class Node:
     random_intercepts: bool = True
     #: The names of design columns whose slopes vary over `groups` too.
     random_slopes: tuple[str, ...] = ()
+    #: The positions, among `groups` and `crossed`, of the sets whose intercepts are fixed effects.
+    unshrunk: tuple[int, ...] = ()
     #: Whether the default may not give it long-tailed errors.
     keeps_normal_errors: bool = False
 
@@ -123,6 +125,8 @@ class Plan:
     #: The targets that are lags or leads of one series.
     ties: tuple[Tie, ...] = ()
     outcomes: tuple[str, ...] = ()
+    #: The formula's factors whose dummies the intercepts replace.
+    identifiers: tuple[str, ...] = ()
 
     def main_effects(self, names: Sequence[str]) -> tuple[TermCode, ...]:
         """Return an intercept, and each of `names` on the scale that the user's formula gives it."""

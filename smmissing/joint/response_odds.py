@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, log_expit, ndtri
+from scipy.special import expit, log_expit, logit, ndtri
 
 from smmissing.data.columns import Variable
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.numerics.newton import maximize
-from smmissing.numerics.scaling import gram
 
 _MOST_LEVELS = 12
 _ROWS_FOR_FIT = 10_000
@@ -25,8 +26,8 @@ class _Predictor:
     """A variable with its columns at each of its `distinct` observed values, each times its prior sd."""
 
     name: str
-    observed_positions: np.ndarray
-    missing: np.ndarray
+    positions: np.ndarray
+    missing_rows: np.ndarray
     distinct: np.ndarray
     table: np.ndarray
 
@@ -48,78 +49,115 @@ class _Predictor:
             hermite = np.array([z, (inner**2 - 1) / 2**0.5, inner * (inner**2 - 3) / 6**0.5])
             table = (hermite * _PRIOR_SDS[:, None])[: 2 + is_outcome]
         values, centred = variable.values[rows], table - (table @ counts / counts.sum())[:, None]
-        positions = np.searchsorted(distinct[:-1], values).astype(np.min_scalar_type(len(distinct)))
-        return cls(variable.name, positions, np.isnan(values), distinct, centred)
+        positions = distinct[:-1].searchsorted(values).astype(np.min_scalar_type(len(distinct)))
+        return cls(variable.name, positions, np.flatnonzero(np.isnan(values)), distinct, centred)
 
-    def positions(self, completed: Values) -> np.ndarray:
-        """Return each row's place among the distinct values."""
-        if self.name not in completed:
-            return self.observed_positions
-        positions = self.observed_positions.copy()
-        positions[self.missing] = np.searchsorted(self.distinct[:-1], completed[self.name][self.missing])
-        return positions
+    def imputed_positions(self, completed: Values) -> np.ndarray:
+        """Return the places of the imputed values among the distinct ones."""
+        return self.distinct[:-1].searchsorted(completed[self.name][self.missing_rows])
+
+    def columns(self, completed: Values, rows: slice) -> np.ndarray:
+        positions = self.positions.copy()
+        if self.name in completed:
+            positions[self.missing_rows] = self.imputed_positions(completed)
+        return self.table.take(positions[rows], axis=1)
 
     def take(self, rows: np.ndarray) -> _Predictor:
-        return replace(self, observed_positions=self.observed_positions[rows], missing=self.missing[rows])
+        lacks = np.isin(rows, self.missing_rows)
+        return replace(self, positions=self.positions[rows], missing_rows=np.flatnonzero(lacks))
 
 
 @dataclass(frozen=True, eq=False)
 class ResponseOdds:
-    """A ridge logistic regression of `is_missing` on completed data.
+    """Ridge logistic regressions on completed data, one for each row of `is_missing`.
 
-    It does not read which other values were imputed. That may depend on the variable itself, where it is
+    They do not read which other values were imputed. That may depend on the variable itself, where it is
     observed, and the weights would then fault an imputation model that is right.
     """
 
     is_missing: np.ndarray
-    weights: np.ndarray
-    #: The predictors, each with its part of the log-odds for a table.
-    effects: tuple[_Predictor, ...]
-    intercept: float
-
-    @classmethod
-    def fit(
-        cls,
-        is_missing: np.ndarray,
-        weights: np.ndarray,
-        variables: Sequence[Variable],
-        outcomes: Collection[str],
-        completed: Values,
-        rows: Rows = ALL_ROWS,
-    ) -> ResponseOdds:
-        """Regress on `variables` at `rows`, under sampling `weights`. The `outcomes` get a richer form."""
-        sample = slice(None, None, len(weights) // _ROWS_FOR_FIT + 1)
-        events, counts = is_missing[sample], weights[sample] / weights.mean()
-        predictors = [_Predictor.of(variable, rows, variable.name in outcomes) for variable in variables]
-        blocks = [each.table.take(each.positions(completed)[sample], axis=1) for each in predictors]
-        design = np.vstack([*blocks, np.full(len(events), 10.0)])
-
-        def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            eta = beta @ design
-            chance = expit(eta)
-            return (
-                counts @ (log_expit(-eta) + events * eta) - beta @ beta / 2,
-                design @ (counts * (events - chance)) - beta,
-                gram(design.T, counts * chance * (1 - chance)) + np.eye(len(beta)),
-            )
-
-        beta = maximize(objective, np.zeros(len(design)), tol=1e-2).x
-        parts = np.split(beta, np.cumsum([len(block) for block in blocks], dtype=int))
-        effects = (replace(each, table=b @ each.table) for each, b in zip(predictors, parts, strict=False))
-        return cls(is_missing, weights, tuple(effects), 10 * beta[-1])
+    weights: Sequence[np.ndarray]
+    #: The part of the log-odds that the observed values give.
+    known: np.ndarray
+    #: The incomplete predictors, each with its parts of the log-odds for a table.
+    imputed: tuple[_Predictor, ...]
 
     def on_all_rows(self, completed: Values) -> np.ndarray:
-        start = np.full(len(self.weights), self.intercept)
-        return np.exp(sum((each.table[each.positions(completed)] for each in self.effects), start))
+        log_odds = self.known.copy()
+        for each in self.imputed:
+            log_odds[:, each.missing_rows] += each.table.take(each.imputed_positions(completed), axis=1)
+        return np.exp(log_odds, out=log_odds)
 
     def __call__(self, completed: Values) -> np.ndarray:
         """Return each row's odds of being missing, or zero if it is. They add up to the missing rows."""
-        odds = self.on_all_rows(completed) * ~self.is_missing
-        odds *= self.weights > 0
-        # Truncation as in Ionides (2008) keeps any one row from ruling.
-        odds = np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)))
-        return odds * (self.weights @ self.is_missing) / (self.weights @ odds)
+        by_set = self.on_all_rows(completed)
+        for odds, is_missing, weights in zip(by_set, self.is_missing, self.weights, strict=True):
+            odds *= ~is_missing & (weights > 0)
+            # Truncation as in Ionides (2008) keeps any one row from ruling.
+            np.minimum(odds, odds.sum() / np.sqrt(np.count_nonzero(odds)), out=odds)
+            odds *= (weights @ is_missing) / (weights @ odds)
+        return by_set
 
     def take(self, rows: np.ndarray) -> ResponseOdds:
-        effects = tuple(each.take(rows) for each in self.effects)
-        return ResponseOdds(self.is_missing[rows], self.weights[rows], effects, self.intercept)
+        weights, imputed = [each[rows] for each in self.weights], (each.take(rows) for each in self.imputed)
+        return ResponseOdds(self.is_missing[:, rows], weights, self.known[:, rows], tuple(imputed))
+
+
+class Response(NamedTuple):
+    """The rows that lack something, the rows' sampling weights, and the variables that may predict it."""
+
+    is_missing: np.ndarray
+    weights: np.ndarray
+    predictors: Collection[str]
+
+
+class OddsFitter:
+    """Fits `ResponseOdds` on some `rows` of the variables. The `outcomes` get a richer form."""
+
+    def __init__(
+        self, variable: Callable[[str], Variable], outcomes: Collection[str], rows: Rows = ALL_ROWS
+    ) -> None:
+        self._predictor = cache(lambda name: _Predictor.of(variable(name), rows, name in outcomes))
+
+    def fit(self, responses: Sequence[Response], completed: Values) -> ResponseOdds:
+        is_missing = np.array([response.is_missing for response in responses])
+        sample = slice(None, None, is_missing.shape[1] // _ROWS_FOR_FIT + 1)
+        names = dict.fromkeys(name for response in responses for name in response.predictors)
+        predictors = [self._predictor(name) for name in names]
+        blocks = [each.columns(completed, sample) for each in predictors]
+        design = np.vstack([*blocks, np.full(is_missing[0, sample].shape, 10.0)])
+        sizes, products, coefficients = [len(block) for block in blocks], design @ design.T, []
+        for events, weights, own in responses:
+            is_used = np.repeat([*(name in own for name in names), True], [*sizes, 1])
+            coefficients.append(
+                _ridge_logit(design, products, is_used, events[sample], weights[sample] / weights.mean())
+            )
+        *parts, intercepts = np.split(np.array(coefficients), np.cumsum(sizes, dtype=int), axis=1)
+        known, imputed = np.repeat(10 * intercepts, is_missing.shape[1], axis=1), []
+        for each, part in zip(predictors, parts, strict=True):
+            effect = (table := part @ each.table).take(each.positions, axis=1)
+            if each.name in completed:
+                effect[:, each.missing_rows] = 0
+                imputed.append(replace(each, table=table))
+            known += effect
+        return ResponseOdds(is_missing, [response.weights for response in responses], known, tuple(imputed))
+
+
+def _ridge_logit(
+    design: np.ndarray, products: np.ndarray, is_used: np.ndarray, events: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """Return the coefficients, zero where unused. Scaled cross-`products` stand in for the information."""
+    products, ridge = products * np.outer(is_used, is_used), np.eye(len(design))
+
+    def objective(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        eta = beta @ design
+        chance = expit(eta)
+        return (
+            counts @ (log_expit(-eta) + events * eta) - beta @ beta / 2,
+            design @ (counts * (events - chance)) * is_used - beta,
+            products * (counts @ (chance * (1 - chance)) / len(counts)) + ridge,
+        )
+
+    start = np.zeros(len(design))
+    start[-1] = logit((counts @ events + 0.5) / (counts.sum() + 1)) / design[-1, 0]
+    return maximize(objective, start, tol=3e-3).x

@@ -67,6 +67,7 @@ class Factor:
 
     random_intercepts: bool = True
     random_slopes: tuple[str, ...] = ()
+    unshrunk: tuple[int, ...] = ()
     #: Random slopes that are held fixed, by column. `offset` has their part at the starting values.
     row_slopes: Mapping[int, np.ndarray] = field(default_factory=dict)
 

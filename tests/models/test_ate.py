@@ -88,7 +88,7 @@ def test_several_treatments_with_an_incomplete_confounder_and_treatment():
     options = {"outcome": "event ~ x + z", "treatment": "g ~ x + z", "model": {"family": "binomial"}}
     full = fit(data, **options)
     result = fit(
-        data.assign(z=data.z.mask(data.u < 0.2), g=data.g.mask(data.u > 0.95)), m=3, rng=0, **options
+        data.assign(z=data.z.mask(data.u < 0.2), g=data.g.mask(data.u > 0.95)), m=12, rng=0, **options
     )
     assert list(result.params.index[:3]) == ["ATE[high]", "ATE[low]", "mean[control]"]
     assert ((result.params - full.params).abs() < full.bse).all()
@@ -96,8 +96,8 @@ def test_several_treatments_with_an_incomplete_confounder_and_treatment():
     assert ratio == pytest.approx(result.params["mean[low]"] / result.params["mean[control]"])
     np.testing.assert_allclose(result.propensity.sum(axis=1), 1)
     each = [fit(frame, **options).balance() for frame in result.imputations]
-    pd.testing.assert_frame_equal(result.balance(), sum(each) / 3)
-    assert "high, risk ratio" in str(result) and result.treatment_results.m == 3
+    pd.testing.assert_frame_equal(result.balance(), sum(each) / len(each))
+    assert "high, risk ratio" in str(result) and result.treatment_results.m == 12
 
 
 def test_complete_cases_are_the_fit_of_the_complete_rows():

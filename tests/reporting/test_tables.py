@@ -89,4 +89,5 @@ def test_other_packages_show_our_fit_statistics(fits):
         counts = {"N": lambda result: str(result.nobs)}
         pages = Stargazer([fit]).render_latex(), ETable([fit]).make(type="tex")
         for page in (*pages, summary_col([fit], float_format="%.3f", info_dict=counts).as_text()):
-            assert f"{fit.rsquared:.3f}" in page and "120" in page
+            # maketables drops trailing zeros.
+            assert str(round(fit.rsquared, 3)) in page and "120" in page

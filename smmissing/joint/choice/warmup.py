@@ -11,7 +11,7 @@ from smmissing.joint.build import Builder
 from smmissing.joint.choice.candidates import Chooser
 from smmissing.joint.choice.criterion import Fitted
 from smmissing.joint.plan import Plan
-from smmissing.joint.response_odds import ResponseOdds
+from smmissing.joint.response_odds import OddsFitter, Response
 from smmissing.joint.sampling.group_moves import group_moves, leverage_share
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import Sampler, State
@@ -70,6 +70,7 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
         share = _adapt(sampler, rng)
         opened = [k for k, node in enumerate(plan.nodes) if node.may_add_terms or node.may_change_law]
         outcomes = [k for k in opened if plan.nodes[k].is_outcome]
+        fitter = OddsFitter(plan.source.variable, _outcomes(plan), rows)
         # Covariates imputed from a wrong model make a right outcome model look wrong, so it waits for them.
         pending = [k for k in opened if k not in outcomes]
         for turn in range(_ROUNDS):
@@ -77,7 +78,7 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
             for k in pending + outcomes * (turn > 0):
                 weights = sampler.blocks[k].cases.weights
                 if turn < _ROUNDS - 1:
-                    weights, imputed_share = _standing_in(plan, sampler, rows, k)
+                    weights, imputed_share = _standing_in(plan, sampler, fitter, k)
                     doubted += [k] * (not turn and imputed_share > 0)
                 intercepts = sampler.intercepts.get(k)
                 effects = None if intercepts is None else intercepts.on_rows()
@@ -96,7 +97,11 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
     return Choice(model, state, share)
 
 
-def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) -> tuple[np.ndarray, float]:
+def _outcomes(plan: Plan) -> list[str]:
+    return [*plan.outcomes, *(node.name for node in plan.nodes if node.is_outcome)]
+
+
+def _standing_in(plan: Plan, sampler: Sampler, fitter: OddsFitter, position: int) -> tuple[np.ndarray, float]:
     """Return the row weights by which to judge a factor, and the share of them that is on imputed rows.
 
     Imputed values bear out the model that drew them. So the rows that have the target, and for an outcome
@@ -110,13 +115,9 @@ def _standing_in(plan: Plan, sampler: Sampler, rows: np.ndarray, position: int) 
     # Values that are known by their brackets are not missing at random.
     if not (weights @ is_missing and weights @ ~is_missing) or any(each.limits for each in imputed):
         return weights, 0.0
-    outcomes = [*plan.outcomes, *(node.name for node in plan.nodes if node.is_outcome)]
     children = [model.factors[k].target for k in model.children[position]]
-    variables = [
-        plan.source.variable(name) for name in dict.fromkeys([*factor.parents, *children, *outcomes])
-    ]
-    response = ResponseOdds.fit(is_missing, weights, variables, outcomes, sampler.values, rows)
-    odds = response.on_all_rows(sampler.values)
+    response = Response(is_missing, weights, dict.fromkeys([*factor.parents, *children, *_outcomes(plan)]))
+    odds = fitter.fit([response], sampler.values).on_all_rows(sampler.values)[0]
     # A few huge weights would let a few rows choose the model.
     capped = np.minimum(odds, 3 * max(weights @ is_missing / (weights @ ~is_missing), 1))
     weights = weights * np.where(is_missing, 1 - capped / odds, 1 + capped)

@@ -17,6 +17,7 @@ from smmissing.distributions.possible_values import PossibleValues
 from smmissing.errors import DataError
 from smmissing.joint.build import Builder
 from smmissing.joint.choice.warmup import Choice, warm_up
+from smmissing.joint.clusters import crowded_factor
 from smmissing.joint.formula_plan import AnalysisPlan, Models, plan_likelihood
 from smmissing.joint.integration.likelihood import spans_of
 from smmissing.joint.integration.unknowns import stand_ins
@@ -224,6 +225,8 @@ def choose_model(analysis: Regression, models: Models) -> JointModel | Misfit:
         return build_model(analysis, models, None, None)
     if misfit := _fractional(analysis, has_selection=False):
         return misfit
+    if len(plan.nodes) > 1 and (factor := crowded_factor(analysis.design)):
+        return Misfit(f"{factor!r} has too many levels for the covariates' models to estimate one by one.")
     position = [node.name for node in plan.nodes].index(str(planned.outcome))
     node, nodes = plan.nodes[position], list(plan.nodes)
     is_family = isinstance(node.law, Family)

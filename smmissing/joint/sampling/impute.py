@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from smmissing.distributions.location import Location
 from smmissing.errors import ConvergenceWarning, SizeLimitError, warn
 from smmissing.joint.choice.plausible import near_observed
 from smmissing.joint.choice.warmup import burned_in, settled, warm_up
@@ -121,15 +122,27 @@ def draw_imputations(
         segments=-(-count // size),
         retuning=_RETUNING,
     )
-    notes = []
+    notes, cause = [], _pinned_level(model)
     if not chains.is_mixed:
+        cause = f"Successive imputations were still correlated when {chains.spacing} MCMC iterations apart"
+    if cause:
         notes.append(
-            f"Successive imputations were still correlated when {chains.spacing} MCMC iterations apart, so "
-            "the standard errors may be too small. The data say very little about some missing values. Look "
-            "for a variable that is rarely observed in some group, and give it fewer predictors in models=."
+            f"{cause}, so the standard errors may be too small. The data say very little about some missing "
+            "values. Look for a variable that is rarely observed in some group, and give it fewer predictors "
+            "in models=."
         )
         warn(notes[-1], ConvergenceWarning)
     return Run(model, chains.kept, chains, notes)
+
+
+def _pinned_level(model: SequentialModel) -> str | None:
+    """Name a level whose imputed values and coefficient pin each other too firmly for a trace to show it."""
+    for factor, children in zip(model.factors, model.children, strict=True):
+        if children and not (type(factor.law) is Location and model.weights is None):
+            terms = tuple(f"{term.name} = " for term in model.factors[children[-1]].terms)
+            for level in (level for level in factor.unseen if level.startswith(terms)):
+                return f"{factor.target!r} is never observed at {level}, where its imputations hardly vary"
+    return None
 
 
 def imputations_for(share: float) -> int:

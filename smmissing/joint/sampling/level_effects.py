@@ -85,7 +85,8 @@ class LevelEffects:
 
     Plain Gibbs steps stall when clusters are large, when the variance is small, or when covariates vary
     mostly between clusters. So the intercepts also move together with their regression and sd, and against
-    the slopes (Yu and Meng 2011). With a `column`, the effects are that column's random slopes.
+    the slopes (Yu and Meng 2011). With a `column`, the effects are that column's random slopes. Unless
+    they are shrunk, they have no regression and keep a wide sd, which makes them fixed effects.
     """
 
     def __init__(
@@ -97,8 +98,11 @@ class LevelEffects:
         counted: np.ndarray,
         is_complete: np.ndarray,
         column: int | None = None,
+        is_shrunk: bool = True,
     ) -> None:
-        self._column = column
+        self._column, self._is_shrunk = column, is_shrunk
+        if not is_shrunk:
+            effects.sd[:] = _LARGEST_SD
         self.block, self.effects, self.codes, self.counted = block, effects, codes, counted
         self._sizes, self._changing = np.bincount(codes), np.flatnonzero(~is_complete)
         self._information: dict[int, np.ndarray] = {}
@@ -116,7 +120,7 @@ class LevelEffects:
         )
         #: Plain steps are slow to move a slope in proportion as its column varies between levels.
         self._chance_against_slopes = between**2
-        room = max((len(self._sizes) - int(is_constant.sum())) // _CLUSTERS_PER_REGRESSOR - 1, 0)
+        room = max((len(self._sizes) - int(is_constant.sum())) // _CLUSTERS_PER_REGRESSOR - 1, 0) * is_shrunk
         count = sum(len(each.sd) for each in others) - 1
         #: Every factor's effects, this one's among them, if there are clusters enough to regress on them.
         self._others = others if count <= room else ()
@@ -191,7 +195,7 @@ class LevelEffects:
         self._trade_with_twins(k, regressors, rng)
         # The dearer moves are made as often as they are needed, and always at the start.
         is_new, self._sweeps = self._sweeps < 2 * len(self.effects.sd), self._sweeps + 1
-        if is_new or rng.random() < 0.3:
+        if self._is_shrunk and (is_new or rng.random() < 0.3):
             point = self._move_with_regression(k, point, regressors, rng, adapt)
         if self._column is None and (is_new or rng.random() < self._chance_against_slopes):
             point = self._move_against_slopes(k, point, regressors, rng, adapt)
@@ -277,6 +281,8 @@ class LevelEffects:
 
     def _draw_regression(self, k: int, regressors: np.ndarray, rng: np.random.Generator) -> None:
         """Draw the regression's slopes, and then its sd. Each is proposed as under a flat prior."""
+        if not self._is_shrunk:
+            return
         effects, values = self.effects, self.effects.values[k]
 
         def is_accepted(slopes: np.ndarray, sd: float) -> bool:

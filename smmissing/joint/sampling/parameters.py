@@ -14,6 +14,9 @@ from smmissing.joint.sequential import Factor
 from smmissing.numerics.scaling import gram
 
 _MOST_LEAPS = 24
+# Past a right angle, a draw is negatively correlated with the last. That offsets the drag of the imputed
+# values, which were drawn under it (Adler 1981).
+_OVERRELAXED = 2 * np.pi / 3
 
 
 @dataclass
@@ -75,6 +78,7 @@ class GibbsBlock:
         reads = [not term.variables.isdisjoint(incomplete) for term in factor.terms]
         self._changing = np.flatnonzero(np.take(reads, factor.columns.term_of[: factor.width]))
         self._gram: np.ndarray | None = None
+        self.is_nearly_normal = len(cases.y) > 300 * len(params)
         self.set(params)
 
     def set(self, params: np.ndarray) -> None:
@@ -98,7 +102,7 @@ class GibbsBlock:
     def draw(self, rng: np.random.Generator, adapt: bool) -> float:
         """Draw the parameters, and return the chance that they had of moving."""
         if self.is_conjugate:
-            self._gibbs(rng)
+            self._gibbs(rng, adapt)
             return 1.0
         tuning = self.tuning
         # An occasional finer trajectory frees the sampler where the curvature is far above the mode's.
@@ -109,7 +113,7 @@ class GibbsBlock:
                 tuning.leaps, tuning.acceptance = min(tuning.leaps + 1 + tuning.leaps // 3, _MOST_LEAPS), 0.8
         return acceptance
 
-    def _gibbs(self, rng: np.random.Generator) -> None:
+    def _gibbs(self, rng: np.random.Generator, adapt: bool) -> None:
         """Draw coefficients given the variance, then the variance, under a flat prior on its logarithm."""
         assert isinstance(self.law, Location) and self.regression.prior is not None
         y, columns, weights, offset = self.cases
@@ -121,7 +125,9 @@ class GibbsBlock:
         pull = (
             precision * (columns @ (weights * (target - shift))) + prior.precision[:-1, :-1] @ prior.mean[:-1]
         )
-        coefficients = root @ (pull @ root + rng.standard_normal(len(pull)))
+        centre, noise = root @ (pull @ root), root @ rng.standard_normal(len(pull))
+        turn = np.pi / 2 if adapt else _OVERRELAXED
+        coefficients = centre + np.cos(turn) * (self.params[:-1] - centre) + np.sin(turn) * noise
         mean = coefficients @ columns + shift
         squares = np.square(target - mean) @ weights + prior.squares
         self.params = np.append(coefficients, 0.5 * np.log(squares / rng.chisquare(weights.sum())))
@@ -139,13 +145,13 @@ class GibbsBlock:
         return self._gram
 
     def _hamiltonian(self, leaps: int, rng: np.random.Generator) -> float:
-        """Make one Metropolis-corrected quarter turn, and return its acceptance probability.
+        """Make one Metropolis-corrected turn, and return its acceptance probability.
 
         With these step lengths the leapfrog is exact for a normal posterior of the learned shape, wherever
-        that is centred. One leap is then a Newton step plus noise, and draws are independent.
+        that is centred. A quarter turn in one leap is then a Newton step plus noise.
         """
         regression, cases, root = self.regression, self.cases, self.tuning.root
-        angle = np.pi / 2 / leaps
+        angle = (_OVERRELAXED if self.is_nearly_normal else np.pi / 2) / leaps
         kick, drift = np.tan(angle / 2), np.sin(angle)
         params = self.params
         scores = self.law.summed_scores(cases.y, self.eta, self.shape, cases.weights)

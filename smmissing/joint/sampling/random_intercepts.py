@@ -58,8 +58,16 @@ class RandomIntercepts:
         families[0] += [each.effects for each in initial]
         families[0] += [slopes for each in effects.values() for slopes in each.varying.values()]
         self.sets = [
-            LevelEffects(block, own, family, codes, counted, is_complete)
-            for own, family, codes in zip(self.effects.sets, families, model.level_sets, strict=True)
+            LevelEffects(
+                block,
+                own,
+                families[j],
+                model.level_sets[j],
+                counted,
+                is_complete,
+                is_shrunk=j not in block.factor.unshrunk,
+            )
+            for j, own in enumerate(self.effects.sets)
         ]
         self.sets += [
             LevelEffects(
