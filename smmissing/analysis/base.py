@@ -184,6 +184,11 @@ class Analysis(ABC):
         """The terms, the outcome among them, that default response and working models reuse."""
         return ()
 
+    @property
+    def fewest_cases(self) -> int:
+        """How many cases must be scored at once to repay the work that is the same for any number."""
+        return 8 * len(self.names)
+
     def is_linear_in(self, variable: str) -> bool:
         """Whether the estimates are linear, and their covariance quadratic, in a variable's values."""
         return False

@@ -12,6 +12,7 @@ import numpy as np
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
 from smmissing.errors import IdentificationError
+from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.sandwich import Block, empty_shares, invert
 from smmissing.numerics.scaling import gram
 from smmissing.results.records import Description, DfRule, Extra
@@ -125,8 +126,7 @@ class SolvedEquations(Fit):
     @property
     def spread(self) -> np.ndarray:
         """The rough covariance of the summed equations, by which a solution is judged."""
-        weighted = self.fitted.at(self.theta).scores * self.weights[:, None]
-        return gram(weighted)
+        return gram(self.fitted.at(self.theta).scores, self.weights**2)
 
     def model_covariance(self) -> np.ndarray:
         """Return the covariance of `theta` if the model is true: the inverse of the information."""
@@ -138,7 +138,7 @@ class SolvedEquations(Fit):
         jacobian = terms.jacobian(self.weights)
         leverage = Leverage(invert(jacobian) if with_leverage else None, sampling)
         leverage.add(terms, np.arange(sampling.size), self.weights[None])
-        return Block("fit", terms.scores * self.weights[:, None], {"fit": jacobian}), leverage.values
+        return Block("fit", scaled_rows(terms.scores, self.weights), {"fit": jacobian}), leverage.values
 
     def covariance(self, cov_type: str, sampling: Sampling) -> np.ndarray:
         """With weights or clusters even "nonrobust" is a sandwich, since the model does not describe them."""

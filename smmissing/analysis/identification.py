@@ -58,11 +58,11 @@ def _require_regression(analysis: Regression, *, allow_separation: bool = False)
             f"{has_outcome.sum()} rows. Use fewer terms."
         )
     complete = np.flatnonzero(analysis.complete)
-    # What a sample of the rows identifies, all of them do.
-    if len(complete) > 2 * _ROWS_TO_SCREEN and _is_sound(
-        analysis, complete[:: len(complete) // _ROWS_TO_SCREEN]
-    ):
-        return
+    # What a sample of the rows identifies, all of them do. A sample would miss rare levels, though.
+    if len(complete) > 2 * _ROWS_TO_SCREEN or analysis.design.is_sparse:
+        step = 1 if analysis.design.is_sparse else len(complete) // _ROWS_TO_SCREEN
+        if len(complete) > len(names) and _is_sound(analysis, complete[::step]):
+            return
     matrix = analysis.design.matrix()
     observed = ~np.isnan(matrix) & has_outcome[:, None]
     for columns in _column_sets(analysis, observed):

@@ -21,7 +21,7 @@ from smmissing.distributions.regression import ConditionalModel, Observations
 from smmissing.errors import ConvergenceError
 from smmissing.numerics.means import MeanFunction
 from smmissing.numerics.newton import Solution, maximize
-from smmissing.numerics.scaling import Whitening, column_names, whiten
+from smmissing.numerics.scaling import Whitening, column_names, row_blocks, whiten
 from smmissing.numerics.separation import SeparationError
 from smmissing.results.prediction import LinearInputs, Predictor
 from smmissing.results.records import Estimates, Extra
@@ -135,11 +135,16 @@ class _LikelihoodTerms:
 
     @cached_property
     def scores(self) -> np.ndarray:
-        scores = self.model.scores(self.params, self.cases)
-        return (scores if self.valid is None else np.where(self.valid, scores, 0.0)).T
+        scores = np.empty((len(self.params), len(self.cases.y)))
+        for rows in row_blocks(self.cases.columns.T):
+            scores[:, rows] = self.model.scores(self.params, self.cases.take(rows))
+        if self.valid is not None:
+            scores[:, ~self.valid] = 0.0
+        return scores.T
 
     def total(self, weights: np.ndarray) -> np.ndarray:
-        return weights @ self.scores
+        cases = self.cases._replace(weights=weights)
+        return self.model.evaluate(self.params, cases if self.valid is None else cases.take(self.valid))[1]
 
     def jacobian(self, weights: np.ndarray) -> np.ndarray:
         cases = self.cases._replace(weights=weights)

@@ -38,11 +38,15 @@ class _Deviations:
         return _Deviations(self.influence, self.value, self.share, theta)
 
     @property
+    def _shift(self) -> np.ndarray:
+        return self.share * (self.theta - self.value)
+
+    @property
     def scores(self) -> np.ndarray:
-        return self.influence - self.share * (self.theta - self.value)
+        return self.influence - self._shift
 
     def total(self, weights: np.ndarray) -> np.ndarray:
-        return weights @ self.scores
+        return weights @ self.influence - weights.sum() * self._shift
 
     def jacobian(self, weights: np.ndarray) -> np.ndarray:
         return -self.share * weights.sum() * np.eye(len(self.value))
@@ -58,6 +62,7 @@ class LinearisedFit(SolvedEquations):
     """Weighting gives these equations a stacked sandwich, and augmenting them gives a one-step estimate."""
 
     has_cluster_factor = False
+    fitted: _Deviations
 
     def __init__(self, found: Linearisation, rows: Rows, values: Values, weights: np.ndarray) -> None:
         self._found, self.weights = found, weights

@@ -122,6 +122,11 @@ class TimeToEvent(Regression):
         own = [(e.name,) for e in self.class_factors] + [t.factors for t in self.design.terms if t.factors]
         return tuple(dict.fromkeys(own))
 
+    @property
+    def fewest_cases(self) -> int:
+        """Scoring any cases takes a pass over all the event times."""
+        return max(super().fewest_cases, self.nobs // 2)
+
     def on_rows(self, used: np.ndarray, sampling: Sampling) -> Self:
         stated = None if self.subjects is None else self.subjects[used]
         analysis = Regression.on_rows(replace(self, subjects=None), used, sampling)

@@ -123,7 +123,7 @@ class Sampling:
         The factor G / (G - 1) applies only where no `leverage` corrects for few clusters.
         """
         if not self.has_leverage:
-            return self.meat(influence(blocks, target, self.size))
+            return self.meat(np.asarray(influence(blocks, target, self.size)))
         return sandwich(
             blocks,
             target,

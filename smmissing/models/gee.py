@@ -261,12 +261,13 @@ def _augment_visits(
 
     instruments = fit.fitted.instruments.reshape(*shape, -1)
     own, leverage = fit.equations(analysis.sampling, cov_type == "HC3")
-    own.scores[:: shape[1]] += augmentation.correction(instruments)
+    scores = np.asarray(own.scores)
+    scores[:: shape[1]] += augmentation.correction(instruments)
     jacobian = {
         TARGET: own.jacobian[own.name],
         **dropout.through_log_weights(augmentation.in_log_weights(instruments)),
     }
-    cov = stacked_covariance(dropout, fit, [Block(TARGET, own.scores, jacobian)], leverage)
+    cov = stacked_covariance(dropout, fit, [Block(TARGET, scores, jacobian)], leverage)
     helpers = {"Working models": histories.text} if dropout.models else {}
     needed = "the dropout model or the working models are"
     return WeightedEstimate(fit.params, cov, needed, helpers, histories.notes, fit)

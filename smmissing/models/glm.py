@@ -23,6 +23,7 @@ from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regre
 from smmissing.models.absorbed import absorbed_model
 from smmissing.models.base import ALL_METHODS, StandardModel, constructor
 from smmissing.numerics.families import Family, resolve_family
+from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, invert
@@ -208,7 +209,7 @@ class GLMSolution(SolvedEquations):
         """The bread is the observed information, while hat values use the expected one, as in R."""
         fit, groups, leverage = self._fit, sampling.groups, None
         weights = self.weights if fit.weights is None else fit.weights
-        scores = fit.Z * (weights * fit.family.score(fit.y, fit.eta))[:, None]
+        scores = scaled_rows(fit.Z, weights * fit.family.score(fit.y, fit.eta))
         if with_leverage:
             fisher = weights * fit.family.fisher(fit.eta)
             if groups is None:

@@ -17,7 +17,7 @@ from smmissing.numerics.links import LOGIT
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.response import Step
 from smmissing.numerics.sandwich import Block
-from smmissing.numerics.scaling import gram, whiten
+from smmissing.numerics.scaling import gram, row_blocks, times, whiten
 
 # Keeps coefficients finite where a pattern never occurs in some level, and is otherwise negligible.
 _RIDGE = 1e-6
@@ -118,13 +118,27 @@ def dependence(Z: np.ndarray, indicators: np.ndarray, values: np.ndarray) -> np.
     or zero when the correlation is too small to matter. Both arguments have shape (columns, rows).
     """
     seen = ~np.isnan(values[0])
-    Z, both = Z[seen], np.vstack([indicators[:, seen], values[:, seen]])
-    both -= both[:, :1]
-    residuals = both - np.linalg.lstsq(gram(Z), (both @ Z).T, rcond=1e-12)[0].T @ Z.T
-    sizes = np.sum(residuals**2, axis=1)
-    residuals *= np.where(sizes > 1e-12 * np.sum(both**2, axis=1), 1 / np.sqrt(sizes + 1e-300), 0)[:, None]
-    first, second = residuals[: len(indicators)], residuals[len(indicators) :]
-    correlations = np.abs(first @ second.T)
+    count, origin = len(indicators), np.r_[indicators[:, seen.argmax()], values[:, seen.argmax()]]
+
+    def centred(rows: slice) -> np.ndarray:
+        return np.where(seen[rows], np.vstack([indicators[:, rows], values[:, rows]]) - origin[:, None], 0.0)
+
+    blocks = row_blocks(Z)
+    cross = sum(centred(rows) @ Z[rows] for rows in blocks)
+    slopes = np.linalg.lstsq(gram(Z, 1.0 * seen), np.transpose(cross), rcond=1e-12)[0]
+    totals, sizes = np.zeros((2, len(origin)))
+    products, variances = np.zeros((2, count, len(values)))
+    for rows in blocks:
+        both = centred(rows)
+        residuals = (both - times(Z[rows], slopes).T) * seen[rows]
+        squares = residuals**2
+        totals += np.einsum("jr,jr->j", both, both)
+        sizes += squares.sum(axis=1)
+        products += residuals[:count] @ residuals[count:].T
+        variances += squares[:count] @ squares[count:].T
+    precisions = np.where(sizes > 1e-12 * totals, 1 / (sizes + 1e-300), 0.0)
+    scale = np.outer(precisions[:count], precisions[count:])
+    correlations = np.abs(products) * np.sqrt(scale)
     # The usual variance is a floor, since that of a rare indicator's products is poorly estimated.
-    variances = np.maximum(first**2 @ (second**2).T, 1 / len(Z))
+    variances = np.maximum(variances * scale, 1 / seen.sum())
     return np.where(correlations > 0.02, correlations / np.sqrt(variances), 0.0).max(axis=1)

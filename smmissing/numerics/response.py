@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from smmissing.errors import IdentificationError
 from smmissing.numerics.families import resolve_family
+from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.links import LOGIT, bounded_exp
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import Block
-from smmissing.numerics.scaling import gram, quadratic_forms
+from smmissing.numerics.scaling import gram, quadratic_forms, row_blocks
 from smmissing.numerics.separation import SeparationError
 
 # A normal prior with this precision on each whitened slope (sd 2.5) makes a separated model finite.
@@ -103,9 +105,9 @@ def logistic_step(
             positions = positions if len(stranded) else positions[~error.rows]
     probability = LOGIT.mean(fit.eta)
     residual = y - probability if w is None else w * (y - probability)
-    block = Block(name, fit.Z * residual[:, None], {name: -fit.information}, rows)
+    block = Block(name, scaled_rows(fit.Z, residual), {name: -fit.information}, rows)
     gamma = fit.gamma + level * fit.Z.mean(axis=0) if level else fit.gamma
-    gradient, transform = fit.Z * (probability - 1)[:, None], fit.whitening.transform
+    gradient, transform = scaled_rows(fit.Z, probability - 1), fit.whitening.transform
     step = Step(rows, probability, gradient, (block,), gamma, transform, separating, size - len(y), stranded)
     return replace(step, ridge=np.diag(penalty) if np.ndim(penalty) else penalty), fit
 
@@ -139,7 +141,7 @@ def calibration_step(step: Step, fit: GLMFit, shift: np.ndarray | None = None) -
     probability = np.where(stays, step.probability, 1.0)
     spread = quadratic_forms(fit.Z, np.linalg.inv(-block.jacobian[step.name]))
     room = np.maximum(1 - weights * (1 / probability - 1) * spread, _LEAST_ROOM)
-    block = replace(block, scores=block.scores / room[:, None])
+    block = replace(block, scores=scaled_rows(block.scores, 1 / room))
     return replace(step, blocks=(block,), inflation=probability + (1 - probability) / room)
 
 
@@ -157,11 +159,15 @@ def _balance(
     start = fit.eta if shift is None else fit.eta + np.where(stays, shift, 0.0)
 
     def objective(move: np.ndarray) -> tuple[Any, Any, Any]:
-        eta = start + Z @ move
-        odds = np.where(stays, bounded_exp(-eta), 0.0)
-        value = -weights @ np.where(stays, odds, eta) - (left_over + ridge * move / 2) @ move
-        gradient = (weights * (odds - ~stays)) @ Z - left_over - ridge * move
-        return value, gradient, gram(Z, weights * odds) + ridge * np.eye(len(move))
+        value, gradient = -(left_over + ridge * move / 2) @ move, -left_over - ridge * move
+        information = ridge * np.eye(len(move))
+        for rows in row_blocks(Z):
+            own, eta = weights[rows], start[rows] + Z[rows] @ move
+            odds = np.where(stays[rows], bounded_exp(-eta), 0.0)
+            value -= own @ np.where(stays[rows], odds, eta)
+            gradient += (own * (odds - ~stays[rows])) @ Z[rows]
+            information += gram(Z[rows], own * odds)
+        return value, gradient, information
 
     first = np.zeros(Z.shape[1]) if shift is None else -np.linalg.lstsq(Z[stays], shift[stays], rcond=None)[0]
     solution = maximize(objective, first, tol=1e-13)
@@ -172,12 +178,12 @@ def _balance(
         )
     probability = LOGIT.mean(start + Z @ solution.x)
     excess = weights * np.where(stays, 1 / np.where(stays, probability, 1) - 1, -1.0)
-    gradient = Z * np.where(stays, probability - 1, 0.0)[:, None]
+    gradient = scaled_rows(Z, np.where(stays, probability - 1, 0.0))
     return replace(
         step,
         probability=probability if shift is None else np.where(stays, probability, np.nan),
         gradient=gradient,
-        blocks=(Block(name, Z * excess[:, None], {name: -solution.information}, step.rows),),
+        blocks=(Block(name, scaled_rows(Z, excess), {name: -solution.information}, step.rows),),
         gamma=step.gamma + solution.x,
     )
 
@@ -223,7 +229,22 @@ class Weights:
     def blocks(self) -> list[Block]:
         return [block for step in self.steps for block in step.blocks]
 
-    def jacobian(self, k: int, terms: np.ndarray) -> dict[str, np.ndarray]:
-        """The derivative of ``after[k] @ terms`` in each step's parameters; `terms` has no NaN."""
-        free = np.where(self.after[k] < self.cap, self.after[k], 0.0)
-        return {step.name: gram(terms[step.rows], free[step.rows], step.gradient) for step in self.steps[:k]}
+    @cached_property
+    def _places(self) -> list[np.ndarray]:
+        """Each row's position among those of each step; -1 if it is not one of them."""
+        places = [np.full(len(self.after[0]), -1) for _ in self.steps]
+        for step, own in zip(self.steps, places, strict=True):
+            own[step.rows] = np.arange(len(step.probability))
+        return places
+
+    def jacobian(self, k: int, terms: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The derivative of ``after[k][rows] @ terms`` in each step's parameters; `terms` has no NaN."""
+        weights = self.after[k][rows]
+        free = np.where(weights < self.cap, weights, 0.0)
+        return {
+            step.name: sum(
+                gram(terms[part], free[part] * (at[part] >= 0), step.gradient[at[part]])
+                for part in row_blocks(terms)
+            )
+            for step, at in zip(self.steps[:k], (own[rows] for own in self._places), strict=False)
+        }

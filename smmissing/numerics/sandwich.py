@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import iadd
-from typing import Any
+from operator import add
+from typing import Any, cast
 
 import numpy as np
 
 from smmissing.errors import IdentificationError, SizeLimitError
+from smmissing.numerics.lazy import LazyRows, scaled_rows
 from smmissing.numerics.scaling import gram, times, whiten
-from smmissing.numerics.sparse import spread_rows
+from smmissing.numerics.sparse import SparseProduct, spread_rows
 
 MAX_CLUSTER_VALUES = 100_000_000
 
@@ -34,7 +35,7 @@ class Block:
         The derivative of the summed scores in each block's parameters, by name; those left out
         are zero. For a likelihood, the block's own is *minus* the information.
     rows
-        The distinct units that ``scores`` belongs to (positions or a mask), if not all.
+        The distinct units that ``scores`` belongs to (increasing positions, or a mask), if not all.
     """
 
     name: str
@@ -61,7 +62,7 @@ def influence(
 ) -> np.ndarray:
     """Each row's influence on the ``target`` blocks' parameters; by default the last block's.
 
-    ``size`` is the number of rows, needed only if no block covers them all.
+    ``size`` is the number of rows, needed only if no block covers them all. The result is a `StandIn`.
     """
     ends = np.cumsum([block.scores.shape[1] for block in blocks])
     spans = {b.name: slice(end - b.scores.shape[1], end) for b, end in zip(blocks, ends, strict=True)}
@@ -73,16 +74,33 @@ def influence(
     inverse = invert(jacobian)
     bread = -np.vstack([inverse[spans[name]] for name in names])
     size = size or max(len(block.scores) for block in blocks)
-
-    def part(block: Block) -> np.ndarray:
-        own = times(block.scores, bread[:, spans[block.name]].T)
-        return (
-            own
-            if len(own) == size and not isinstance(block.rows, np.ndarray)
-            else spread_rows(own, block.rows, size)
+    pulls = [bread[:, spans[block.name]] for block in blocks]
+    places = [
+        np.arange(size)[block.rows]
+        if isinstance(block.rows, np.ndarray) or len(block.scores) < size
+        else None
+        for block in blocks
+    ]
+    if all(isinstance(block.scores, SparseProduct) for block in blocks):
+        parts = (block.scores @ pull.T for block, pull in zip(blocks, pulls, strict=True))
+        return reduce(
+            add,
+            (
+                own if at is None else spread_rows(own, at, size)
+                for own, at in zip(parts, places, strict=True)
+            ),
         )
 
-    return reduce(iadd, map(part, blocks))
+    def compute(rows: slice) -> np.ndarray:
+        first, last, _ = rows.indices(size)
+        total = np.zeros((len(bread), last - first))
+        for block, pull, at in zip(blocks, pulls, places, strict=True):
+            own = rows if at is None else slice(*np.searchsorted(at, [first, last]))
+            if own is rows or own.stop > own.start:
+                total[:, slice(None) if at is None else at[own] - first] += times(block.scores[own], pull.T).T
+        return total.T
+
+    return cast("np.ndarray", LazyRows(compute, (size, len(bread))))
 
 
 def sandwich(
@@ -116,7 +134,7 @@ def sandwich(
     if leverage is not None and leverage.ndim == 1:
         # A row that fixes a coefficient by itself has no residual to inflate.
         room = np.where(leverage < 1 - 1e-8, 1 - leverage, 1.0)
-        rows /= (np.sqrt(room) if root else room)[:, None]
+        rows = scaled_rows(rows, 1 / (np.sqrt(room) if root else room))
     units = rows if groups is None else cluster_sums(rows, groups)
     count = None if groups is None else int(np.count_nonzero(np.bincount(groups)))
     if count is not None and count < 2:

@@ -10,10 +10,9 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from smmissing.errors import IdentificationError
+from smmissing.numerics.lazy import BLOCK, LazyRows, runs
 from smmissing.numerics.sparse import SparseProduct
 
-# Blocks of this many values stay in the processor's cache.
-_BLOCK = 1 << 15
 # A combination of columns this small, relative to its terms, is rounding error.
 _ROUNDING = 2e-13
 
@@ -53,8 +52,7 @@ class Whitening:
 
 def row_blocks(X: np.ndarray) -> list[slice]:
     """Cut the rows of ``X`` into runs whose temporary arrays stay in the processor's cache."""
-    size = len(X) + 1 if isinstance(X, SparseProduct) else max(_BLOCK // max(X.shape[1], 1), 1024)
-    return [slice(start, start + size) for start in range(0, len(X), size)]
+    return [slice(None)] if isinstance(X, SparseProduct) else runs(*X.shape)
 
 
 def times(X: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -72,15 +70,18 @@ def gram(X: np.ndarray, weights: Any = None, Y: np.ndarray | None = None) -> np.
     if isinstance(other, SparseProduct):
         return gram(other, weights, X).T
     if weights is None:
+        if isinstance(X, LazyRows) and Y is None:
+            return sum(gram(X[rows]) for rows in row_blocks(X))
         return X.T @ other
-    if X.size <= _BLOCK:
+    if isinstance(X, np.ndarray) and X.size <= BLOCK:
         return (X.T * weights) @ other
     # A matrix times its own transpose takes half the work, which a wide one repays.
     halves = Y is None and X.shape[1] > 48 and weights.min(initial=0) >= 0
     total = np.zeros((X.shape[1], other.shape[1]))
     for rows in row_blocks(X):
-        weighted = X[rows].T * (np.sqrt(weights[rows]) if halves else weights[rows])
-        total += weighted @ (weighted.T if halves else other[rows])
+        own = X[rows]
+        weighted = own.T * (np.sqrt(weights[rows]) if halves else weights[rows])
+        total += weighted @ (weighted.T if halves else own if Y is None else Y[rows])
     return total
 
 

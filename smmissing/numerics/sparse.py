@@ -8,18 +8,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from smmissing.numerics.lazy import StandIn
 
 # A product with no more columns than this is cheaper to hold as an array.
 _THIN = 16
 
 
 @dataclass(frozen=True, eq=False)
-class SparseProduct(NDArrayOperatorsMixin):
-    """A read-only stand-in for the array ``S @ transform``, where most entries of ``S`` are zero.
+class SparseProduct(StandIn):
+    """A stand-in for the array ``S @ transform``, where most entries of ``S`` are zero.
 
     Matrix products, sums, and the scaling or choice of rows cost time in proportion to the entries that are
-    stored. Any other operation works on the array itself.
+    stored.
 
     Attributes
     ----------
@@ -39,7 +40,6 @@ class SparseProduct(NDArrayOperatorsMixin):
     positions: np.ndarray
     width: int
     transform: np.ndarray | None = None
-    ndim = 2
 
     @classmethod
     def of_entries(cls, values: np.ndarray, positions: np.ndarray, width: int) -> SparseProduct:
@@ -89,11 +89,6 @@ class SparseProduct(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return self._times(self._matrix)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(np.asarray(self), name)
-
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], int):
             return (self @ np.eye(1, self.shape[1], key[1] % self.shape[1])[0])[key[0]]
@@ -103,25 +98,20 @@ class SparseProduct(NDArrayOperatorsMixin):
             self, dense=self.dense[:, key], values=self.values[:, key], positions=self.positions[:, key]
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if options.get("out", [None])[0] is self:
-            del options["out"]  # An operation in place gives a new object, as it does for a number.
-        if method == "__call__" and not options and len(inputs) == 2:
-            first, second = inputs
-            if ufunc is np.matmul and first is self:
-                right = self._lift(np.asarray(second))
-                is_thin = right.ndim == 1 or right.shape[1] <= _THIN
-                return self._times(right) if is_thin else replace(self, transform=right)
-            if ufunc is np.matmul:
-                return self._lower(self._after(first))
-            if ufunc in (np.multiply, np.divide) and first is self and np.shape(second) == (len(self), 1):
-                dense, values = ufunc(self.dense, second.T), ufunc(self.values, second.T)
-                return replace(self, dense=dense, values=values)
-            if ufunc is np.add and isinstance(first, SparseProduct) and isinstance(second, SparseProduct):
-                transforms = [part._matrix for part in inputs]
-                return replace(side_by_side(inputs), transform=np.vstack(transforms))
-        arrays = (np.asarray(each) if isinstance(each, SparseProduct) else each for each in inputs)
-        return getattr(ufunc, method)(*arrays, **options)
+    def _shortcut(self, ufunc: np.ufunc, first: Any, second: Any) -> Any:
+        if ufunc is np.matmul and first is self:
+            right = self._lift(np.asarray(second))
+            is_thin = right.ndim == 1 or right.shape[1] <= _THIN
+            return self._times(right) if is_thin else replace(self, transform=right)
+        if ufunc is np.matmul:
+            return self._lower(self._after(np.asarray(first)))
+        if ufunc in (np.multiply, np.divide) and first is self and np.shape(second) == (len(self), 1):
+            return replace(self, dense=ufunc(self.dense, second.T), values=ufunc(self.values, second.T))
+        if ufunc is np.add and isinstance(first, SparseProduct) and isinstance(second, SparseProduct):
+            return replace(
+                side_by_side([first, second]), transform=np.vstack([first._matrix, second._matrix])
+            )
+        return None
 
     def gram(self, weights: np.ndarray | None, other: SparseProduct) -> np.ndarray:
         """``self.T @ diag(weights) @ other``."""

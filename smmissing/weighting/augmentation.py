@@ -12,9 +12,11 @@ from smmissing.analysis.base import Analysis
 from smmissing.analysis.fit import Cases, Leverage, SolvedEquations
 from smmissing.errors import ConvergenceError
 from smmissing.joint.integration.expectation import Expectation, WeightedNodes
+from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.newton import find_root
 from smmissing.numerics.quadrature import Rule
 from smmissing.numerics.sandwich import Block, invert
+from smmissing.numerics.scaling import row_blocks
 from smmissing.parallel import with_progress
 from smmissing.results.weighted import WeightingOptions
 from smmissing.weighting.base import (
@@ -28,7 +30,7 @@ from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
 from smmissing.weighting.working_sequence import WorkingModel, fit_working
 
-_VALUES_PER_CHUNK = 2**18
+_VALUES_PER_CHUNK, _MOST_PER_CHUNK = 2**19, 2**23
 _VALUES_TO_KEEP = 2**25
 _TRIAL_ROWS = 100
 _SHARES = (1.0, 0.5, 0.25, 0.05)
@@ -122,6 +124,7 @@ class _Augmentation:
     expectation: Expectation
     multiples: np.ndarray
     target: SolvedEquations
+    fewest_cases: int
     rule: Rule | None = None
     _kept: dict[int, Chunk] = field(default_factory=dict)
 
@@ -155,8 +158,8 @@ class _Augmentation:
         light, whole = (
             self.expectation.size(rule) * (len(self.target.theta) + 4 + extra) for extra in (0, columns)
         )
-        # With many parameters, a chunk must be long enough to repay the products of its square matrices.
-        size = max(_VALUES_PER_CHUNK // light, 8 * len(self.target.theta) // self.expectation.size(rule), 16)
+        worthwhile = min(self.fewest_cases // self.expectation.size(rule), _MOST_PER_CHUNK // light)
+        size = max(_VALUES_PER_CHUNK // light, worthwhile, 16)
         starts = range(0, len(rows), size)
         for first in with_progress(starts, len(starts), "sandwich" if with_branches else "solving"):
             chunk = self._kept.get(first)
@@ -188,6 +191,7 @@ def _augmentations(
             Expectation(models, deltas),
             share * sampling * (after[step] - after[step + 1]),
             target,
+            model.analysis.fewest_cases,
         )
         term.choose_rule(unit)
         yield term
@@ -214,26 +218,26 @@ def _target_block(
 
     observed, weights = target.fitted.at(theta), model.total
     scores = np.zeros((len(theta), size))
-    scores[:, rows] = observed.scores.T * sampling[rows]
-    add({TARGET: observed.jacobian(weights), **steps.jacobian(len(steps.steps), scores.T)})
+    own, left_out = scaled_rows(observed.scores, sampling[rows]), model.left_out
+    add({TARGET: observed.jacobian(weights), **model.jacobian(own)})
     leverage.add(observed, rows, weights[None])
-    scores *= model.left_out
+    for part in row_blocks(own):
+        scores[:, rows[part]] = own[part].T * left_out[rows[part]]
     for term in terms:
-        means = np.zeros_like(scores)
+        left_out = steps.left_out(term.step) - steps.left_out(term.step + 1)
         for cells, cases, probabilities in term.chunks(with_branches=True):
             expected, multiples = cases.at(theta), probabilities * term.multiples[cells.rows]
             add({TARGET: expected.jacobian(multiples.ravel())})
+            leverage.add(expected, cells.rows, multiples)
             values = expected.scores.T.reshape(len(theta), *multiples.shape)
-            means[:, cells.rows] = mean = np.einsum("enr,nr->er", values, probabilities)
+            means = np.einsum("enr,nr->er", values, probabilities)
             # The slope of an expectation is the covariance of its integrand with the model's score.
-            values = values - mean[:, None]
+            values = values - means[:, None]
             values *= multiples
             slopes = zip(reversed(term.models), cells.slopes(values), strict=True)
             add({each.block.name: slope[:, each.free] for each, slope in slopes})
-            leverage.add(expected, cells.rows, multiples)
-        means *= share * sampling
-        add(steps.jacobian(term.step, means.T))
-        add(steps.jacobian(term.step + 1, means.T), -1.0)
-        means *= steps.left_out(term.step) - steps.left_out(term.step + 1)
-        scores += means
+            means *= share * sampling[cells.rows]
+            add(steps.jacobian(term.step, means.T, cells.rows))
+            add(steps.jacobian(term.step + 1, means.T, cells.rows), -1.0)
+            scores[:, cells.rows] += means * left_out[cells.rows]
     return Block(TARGET, scores.T, jacobian), leverage.values

@@ -11,8 +11,8 @@ import numpy as np
 from smmissing.analysis.base import Analysis
 from smmissing.analysis.fit import Leverage, SolvedEquations, require_spare_rows
 from smmissing.errors import IdentificationError
+from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.sandwich import Block, invert
-from smmissing.numerics.sparse import spread_rows
 from smmissing.results.weighted import Weighting
 
 TARGET = "target"
@@ -38,7 +38,7 @@ class InverseWeights(ABC):
 
     @abstractmethod
     def jacobian(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the derivative of ``inverse @ scores`` in each model's parameters."""
+        """Return the derivative of the complete rows' summed and weighted `scores` in each model."""
 
     @property
     @abstractmethod
@@ -88,14 +88,12 @@ def weighted_estimate(weights: InverseWeights, fit: SolvedEquations, cov_type: s
     """Stack the weighted equations below those of the response models (Robins, Rotnitzky and Zhao 1994)."""
     sampling, terms = weights.analysis.sampling, fit.fitted.at(fit.theta)
     rows = np.flatnonzero(weights.analysis.complete)
-    scores = spread_rows(terms.scores, rows, sampling.size)
-    if sampling.weights is not None:
-        scores *= sampling.weights[:, None]
+    scores = terms.scores if sampling.weights is None else scaled_rows(terms.scores, sampling.weights[rows])
     jacobian = {TARGET: terms.jacobian(fit.weights), **weights.jacobian(scores)}
-    scores *= weights.left_out[:, None]
+    block = Block(TARGET, scaled_rows(scores, weights.left_out[rows]), jacobian, rows)
     leverage = Leverage(invert(jacobian[TARGET]) if cov_type == "HC3" else None, sampling)
     leverage.add(terms, rows, fit.weights[None])
-    cov = stacked_covariance(weights, fit, [Block(TARGET, scores, jacobian)], leverage.values)
+    cov = stacked_covariance(weights, fit, [block], leverage.values)
     return WeightedEstimate(fit.params, cov, f"the {weights.model_name} is")
 
 

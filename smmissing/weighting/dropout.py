@@ -20,6 +20,7 @@ from smmissing.errors import DataError, IdentificationError
 from smmissing.numerics.regression import GLMFit
 from smmissing.numerics.response import Step, logistic_step, tilt_step
 from smmissing.numerics.sandwich import Block
+from smmissing.numerics.sparse import spread_rows
 from smmissing.results.weighted import BalanceStep, ResponseFit, Weighting
 from smmissing.weighting.base import InverseWeights
 from smmissing.weighting.flexible import FlexibleDesign
@@ -86,7 +87,9 @@ class Dropout(InverseWeights):
         return [replace(block, rows=m.cells[m.step.rows]) for m in self.models for block in m.step.blocks]
 
     def jacobian(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        return self.through_log_weights((scores * self.inverse[:, None]).reshape(*self.seen.shape, -1))
+        rows = np.flatnonzero(self.analysis.complete)
+        weighted = spread_rows(scores * self.inverse[rows, None], rows, self.seen.size)
+        return self.through_log_weights(weighted.reshape(*self.seen.shape, -1))
 
     @property
     def texts(self) -> dict[str, str]:

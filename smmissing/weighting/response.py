@@ -75,7 +75,7 @@ class Response(InverseWeights):
         return self.weights.blocks
 
     def jacobian(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        return self.weights.jacobian(len(self.weights.steps), scores)
+        return self.weights.jacobian(len(self.weights.steps), scores, np.flatnonzero(self.study.complete))
 
     @property
     def texts(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from smmissing.data.expression import Values
 from smmissing.errors import IdentificationError
 from smmissing.numerics.links import bounded_exp
 from smmissing.numerics.newton import maximize
-from smmissing.numerics.scaling import gram, whiten
+from smmissing.numerics.scaling import gram, times, whiten
 from smmissing.numerics.survival.exposure import crude_hazard
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT
 from smmissing.results.weighted import WeightingOptions
@@ -99,23 +99,30 @@ def risk_set_weights(analysis: TimeToEvent, weights: InverseWeights, options: We
     def summands(rows: Rows, values: Values) -> np.ndarray:
         own = hazard.residuals(rows, values)
         competes = own.risk.placed.spells.status > EVENT
-        by_period = own.integral(periods), hazard.baseline.accrue(own.risk, periods * hazard.baseline.jumps)
+        accrued = own.accrue(periods)
+        by_period = own.observed(periods) - accrued, accrued
         return np.vstack(
             [*by_period, own.scores.T, own.Z, own.Z * own.expected, competes, own.Z * competes]
         ).T
 
     observed = summands(rows, {})
     centre = total @ observed / total.sum()
-    basis = whiten(observed - centre, drop_aliased=True).transform
+    observed -= centre
+    basis = whiten(observed, drop_aliased=True).transform
+    del observed
     if 3 * basis.shape[1] > len(total):
         return total
-    means = Linearisation(
-        np.zeros(basis.shape[1]), lambda *at: (summands(*at) - centre) @ basis / total.sum()
-    )
-    target = augment.dispatch(Analysis)(
-        analysis, weights, LinearisedFit(means, rows, {}, total), options, "HC0"
-    )
-    return _rake(total, (observed - centre) @ basis, target.params, analysis.sampling.row_weights.sum())
+
+    def influence(rows: Rows, values: Values) -> np.ndarray:
+        own = summands(rows, values)
+        own -= centre
+        return times(own, basis / total.sum())
+
+    means = Linearisation(np.zeros(basis.shape[1]), influence)
+    fit = LinearisedFit(means, rows, {}, total)
+    target = augment.dispatch(Analysis)(analysis, weights, fit, options, "HC0")
+    whitened = fit.fitted.influence * total.sum()
+    return _rake(total, whitened, target.params, analysis.sampling.row_weights.sum())
 
 
 def _rake(weights: np.ndarray, Z: np.ndarray, means: np.ndarray, size: float) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -18,6 +18,7 @@ from smmissing.distributions.regression import ConditionalModel, Observations, P
 from smmissing.errors import ConvergenceError, IdentificationError, SizeLimitError
 from smmissing.joint.integration.expectation import Branches, CellColumns
 from smmissing.numerics.families import Family
+from smmissing.numerics.lazy import LazyRows
 from smmissing.numerics.regression import fit_glm
 from smmissing.numerics.response import WEAK_PRIOR
 from smmissing.numerics.sandwich import Block
@@ -135,7 +136,10 @@ class DistributionModel:
             params = regression.fit(cases, tol=1e-8)
             information = regression.information(params, cases)
         label = f"Working model for {name}"
-        block = Block(label, regression.scores(params, cases).T, {label: -information}, inputs.rows)
+        scores = LazyRows(
+            lambda rows: regression.scores(params, cases.take(rows)).T, (len(cases.y), len(params))
+        )
+        block = Block(label, cast("np.ndarray", scores), {label: -information}, inputs.rows)
         return cls(name, inputs, regression, params, block, repaired)
 
     @property

@@ -35,7 +35,7 @@ def visits(n):
 SURVIVAL, WITHIN = f"Surv(time, event) ~ {TERMS}", "y ~ x + w + z | unit + period"
 DESIGN, LAYOUT = smm.survey("w", strata="stratum", psu="psu"), {"groups": "id", "time": "visit"}
 CC, IPW, DR = ("cc",), ("cc", "ipw"), ("cc", "ipw", "dr")
-#: The data, the model, and which of cc, ipw and dr it has.
+#: The data, the model, and its methods that do not impute.
 MODELS = {
     "logit": (cohort, partial(smm.logit, LOGISTIC), DR),
     "ordinal": (outcomes, partial(smm.ordinal, f"grade ~ {TERMS}"), DR),
@@ -50,5 +50,5 @@ MODELS = {
     "iv": (units, partial(smm.iv, "y ~ w + [x ~ z]"), DR),
     "mixed": (units, partial(smm.mixed, "y ~ x + w + z + (1 + x | unit)"), CC),
     "gee": (visits, partial(smm.gee, "y ~ base + arm * visit", cov_struct="ar1", **LAYOUT), DR),
-    "mmrm": (visits, partial(smm.mmrm, "y ~ base + arm * C(visit)", **LAYOUT), CC),
+    "mmrm": (visits, partial(smm.mmrm, "y ~ base + arm * C(visit)", **LAYOUT), ("reml", "ipw")),
 }

@@ -24,10 +24,10 @@ def _logistic(data):
     return smm.glm(LOGISTIC, data, "binomial")
 
 
-#: The data, the model, its method and the options.
+#: The data, the model, its method and the options. The gaps depend on y, so every model must see it.
 GROWTH = {
     **{
-        f"{name}, {method}": (data, make, method, {})
+        f"{name}, {method}": (data, partial(make, auxiliary="y"), method, {})
         for name, (data, make, methods) in MODELS.items()
         for method in methods
     },

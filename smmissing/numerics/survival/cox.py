@@ -136,19 +136,20 @@ class Residuals:
     risk: RiskSets
     Z: np.ndarray
 
-    def _accrue(self, per_event: np.ndarray) -> np.ndarray:
+    def accrue(self, per_event: np.ndarray) -> np.ndarray:
+        """Integrate a function of time, of shape (k, events), against each row's cumulative hazard."""
         return self.baseline.accrue(self.risk, per_event * self.baseline.jumps)
 
     @cached_property
     def expected(self) -> np.ndarray:
         """Each row's expected number of events."""
-        return self._accrue(np.ones((1, 1)))[0]
+        return self.accrue(np.ones((1, 1)))[0]
 
     @cached_property
     def _expected_means(self) -> np.ndarray:
-        return self._accrue(self.baseline.means)
+        return self.accrue(self.baseline.means)
 
-    def _observed(self, per_event: np.ndarray) -> np.ndarray:
+    def observed(self, per_event: np.ndarray) -> np.ndarray:
         """Return the mean of `per_event` over each row's tied events, or zero if it has no event."""
         baseline, placed = self.baseline, self.risk.placed
         at_slot = np.zeros((len(per_event), len(baseline.counts) + 1))
@@ -159,7 +160,7 @@ class Residuals:
 
     def integral(self, per_event: np.ndarray) -> np.ndarray:
         """Integrate a function of time, of shape (k, events), against each row's martingale."""
-        return self._observed(per_event) - self._accrue(per_event)
+        return self.observed(per_event) - self.accrue(per_event)
 
     def scores_times(self, in_time: np.ndarray) -> np.ndarray:
         """Return the scores of the covariates times a function of time, which has a value for each slot."""
@@ -169,7 +170,7 @@ class Residuals:
     @cached_property
     def scores(self) -> np.ndarray:
         scores = self.Z * (self.risk.placed.has_event - self.expected)
-        scores -= self._observed(self.baseline.means)
+        scores -= self.observed(self.baseline.means)
         scores += self._expected_means
         return scores.T
 
@@ -186,14 +187,14 @@ class Residuals:
         symmetric, means = (inverse + inverse.T) / 2, self.baseline.means
         pulled = symmetric @ self.Z
         squares = self.expected * np.einsum("ji,ji->i", pulled, self.Z)
-        squares += self._accrue(np.einsum("ji,ji->i", symmetric @ means, means)[None])[0]
+        squares += self.accrue(np.einsum("ji,ji->i", symmetric @ means, means)[None])[0]
         return 2 * np.einsum("ji,ji->i", pulled, self._expected_means) - squares
 
     def shares(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
         cross = cluster_grams(self.Z.T, weights, groups, other=self._expected_means.T)
         shares = cross + cross.transpose(0, 2, 1) - cluster_grams(self.Z.T, weights * self.expected, groups)
         for j, mean in enumerate(self.baseline.means):
-            shares[:, j] -= cluster_sums((self._accrue(self.baseline.means * mean) * weights).T, groups)
+            shares[:, j] -= cluster_sums((self.accrue(self.baseline.means * mean) * weights).T, groups)
         return shares
 
 
