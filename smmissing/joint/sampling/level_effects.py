@@ -106,10 +106,11 @@ class LevelEffects:
         self.block, self.effects, self.codes, self.counted = block, effects, codes, counted
         self._sizes, self._changing = np.bincount(codes), np.flatnonzero(~is_complete)
         self._information: dict[int, np.ndarray] = {}
+        self._within_products: dict[int, np.ndarray] = {}
         self._sweeps = 0
         self._means = self._level_means(block.cases.columns)
         is_constant = np.array(
-            [np.allclose(c, m[codes]) for c, m in zip(block.cases.columns, self._means, strict=True)]
+            [_is_level_mean(c, m, codes) for c, m in zip(block.cases.columns, self._means, strict=True)]
         )
         #: The columns whose coefficients the effects can replace exactly.
         self._twins = np.flatnonzero(is_constant) if column is None else np.array([column])
@@ -342,9 +343,7 @@ class LevelEffects:
         taken = np.linalg.solve(products, regressors @ means.T).T
         left = (means - taken @ regressors) * (self._information[k] / (self._information[k] + tightness))
         means = taken @ regressors + left
-        within = (block.cases.columns if free.all() else block.cases.columns[free]) - means.take(
-            self.codes, 1
-        )
+        columns = block.cases.columns if free.all() else block.cases.columns[free]
         errors, weights = effects.values[k] - effects.slopes[k] @ regressors, block.cases.weights
         fixed = tightness * left @ left.T + _PRIOR_PRECISION * taken @ taken.T
         fixed += prior.precision[np.ix_(positions, positions)]
@@ -359,10 +358,20 @@ class LevelEffects:
             now = errors - step @ left
             value += at.density @ weights - (tightness * now @ now + _PRIOR_PRECISION * slopes @ slopes) / 2
             pull = gradient[positions] + tightness * left @ now + _PRIOR_PRECISION * taken @ slopes
-            precision = gram(within.T, weights * at.curvature) + fixed
-            return _Quadratic(value, within @ (weights * at.score) + pull, precision)
+            scores = weights * at.score
+            pull += columns @ scores - means @ np.bincount(self.codes, scores)
+            # In large data the curvature hardly changes, and any fixed one gives a valid proposal.
+            if not block.is_nearly_normal or k not in self._within_products:
+                within = columns - means.take(self.codes, 1)
+                self._within_products[k] = gram(within.T, weights * at.curvature)
+            return _Quadratic(value, pull, self._within_products[k] + fixed)
 
-        point, step = self._step(k, point, posterior, lambda s: s @ within, len(within), rng, adapt)
+        def change(step: np.ndarray) -> np.ndarray:
+            return step @ columns - (step @ means)[self.codes]
+
+        if adapt:
+            self._within_products.pop(k, None)
+        point, step = self._step(k, point, posterior, change, len(columns), rng, adapt)
         block.params, effects.slopes[k] = moved(step), effects.slopes[k] - step @ taken
         effects.values[k] -= step @ means
         return point
@@ -412,3 +421,8 @@ def _new_directions(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
     variances, axes = np.linalg.eigh(columns @ columns.T / columns.shape[1])
     kept = np.flatnonzero(variances > 1e-8)[::-1]
     return (axes[:, kept] / np.sqrt(variances[kept])).T @ columns
+
+
+def _is_level_mean(column: np.ndarray, means: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether a column is constant within levels. A few rows settle that for most columns."""
+    return all(np.allclose(column[rows], means[codes[rows]]) for rows in (slice(200), slice(None)))
