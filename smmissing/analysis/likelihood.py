@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from smmissing.analysis.regression import FormulaPredictor, Regression
 from smmissing.data.design import Rows
 from smmissing.data.expression import Values
 from smmissing.distributions.base import Law
-from smmissing.distributions.regression import ConditionalModel, Observations
+from smmissing.distributions.regression import ConditionalModel, Observations, Prior
 from smmissing.errors import ConvergenceError
 from smmissing.numerics.means import MeanFunction
 from smmissing.numerics.newton import Solution, maximize
@@ -25,6 +25,9 @@ from smmissing.numerics.scaling import Whitening, column_names, row_blocks, whit
 from smmissing.numerics.separation import SeparationError
 from smmissing.results.prediction import LinearInputs, Predictor
 from smmissing.results.records import Estimates, Extra
+
+_ROWS_AT_ONCE = 2**14
+_ROWS_TO_THIN = 2000  # for each column
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,12 +69,22 @@ class LikelihoodRegression(Regression):
         transform, shift = self.parametrize(model, whitening.transform)
         origin = np.linalg.solve(transform, shift)
 
-        def objective(params: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
-            return *model.evaluate(params, cases), partial(model.information, params, cases)
+        def starts() -> Iterator[np.ndarray]:
+            if start is not None:
+                yield np.linalg.solve(transform, start) - origin
+            if len(y) > _ROWS_TO_THIN * X.shape[1]:
+                # A fit to a thinned sample saves half of the passes over a large one.
+                prior = Prior(model.initial, 1e-2 * np.eye(len(model.initial)))
+                yield replace(model, prior=prior).maximum(cases.take(np.arange(0, len(y), 23)), tol=1.0).x
+            yield model.initial
 
+        def objective(params: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
+            values, gradients = zip(*(model.evaluate(params, part) for part in parts), strict=True)
+            return sum(values), sum(gradients), lambda: sum(model.information(params, part) for part in parts)
+
+        parts = [cases.take(slice(first, first + _ROWS_AT_ONCE)) for first in range(0, len(y), _ROWS_AT_ONCE)]
         with np.errstate(all="ignore"):
-            near = () if start is None else (np.linalg.solve(transform, start) - origin,)
-            for first in (*near, model.initial):
+            for first in starts():
                 solution = maximize(objective, first, tol=1e-8)
                 if solution.converged:
                     break

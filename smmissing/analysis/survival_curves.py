@@ -13,6 +13,7 @@ from smmissing.data.design import Rows
 from smmissing.data.expression import Values
 from smmissing.data.follow_up import STRATUM
 from smmissing.errors import IdentificationError
+from smmissing.numerics.survival.cox import Residuals
 from smmissing.numerics.survival.incidence import Incidence, area_readout, period_ends
 from smmissing.numerics.survival.risk_sets import CENSORED, EVENT
 
@@ -87,13 +88,15 @@ class _Cause:
         self.in_slots[outputs, slots] += in_increments[self._period[slots]].T * self._unit[slots]
         self.in_theta[outputs] += in_theta.T
 
-    def influence(self, rows: Rows, values: Values) -> np.ndarray:
+    def influence(self, residuals: Residuals) -> np.ndarray:
         """Breslow's jumps vary with their risk sets, and with the coefficients (Tsiatis 1981)."""
-        baseline, residuals = self.hazard.baseline, self.hazard.residuals(rows, values)
+        baseline = self.hazard.baseline
         in_jumps = self.in_slots[:, baseline.slots]
-        in_theta = self.in_theta - (in_jumps * baseline.jumps) @ baseline.means.T
-        through_theta = in_theta @ self.hazard.inverse_information @ residuals.scores.T
-        return (residuals.integral(in_jumps / baseline.sizes) + through_theta).T
+        influence = residuals.integral(in_jumps / baseline.sizes)
+        if len(baseline.theta):
+            in_theta = self.in_theta - (in_jumps * baseline.jumps) @ baseline.means.T
+            influence += in_theta @ self.hazard.inverse_information @ residuals.scores.T
+        return influence.T
 
 
 class _Curves:
@@ -109,7 +112,7 @@ class _Curves:
         weights: np.ndarray,
     ) -> None:
         self._request, self._analysis, times = request, analysis, request.times
-        fixed = request.scenarios[0]
+        self._rows, self._values, fixed = rows, values, request.scenarios[0]
         self._are_alike = STRATUM in fixed or set(analysis.covariates) <= set(fixed)
         self._is_product = not hazards[0].baseline.theta.size
         self._counted = np.r_[1.0, np.full(len(hazards) - 1, request.of_any_cause)]
@@ -157,7 +160,14 @@ class _Curves:
                     yield outputs, stratum, part, [Z[:, part] for Z in columns], incidence
 
     def influence(self, rows: Rows, values: Values) -> np.ndarray:
-        influence = np.sum([cause.influence(rows, values) for cause in self._causes], axis=0)
+        are_fitted = rows is self._rows and values is self._values
+        first, *others = (
+            cause.influence(
+                cause.hazard.baseline.residuals if are_fitted else cause.hazard.residuals(rows, values)
+            )
+            for cause in self._causes
+        )
+        influence = sum(others, first)
         if not self._are_alike:
             positions = np.arange(self._analysis.nobs)[rows]
             is_first = self._analysis.first_row[positions] == positions

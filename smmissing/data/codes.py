@@ -24,8 +24,7 @@ def find_codes(variable: Variable) -> Finding | None:
     values = variable.values[variable.answered]
     if not len(values):
         return None
-    ends = np.array([values.min(), values.max()])
-    if not (np.isin(np.abs(ends).round(3), _LARGE) | np.isin(ends, _SMALL)).any():
+    if not any(abs(end).round(3) in _LARGE or end in _SMALL for end in (values.min(), values.max())):
         return None
     distinct, counts = np.unique(values.round(3), return_counts=True)
     is_large = np.isin(np.abs(distinct), _LARGE)

@@ -112,6 +112,11 @@ class Variable:
         limits = None if self.limits is None else self.limits.take(rows)
         return replace(self, values=self.values[rows], skipped=skipped, limits=limits)
 
+    @cached_property
+    def emptied(self) -> Variable:
+        """The same coding, without rows."""
+        return self.take(np.empty(0, dtype=np.intp))
+
     def decode(self, values: np.ndarray) -> Any:
         """Turn observed `values` back into what the user's column holds."""
         if self.levels is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from keyword import iskeyword
 from math import prod
 from typing import Any, cast
@@ -71,6 +71,12 @@ def parse_formula(formula: str) -> tuple[list[TermCode], list[TermCode]]:
     """Split a formula into the terms on its left and on its right."""
     if not isinstance(formula, str):
         raise FormulaError(f"A formula must be a string such as 'y ~ x + z', not {type(formula).__name__}.")
+    left, right = _parse(formula)
+    return list(left), list(right)
+
+
+@lru_cache(maxsize=256)
+def _parse(formula: str) -> tuple[list[TermCode], list[TermCode]]:
     try:
         description = patsy.ModelDesc.from_formula(formula)
     except Exception as error:  # patsy lets tokenizer errors through
@@ -90,25 +96,58 @@ def quote(name: str) -> str:
     return name if name.isidentifier() and not iskeyword(name) else f"Q({name!r})"
 
 
+@dataclass(frozen=True)
 class _Described:
     """Shows patsy a factor's type and levels without any data, so that patsy chooses the coding."""
 
+    code: str
+    width: int
+    #: The levels as they are printed, which tells 1 from True.
+    spelling: str
+    #: A user's contrast may have been changed since it was last seen, so it matches no other.
+    identity: object
+    levels: tuple[Any, ...] | None = field(compare=False)
+    contrast: Any = field(compare=False)
     origin = None
 
-    def __init__(self, expression: Expression) -> None:
-        self.expression = expression
+    @classmethod
+    def of(cls, own: Expression) -> _Described:
+        width = len(own.observed) if own.levels is None else 0
+        return cls(
+            own.name,
+            width,
+            repr(own.levels),
+            None if own.contrast is None else object(),
+            own.levels,
+            own.contrast,
+        )
 
     def name(self) -> str:
-        return self.expression.name
+        return self.code
 
     def memorize_passes_needed(self, state: Any, environment: Any) -> int:
         return 0
 
     def eval(self, state: Any, data: Any) -> Any:
-        levels = self.expression.levels
-        if levels is None:
-            return np.zeros((1, len(self.expression.observed)))
-        return patsy.builtins.C([], self.expression.contrast, levels)
+        if self.levels is None:
+            return np.zeros((1, self.width))
+        return patsy.builtins.C([], self.contrast, self.levels)
+
+
+@lru_cache(maxsize=32)
+def _coded(terms: tuple[tuple[_Described, ...], ...]) -> tuple[list[str], list[Term]]:
+    """Return patsy's names for the columns, and the terms without their variables."""
+    termlist = list(dict.fromkeys(patsy.Term(term) for term in terms))
+    (info,) = patsy.design_matrix_builders([termlist], lambda: iter([{}]), patsy.EvalEnvironment([]))
+    coded = []
+    for term, subterms in info.term_codings.items():
+        products = tuple(
+            tuple((f.name(), _contrast_table(subterm.contrast_matrices.get(f))) for f in subterm.factors)
+            for subterm in subterms
+        )
+        codes = tuple(factor.name() for factor in term.factors)
+        coded.append(Term(term.name(), codes, frozenset(), info.term_slices[term], products))
+    return info.column_names, coded
 
 
 class Design:
@@ -172,22 +211,19 @@ class Design:
             )
 
     def _code_terms(self, terms: Sequence[TermCode]) -> None:
-        described = {code: _Described(expression) for code, expression in self.expressions.items()}
-        termlist = list(dict.fromkeys(patsy.Term([described[code] for code in term]) for term in terms))
+        described = {code: _Described.of(expression) for code, expression in self.expressions.items()}
         try:
-            (info,) = patsy.design_matrix_builders([termlist], lambda: iter([{}]), patsy.EvalEnvironment([]))
+            names, coded = _coded(tuple(tuple(described[code] for code in term) for term in terms))
         except (patsy.PatsyError, ValueError, TypeError) as error:
             raise FormulaError(f"The terms {list(self.expressions)} cannot be coded: {error}") from error
-        self.names = list(info.column_names)
-        self.terms = []
-        for term, subterms in info.term_codings.items():
-            codes = tuple(factor.name() for factor in term.factors)
-            products = tuple(
-                tuple((f.name(), _contrast_table(subterm.contrast_matrices.get(f))) for f in subterm.factors)
-                for subterm in subterms
+        self.names = list(names)
+        self.terms = [
+            replace(
+                term,
+                variables=frozenset(v for code in term.factors for v in self.expressions[code].variables),
             )
-            variables = frozenset(name for code in codes for name in self.expressions[code].variables)
-            self.terms.append(Term(term.name(), codes, variables, info.term_slices[term], products))
+            for term in coded
+        ]
 
     @property
     def term_slices(self) -> dict[str, slice]:

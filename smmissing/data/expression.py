@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import compress
+from operator import or_
 from types import CodeType
 from typing import Any
 
@@ -23,12 +25,22 @@ from smmissing.errors import DataError, FormulaError, SizeLimitError, SmmissingE
 MOST_LEVELS = 1500
 Values = Mapping[str, np.ndarray]
 _PANEL_FUNCTIONS = ("lag", "lead", "diff", "treated", "event_time")
+_STATEFUL = "__patsy_stateful_transform__"
 _NO_ROWS = np.empty(0, dtype=np.intp)
 
 
 @lru_cache(maxsize=1024)
 def _compiled(code: str) -> CodeType:
     return compile(code, "<formula>", "eval")
+
+
+def _distinct(data: Any) -> list[Any]:
+    """Return the values that occur, in the order of their categories if they have any, and else sorted."""
+    if isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype.kind in "bf":
+        return [value for value in np.sort(pd.unique(data)).tolist() if value == value]
+    coded = data if isinstance(data, pd.Categorical) else pd.Categorical(data)
+    counts = np.bincount(coded.codes.astype(np.intp) + 1, minlength=len(coded.categories) + 1)
+    return list(compress(coded.categories.tolist(), counts[1:]))
 
 
 class Expression:
@@ -89,7 +101,7 @@ class Expression:
         self.recipes = {name: source.recipes[name] for name in self.columns if name in source.recipes}
         self._aliases = finder.aliases
         self._names = Portable(finder.names)
-        self.kinds = {name: source.variable(name).take(_NO_ROWS) for name in (*self.columns, *self.variables)}
+        self.kinds = {name: source.variable(name).emptied for name in (*self.columns, *self.variables)}
         self._is_bare = isinstance(tree, ast.Name)
         is_boxed = isinstance(tree, ast.Call) and ast.unparse(tree.func) == "C" and bool(tree.args)
         self.is_column = self._is_bare or (is_boxed and isinstance(tree.args[0], ast.Name))
@@ -109,20 +121,20 @@ class Expression:
         values = {name: source.variable(name).provisional for name in self.columns}
         if not present.all():
             values = {name: column[present] for name, column in values.items()}
-        exists = ~np.any([source.variable(name).blank[present] for name in self.columns], axis=0)
-        real = values if exists.all() else {name: column[exists] for name, column in values.items()}
+        blank = [each.blank[present] for each in map(source.variable, self.columns) if each.stays_blank]
+        real = {name: column[~np.any(blank, axis=0)] for name, column in values.items()} if blank else values
         # Arrays are many times quicker than Series, which only a method call such as x.clip() needs.
         self._wants_series = False
         try:
-            self._code = ast.unparse(self._learn(copy.deepcopy(tree), real))
+            self._code = self._learned_code(tree, real)
             result = self._run(self._code, values)
         except (AttributeError, TypeError, ValueError):
             self._wants_series = True
-            self._code = ast.unparse(self._learn(tree, real))
+            self._code = self._learned_code(tree, real)
             result = self._run(self._code, values)
 
         self._find_levels(result)
-        encoded = self._encode(result)
+        encoded = self.of_columns(values) if self.is_column else self._encode(result)
         self._require_defined(encoded, present, source)
         if self._may_be_undefined and self.levels is None:
             encoded = np.where(np.isfinite(encoded), encoded, np.nan)
@@ -155,7 +167,7 @@ class Expression:
                     )
             if check_text:
                 variable.require_well_read()
-        present = ~np.any([np.isnan(source.variable(name).provisional) for name in self.columns], axis=0)
+        present = ~reduce(or_, (np.isnan(source.variable(name).provisional) for name in self.columns))
         if not present.any():
             raise DataError(
                 f"The columns {list(self.columns)} of {self.name!r} are never observed together in "
@@ -163,10 +175,13 @@ class Expression:
             )
         return present
 
-    def _learn(self, node: Any, values: Values) -> Any:
+    def _learned_code(self, node: Any, values: Values) -> str:
         """Replace each stateful transform, innermost first, by one that has seen `values`."""
+        if not any(hasattr(each, _STATEFUL) for each in self._names.values()):
+            return node.id if self._is_bare else ast.unparse(node)
+        node = copy.deepcopy(node)
         for call in reversed([child for child in ast.walk(node) if isinstance(child, ast.Call)]):
-            kind = getattr(self._names.get(ast.unparse(call.func)), "__patsy_stateful_transform__", None)
+            kind = getattr(self._names.get(ast.unparse(call.func)), _STATEFUL, None)
             if kind is not None:
                 transform, name, key = kind(), f"_state{len(self._names)}", f"{self.name} {call.col_offset}"
                 self._names[name] = transform
@@ -176,7 +191,7 @@ class Expression:
                 if len(knots_of(transform)) and (shared := SHARED.get()) is not None:
                     self._names[name] = shared.setdefault(key, transform)
                 call.func.attr = "transform"
-        return node
+        return ast.unparse(node)
 
     @property
     def knots(self) -> np.ndarray:
@@ -202,7 +217,7 @@ class Expression:
         is_category = isinstance(getattr(data, "dtype", None), pd.CategoricalDtype)
         if not (is_boxed or is_category) and np.asarray(data).dtype.kind in "iuf":
             return
-        seen = pd.Categorical(data).remove_unused_categories().categories.tolist()
+        seen = _distinct(data)
         if len(seen) > MOST_LEVELS:
             raise SizeLimitError(
                 f"{self.name!r} has {len(seen):,} levels; the limit is {MOST_LEVELS:,}. If it identifies "
@@ -220,7 +235,8 @@ class Expression:
         kind = self.kinds[self.columns[0]]
         self._code_of_level = None
         if self.is_column and kind.levels is not None:
-            self._code_of_level = self._level_index.get_indexer(pd.Index(kind.levels, tupleize_cols=False))
+            positions = {level: k for k, level in enumerate(seen)}
+            self._code_of_level = np.array([positions.get(level, -1) for level in kind.levels], dtype=np.intp)
 
     def _encode(self, result: Any) -> np.ndarray:
         if self.levels is None:

@@ -9,6 +9,8 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,12 +30,14 @@ _RESPONSE_FLAG = (
 )
 
 
-def _sample(source: Source, names: Sequence[str]) -> tuple[slice, pd.DataFrame]:
-    """Return some rows of `source`, and the frame's other columns on them."""
+def _sample(source: Source, names: Sequence[str]) -> tuple[slice, list[tuple[Hashable, Any]]]:
+    """Return some rows of `source`, and the frame's other columns on them, with their labels."""
     rows, frame = slice(None, None, len(source) // _SAMPLE_ROWS + 1), source.frame
     known = {*names, *source.rules, *source.limit_columns}
-    others = [k for k, label in enumerate(frame.columns) if str(label) not in known][:_MOST_COLUMNS]
-    return rows, frame.iloc[source.rows[rows], others]
+    others = ((label, column) for label, column in frame.items() if str(label) not in known)
+    return rows, [
+        (label, column.array.take(source.rows[rows])) for label, column in islice(others, _MOST_COLUMNS)
+    ]
 
 
 def _beside(source: Source, names: Iterable[str], labels: Iterable[Hashable]) -> tuple[Source, list[str]]:
@@ -56,7 +60,7 @@ def find_unnamed_filters(source: Source, targets: Sequence[str], names: Sequence
         return []
     (rows, sample), suspects = _sample(source, names), []
     answers = [~np.isnan(source.variable(name).provisional[rows]) for name in targets]
-    for label, column in sample.items():
+    for label, column in sample:
         with suppress(TypeError):
             codes, levels = pd.factorize(column)
             if 1 < len(levels) <= _MOST_LEVELS and not re.search(_RESPONSE_FLAG, str(label)):
@@ -79,12 +83,12 @@ def find_unnamed_inputs(source: Source, names: Sequence[str]) -> list[Finding]:
     if not few or len(source.frame.columns) <= len(names):
         return []
     rows, sample = _sample(source, names)
-    gaps, suspects = sample.isna().to_numpy(), set()
-    for values in (source.variable(name).values[rows] for name in few):
-        for k in np.flatnonzero(gaps.any(axis=0)):
-            if np.ptp(values[gaps[:, k]]) == 0:
-                suspects.add(k)
+    gaps, own = (
+        [(label, np.asarray(column.isna())) for label, column in sample],
+        [source.variable(name).values[rows] for name in few],
+    )
+    suspects = [label for label, gap in gaps if gap.any() and any(np.ptp(values[gap]) == 0 for values in own)]
     if not suspects:
         return []
-    joined, inputs = _beside(source, few, sample.columns[sorted(suspects)])
+    joined, inputs = _beside(source, few, suspects)
     return [each for each in find_computed(joined, [*inputs, *few], filled_only=True) if each.column in few]

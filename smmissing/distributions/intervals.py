@@ -101,8 +101,8 @@ class IntervalCensored(Law):
 
     def ends(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the interval that each value stands for."""
-        at, is_code = self.pairs.locate(y)
-        return np.where(is_code, self.pairs.first[at], y), np.where(is_code, self.pairs.second[at], y)
+        at = self.pairs.positions(y)
+        return np.where(at < 0, y, self.pairs.first[at]), np.where(at < 0, y, self.pairs.second[at])
 
     def _terms(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[IntervalTerms, np.ndarray]:
         """An exact value's density is carried by its lower end."""

@@ -34,6 +34,15 @@ class LogTimes(IntervalCensored):
         return [], [] if self.has_scale else [0]
 
     def _terms(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[IntervalTerms, np.ndarray]:
-        terms, is_exact = super()._terms(y, eta, shape)
-        terms.log_probability[:] -= is_exact * y
-        return terms, is_exact
+        """No interval has an upper end, which spares most of the work."""
+        low, high = self.ends(y)
+        is_exact, none = low == high, np.zeros(len(y))
+        error = ((low - self.centre) / self.unit - eta[0]) * np.exp(-shape[0])
+        (height, slope, bend), tail = self.errors.log_density(error), self.errors.log_tail(error, -1.0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            hazard = np.exp(height - tail)
+            curvature = np.where(is_exact, -bend, hazard * (hazard + slope))
+        total = np.where(is_exact, height - y - (shape[0] + np.log(self.unit)), tail)
+        return IntervalTerms(
+            error, none, total, np.where(is_exact, slope, -hazard), none, curvature, none, none
+        ), is_exact

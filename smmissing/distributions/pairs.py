@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
+import pandas as pd
 
 
 class Pairs:
@@ -37,7 +40,15 @@ class Pairs:
         self.observed = np.full(len(first), np.nan)
         self.observed[order] = self.codes[np.cumsum(is_new) - 1]
 
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.codes)
+
+    def positions(self, y: np.ndarray) -> np.ndarray:
+        """Return each value's position among the codes, or -1. Hashing is far quicker than bisection."""
+        return self._index.get_indexer(pd.Index(y))
+
     def locate(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each value's position among the codes, and whether it is one of them."""
+        """Return the position of the next code from each value, and whether it is that value."""
         at = np.searchsorted(self.codes, y).clip(max=len(self.codes) - 1)
         return at, self.codes[at] == y

@@ -59,6 +59,8 @@ def _logistic_density(z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def _extreme_tail(z: np.ndarray, sign: np.ndarray | float) -> np.ndarray:
+    if np.max(sign, initial=-1.0) < 0:
+        return -bounded_exp(z)
     below = np.where(z < -30, z, np.log(-np.expm1(-bounded_exp(np.maximum(z, -30)))))
     return np.where(np.asarray(sign) > 0, below, -bounded_exp(z))
 

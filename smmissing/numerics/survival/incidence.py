@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from smmissing.numerics.survival.risk_sets import bisect
+
 
 def _from_the_end(values: np.ndarray) -> np.ndarray:
     return np.cumsum(values[::-1], axis=0)[::-1]
@@ -83,7 +85,7 @@ def area_readout(ends: np.ndarray, times: np.ndarray, event_times: np.ndarray) -
 
     Within a period the curve rises at the mean of its `event_times`, which is exact if those are all tied.
     """
-    period = np.searchsorted(ends, event_times)
+    period = bisect(ends, event_times)
     period, event_times = period[period < len(ends)], event_times[period < len(ends)]
     counts = np.bincount(period, minlength=len(ends))
     after = np.bincount(period, ends[period] - event_times, len(ends)) / np.maximum(counts, 1)

@@ -49,6 +49,21 @@ def running(values: np.ndarray) -> np.ndarray:
     return sums
 
 
+def _sorted_distinct(keys: np.ndarray) -> np.ndarray:
+    """`numpy.unique` hashes whole numbers before it sorts them, which is slow when most are distinct."""
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+def bisect(ordered: np.ndarray, keys: np.ndarray, side: Literal["left", "right"] = "left") -> np.ndarray:
+    """Do the work of `numpy.searchsorted`, which in a long array is several times quicker for sorted keys."""
+    if len(ordered) < 256 or len(keys) < 256:
+        return np.searchsorted(ordered, keys, side)
+    order, found = np.argsort(keys), np.empty(len(keys), dtype=np.intp)
+    found[order] = np.searchsorted(ordered, keys[order], side)
+    return found
+
+
 class Timeline:
     """The distinct times at which `cause` occurs, stratum after stratum. Each is a slot.
 
@@ -63,7 +78,7 @@ class Timeline:
         self._distinct = np.unique(spells.stop[events])
         self._keys = np.arange(1, len(self._distinct) + 1)
         if spells.stratum.any():
-            self._keys = np.unique(self._key(spells.stratum[events], spells.stop[events], "right"))
+            self._keys = _sorted_distinct(self._key(spells.stratum[events], spells.stop[events], "right"))
         self.strata, ranks = np.divmod(self._keys, len(self._distinct) + 1)
         self.times = self._distinct[ranks - 1]
 
@@ -71,14 +86,14 @@ class Timeline:
         return len(self.times)
 
     def _key(self, stratum: np.ndarray, time: np.ndarray, side: Literal["left", "right"]) -> np.ndarray:
-        return stratum * (len(self._distinct) + 1) + np.searchsorted(self._distinct, time, side)
+        return stratum * (len(self._distinct) + 1) + bisect(self._distinct, time, side)
 
     def slots_until(
         self, stratum: np.ndarray, time: np.ndarray, side: Literal["left", "right"] = "right"
     ) -> np.ndarray:
         """Count the slots up to each time in its stratum, those of earlier strata included."""
         keys = self._key(stratum, time, side)
-        return np.searchsorted(self._keys, keys, "right") if self.strata.any() or stratum.any() else keys
+        return bisect(self._keys, keys, "right") if self.strata.any() or stratum.any() else keys
 
     def opening(self, stratum: np.ndarray) -> np.ndarray:
         """Return the first slot of each stratum."""
