@@ -62,7 +62,7 @@ def find_unnamed_filters(source: Source, targets: Sequence[str], names: Sequence
     answers = [~np.isnan(source.variable(name).provisional[rows]) for name in targets]
     for label, column in sample:
         with suppress(TypeError):
-            codes, levels = pd.factorize(column)
+            codes, levels = column.factorize()
             if 1 < len(levels) <= _MOST_LEVELS and not re.search(_RESPONSE_FLAG, str(label)):
                 sizes = np.bincount(codes + 1)[1:]
                 empty = (sizes[np.bincount(codes + 1, seen)[1:] == 0].sum() for seen in answers)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from smmissing.data.completion import decode_cells
-from smmissing.data.design import ALL_ROWS, Design
+from smmissing.data.design import ALL_ROWS, Design, Term
 from smmissing.errors import DataError, DataWarning, silenced, warn
 from smmissing.methods.joint import JointDetails, JointMaximumDetails
 from smmissing.models.details.effects import EffectDetails
@@ -230,5 +230,5 @@ def _unstructured(sigma: np.ndarray) -> dict[str, Any]:
 def _design(old: Any) -> Design:
     """Return an old design with the values of its factors, which is enough for its matrix."""
     design = object.__new__(Design)
-    vars(design).update(old.state())
+    vars(design).update(old.state(), terms=[Term(**term.state()) for term in old.terms])
     return design
