@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from numbers import Integral
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
 Task = TypeVar("Task")
 Output = TypeVar("Output")
+_TASK_BAR: ContextVar[tqdm | None] = ContextVar("task_bar", default=None)
 
 
 #: The option ``rng``.
@@ -23,15 +28,38 @@ def resolve_seed(rng: Seed) -> tuple[np.random.SeedSequence, int]:
     return np.random.SeedSequence(seed), seed
 
 
-def with_progress(
-    items: Iterable[Task], total: int, label: str, progress: bool | None = None
-) -> Iterable[Task]:
-    """Show a bar as `items` are taken. By default only on a terminal or in a notebook, after two seconds."""
+def _bar(total: int, label: str, progress: bool | None) -> tqdm:
+    """By default a bar shows only on a terminal or in a notebook, after two seconds."""
     from tqdm import tqdm
 
     shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
-    delay = 2 if progress is None else 0
-    return tqdm(items, total=total, desc=label, disable=not shown, delay=delay, leave=False)
+    layout, delay = "{l_bar}{bar}| {elapsed}<{remaining}", 2 if progress is None else 0
+    return tqdm(
+        total=total, desc=label, disable=not shown, delay=delay, leave=False, bar_format=layout, miniters=0
+    )
+
+
+def _counted(items: Iterable[Task], bar: tqdm) -> Iterator[Task]:
+    with bar:
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update(done - bar.n)
+
+
+def with_progress(
+    items: Iterable[Task], total: int, label: str, progress: bool | None = None
+) -> Iterable[Task]:
+    """Show a bar as `items` are taken."""
+    return _counted(items, _bar(total, label, progress))
+
+
+def task_steps(count: int) -> Iterator[int]:
+    """Yield the steps of a task of `map_seeded`, and move its bar along if that is in the same thread."""
+    bar = _TASK_BAR.get()
+    for step in range(count):
+        yield step
+        if bar is not None and not bar.disable:
+            bar.update(min(1 / count, bar.total - bar.n))
 
 
 def map_seeded(
@@ -51,4 +79,8 @@ def map_seeded(
 
     streams = [np.random.default_rng(child) for child in seeds.spawn(len(tasks))]
     calls = (delayed(function)(task, stream) for task, stream in zip(tasks, streams, strict=True))
-    return list(Parallel(n_jobs=n_jobs)(with_progress(calls, len(tasks), label, progress)))
+    token = _TASK_BAR.set(bar := _bar(len(tasks), label, progress))
+    try:
+        return list(Parallel(n_jobs=n_jobs)(_counted(calls, bar)))
+    finally:
+        _TASK_BAR.reset(token)

@@ -11,13 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import iadd
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.special import softmax
 
 from smmissing.analysis.fit import Fit, SolvedEquations
 from smmissing.data.design import ALL_ROWS
@@ -30,22 +27,20 @@ from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Ru
 from smmissing.joint.sampling.parameters import inverse_root
 from smmissing.joint.sampling.redraw import Redrawer
 from smmissing.joint.sequential import SequentialModel
-from smmissing.numerics.newton import maximize
-from smmissing.numerics.scaling import gram
+from smmissing.numerics.tilting import tilted_chances, whitener_of
 from smmissing.parallel import map_seeded
 
 # In large data, a row that stands for many is hidden in this many imputations. Each imputes it this often.
 _REPEATS, _AVERAGED = 10, 3
-_ALTERNATIVES = 3
+_HIDDEN_PER_MISSING, _ALTERNATIVES = 1.5, 3
 # Up to this many rows, a step of the sampler costs little more than on a few.
 _STACKED_ROWS = 12_000
-_RIDGE = 0.01
 _MANY_ROWS = 10_000
 _NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
 # The prior sd of a gap: in standard errors at 1,000 units, as a bias grows with the root of their number; and
 # its cap. Past _MANY_ROWS a gap that matters shows by itself, and no prior is needed.
 _USUAL_GAP, _WIDEST_PRIOR = 0.6, 1.25
-_ROWS_FOR_GAP = 200_000
+_ROWS_FOR_GAP, _ROWS_IN_PART = 200_000, 60_000
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -106,22 +101,23 @@ class Calibrator:
     def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
 
-    def gaps(self, turns: Sequence[Turn], rng: np.random.Generator) -> np.ndarray:
-        """Return each row's share of the gap, of shape (rows, equations), summed over `turns`."""
+    def gaps(self, turns: Sequence[Turn], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows hidden in `turns`, and each one's share of a turn's gap, by equation."""
         parts, picked_sets, weights = [], [], []
         for draw, phase, share in turns:
             completed = self.model.fill(draw.state.cells)
             odds = self.odds(completed)
             # Rows that stand for few others are sampled, and so are all those of very large data.
-            chances = np.minimum(1.5 * odds, 1) * (share * min(_ROWS_FOR_GAP / self.model.nobs, 1))
+            chances = np.minimum(_HIDDEN_PER_MISSING * odds, 1) * (
+                share * min(_ROWS_FOR_GAP / self.model.nobs, 1)
+            )
             places = self._phases + phase % 1
             sets, rows = np.divmod(np.flatnonzero(places - (places >= 1) < chances), self.model.nobs)
             parts.append((draw, rows))
             picked_sets.append(sets)
             weights.append(odds[sets, rows] / chances[sets, rows])
-        sets, total = np.concatenate(picked_sets), np.zeros((self.model.nobs, len(self.spread)))
-        if not len(sets):
-            return total
+        if not len(sets := np.concatenate(picked_sets)):
+            return sets, np.zeros((0, len(self.spread)))
         hidden = {name: sets == number for number, names in enumerate(self.sets) for name in names}
         with np.errstate(all="ignore"):
             chain = Redrawer(self.model, parts, hidden)
@@ -131,7 +127,7 @@ class Calibrator:
             for _ in range(_AVERAGED):
                 gap -= self.scores(rows, chain.step(rng).values)
         factors = np.concatenate(weights) * self.sampling.row_weights[rows] / _AVERAGED
-        return csr_array((factors, (rows, np.arange(len(rows)))), (len(total), len(rows))) @ gap
+        return rows, gap * factors[:, None]
 
     @cached_property
     def _phases(self) -> np.ndarray:
@@ -139,71 +135,39 @@ class Calibrator:
         return (np.arange(len(self.sets) * self.model.nobs) * _GOLDEN_RATIO % 1).reshape(len(self.sets), -1)
 
     @cached_property
-    def _incomplete_rows(self) -> np.ndarray:
-        return np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
+    def _parts(self) -> list[np.ndarray]:
+        """The incomplete rows, dealt into like parts that are each small enough to hold with alternatives."""
+        rows = np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
+        count = len(rows) // _ROWS_IN_PART + 1
+        part = (rows * _GOLDEN_RATIO % 1 * count).astype(int)
+        return [rows[part == number] for number in range(count)]
 
     def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:
         """Return an imputation whose summed scores exceed those of `draw` by `change`, on average."""
-        rows = self._incomplete_rows
-        # The alternatives come from one step on copies of the rows, or from several steps on many rows.
-        copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
-        hidden, stacked = self._missing(rows), np.tile(rows, copies)
-        with np.errstate(all="ignore"):
-            chain = Redrawer(self.model, [(draw, stacked)], self._missing(stacked))
-            steps = [chain.step(rng) for _ in range(_ALTERNATIVES // copies)]
-            values = {
-                name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
-                for name, own in chain.start.items()
-            }
-            del chain
-            scores = self.scores(np.tile(rows, _ALTERNATIVES + 1), values)
-            weights = self.sampling.row_weights[rows]
-            chances = tilted_chances(scores.reshape(_ALTERNATIVES + 1, len(rows), -1), weights, change)
-        chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
-        cells, means = dict(draw.state.cells), dict(draw.means)
-        for name, is_missing in hidden.items():
-            cells[name] = np.choose(chosen, values[name].reshape(len(chances), -1))[is_missing]
-            if name in means:
-                candidates = np.concatenate([means[name], *(step.means[name] for step in steps)])
-                means[name] = np.choose(chosen[is_missing], candidates.reshape(len(chances), -1))
+        cells = {name: own.copy() for name, own in draw.state.cells.items()}
+        means = {name: own.copy() for name, own in draw.means.items()}
+        for rows in self._parts:
+            # The alternatives come from one step on copies of the rows, or from several steps on many rows.
+            copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
+            with np.errstate(all="ignore"):
+                stacked = np.tile(rows, copies)
+                chain = Redrawer(self.model, [(draw, stacked)], self._missing(stacked))
+                steps = [chain.step(rng) for _ in range(_ALTERNATIVES // copies)]
+                values = {
+                    name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
+                    for name, own in chain.start.items()
+                }
+                scores = self.scores(np.tile(rows, _ALTERNATIVES + 1), values)
+                scores = scores.reshape(_ALTERNATIVES + 1, len(rows), -1)
+                chances = tilted_chances(scores, self.sampling.row_weights[rows], change / len(self._parts))
+            chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
+            for name, is_missing in self._missing(rows).items():
+                at = self.model.factors[self.model.position(name)].missing_rows.searchsorted(rows[is_missing])
+                cells[name][at] = np.choose(chosen, values[name].reshape(len(chances), -1))[is_missing]
+                if name in means:
+                    candidates = np.concatenate([means[name][at], *(step.means[name] for step in steps)])
+                    means[name][at] = np.choose(chosen[is_missing], candidates.reshape(len(chances), -1))
         return replace(draw, state=replace(draw.state, cells=cells), means=means)
-
-
-def tilted_chances(scores: np.ndarray, weights: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Return the chances, nearest to equal, under which the weighted sum of `scores` rises by `change`.
-
-    `scores` has shape (candidates, rows, equations). A slight ridge covers a change that is out of reach.
-    """
-    centred = scores - scores.mean(axis=0)
-    flat, repeated = centred.reshape(-1, len(change)), np.tile(weights, len(scores))
-    whitener = _whitener(gram(flat, repeated) / len(scores))
-    flat, change = flat @ whitener, change @ whitener
-    centred = flat.reshape(*scores.shape[:2], -1)
-
-    def objective(tilt: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
-        logits = centred @ tilt
-        top = logits.max(axis=0)
-        chances = np.exp(logits - top)
-        total = chances.sum(axis=0)
-        chances /= total
-        means = np.einsum("kr,kre->re", chances, centred)
-        return (
-            tilt @ change - weights @ (np.log(total) + top) - _RIDGE / 2 * tilt @ tilt,
-            change - weights @ means - _RIDGE * tilt,
-            lambda: (
-                gram(flat, repeated * chances.ravel()) - gram(means, weights) + _RIDGE * np.eye(len(tilt))
-            ),
-        )
-
-    return softmax(centred @ maximize(objective, np.zeros(len(change)), tol=1e-2, max_iter=20).x, axis=0)
-
-
-def _whitener(cov: np.ndarray) -> np.ndarray:
-    """Return W with W' cov W the identity, leaving out the directions that have no variance."""
-    unit = np.sqrt(np.diag(cov)) + 1e-300
-    values, vectors = np.linalg.eigh(cov / unit / unit[:, None])
-    kept = values > 1e-9
-    return vectors[:, kept] / np.sqrt(values[kept]) / unit[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,7 +204,7 @@ class Calibration:
             odds=whole.odds.take(rows),
         )
         return own.moved(
-            draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng).sum(axis=0), rng
+            draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng)[1].sum(axis=0), rng
         )
 
 
@@ -334,17 +298,16 @@ def calibrate(
     few = len(draws) // 3 if model.nobs > _MANY_ROWS else len(draws)
     places = np.argsort(np.arange(len(draws)) % 3, kind="stable") / len(draws)
     turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
-    lacking = odds.is_missing.sum()
-    size, total = (
-        max(int(_STACKED_ROWS / (1.5 * share * lacking)), 1),
-        np.zeros((model.nobs, len(calibrator.spread))),
-    )
+    size = max(int(_STACKED_ROWS / (_HIDDEN_PER_MISSING * share * odds.is_missing.sum())), 1)
+    total = np.zeros((model.nobs, len(calibrator.spread)), order="F")
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
         gaps = map_seeded(
             calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
         )
-        total = reduce(iadd, gaps, total)
+        for rows, gap in gaps:
+            for whole, part in zip(total.T, gap.T, strict=True):
+                whole += np.bincount(rows, part, len(whole))
         if (calibration := _shrunk(calibrator, total / last, unexplained, last == len(turns))) is None:
             break
     return calibration
@@ -359,7 +322,7 @@ def _shrunk(
     in real data, sets a floor under the share that is kept.
     """
     estimate, noise, spread = gaps.sum(axis=0), unexplained(gaps - gaps.mean(axis=0)), calibrator.spread
-    whitener = _whitener(spread)
+    whitener = whitener_of(spread)
     variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
     squares = np.square(estimate @ whitener)

@@ -12,7 +12,7 @@ import numpy as np
 
 from smmissing.errors import SizeLimitError
 from smmissing.numerics.mixing import Mixing, diagnose, spacing_for_posterior
-from smmissing.parallel import map_seeded
+from smmissing.parallel import map_seeded, task_steps
 
 ChainState = TypeVar("ChainState")
 Step = Callable[[np.ndarray, np.random.Generator], np.ndarray]
@@ -181,7 +181,7 @@ def _advance(
     step: Step, schedule: Schedule, state: np.ndarray, rng: np.random.Generator
 ) -> Segment[np.ndarray]:
     kept = np.empty((schedule.draws, len(state)))
-    for draw in range(schedule.draws):
+    for draw in task_steps(schedule.draws):
         for _ in range(schedule.spacing + schedule.burn_in * (draw == 0)):
             state = step(state, rng)
         kept[draw] = state

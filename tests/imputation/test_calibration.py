@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit
 
 import smmissing as smm
-from smmissing.imputation import pooling
-from smmissing.imputation.calibration import tilted_chances
+from smmissing.imputation import calibration, pooling
+from smmissing.numerics.tilting import tilted_chances
 
 
 def is_calibrated(result):
@@ -97,3 +97,14 @@ def test_a_right_model_is_left_alone_when_one_gap_depends_on_another_incomplete_
         result, exact = model.fit(m=12, rng=0), model.fit("ml", models={"a": "1", "b": "a"})
         moved.append((result.params - exact.params) / exact.bse)
     assert np.abs(np.mean(moved, axis=0)).max() < 0.4
+
+
+def test_large_data_are_calibrated_in_parts_to_the_same_effect(monkeypatch):
+    monkeypatch.setattr("smmissing.joint.choice.score_tests.needed_terms", lambda *arguments: [])
+    model = smm.glm("y ~ z + w", three_way()[1])
+    whole = model.fit(m=20, rng=0)
+    for name, size in {"_ROWS_IN_PART": 400, "_STACKED_ROWS": 100, "_MANY_ROWS": 1000}.items():
+        monkeypatch.setattr(calibration, name, size)
+    parts = model.fit(m=20, rng=0)
+    assert is_calibrated(parts)
+    assert ((parts.params - whole.params).abs() < 0.6 * whole.bse).all()

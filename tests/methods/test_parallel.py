@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partialmethod
 
 import numpy as np
 import pytest
 from joblib import parallel_config
+from tqdm import tqdm
 
 import smmissing as smm
+from smmissing.numerics import gibbs
 
 AIR = smm.datasets.load("airquality")
 POSIX = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -25,6 +28,7 @@ def model():
 
 JOBS = {
     "mi": lambda **jobs: model().fit("mi", rng=0, **jobs).to_frame(),
+    "mi, branching": lambda **jobs: model().fit("mi", m=47, rng=0, **jobs).to_frame(),
     "bayes": lambda **jobs: model().fit("bayes", draws=300, rng=0, **jobs).draws,
     "bootstrap": lambda **jobs: (
         model().fit("ipw", cov_type="bootstrap", resamples=20, rng=0, **jobs).replicates
@@ -37,6 +41,34 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_any_number_of_workers_gives_the_same_numbers(name):
     np.testing.assert_allclose(JOBS[name](n_jobs=2).astype(float), JOBS[name]().astype(float), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "impute", [lambda: model().fit(m=60, rng=0).imputations, lambda: smm.impute(AIR, m=60, rng=0)]
+)
+def test_many_imputations_are_work_for_more_than_four_workers(impute, monkeypatch):
+    tasks, original = [], gibbs.map_seeded
+
+    def counting(function, states, *arguments, **options):
+        tasks.append(len(states))
+        return original(function, states, *arguments, **options)
+
+    monkeypatch.setattr(gibbs, "map_seeded", counting)
+    imputations = impute()
+    assert max(tasks) == 8
+    assert len({tuple(frame.Ozone) for frame in imputations}) == 60
+    assert imputations.traces.index.levshape[0] == 4
+
+
+def test_a_bar_moves_within_each_chain(monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        "tqdm.tqdm.refresh", lambda bar, **_: shown.append((bar.desc, bar.n / max(bar.total, 1)))
+    )
+    monkeypatch.setattr("tqdm.tqdm.__init__", partialmethod(tqdm.__init__, mininterval=0))
+    model().fit(m=20, rng=0, progress=True)
+    shares = [share for label, share in shown if label == "imputing"]
+    assert max(shares) == pytest.approx(1) and np.diff(shares).max() < 0.03
 
 
 def test_a_dask_cluster_gives_the_same_numbers():

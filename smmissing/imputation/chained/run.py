@@ -23,7 +23,7 @@ from smmissing.joint.sampling.impute import (
 from smmissing.numerics.chained.equations import Equation
 from smmissing.numerics.gibbs import Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import spacing_for_imputations
-from smmissing.parallel import Seed, resolve_seed
+from smmissing.parallel import Seed, resolve_seed, task_steps
 from smmissing.results.imputations import Provenance
 
 _MOST_SPACING = 100
@@ -66,6 +66,7 @@ def impute_chained(
         most_spacing=_MOST_SPACING,
         n_jobs=n_jobs,
         progress=progress,
+        label="imputing",
         segments=-(-count // SEGMENT),
     )
     notes = []
@@ -110,7 +111,7 @@ def _advance(
     chain, kept, trace = ChainedSampler(system, state), [], []
     for _ in range(schedule.burn_in):
         chain.sweep(rng)
-    for _ in range(schedule.draws):
+    for _ in task_steps(schedule.draws):
         for _ in range(schedule.spacing):
             chain.sweep(rng)
             trace.append(_monitor(system, state := chain.state))

@@ -16,6 +16,7 @@ from smmissing.joint.sampling.group_moves import group_moves, leverage_share
 from smmissing.joint.sampling.parameters import Tuning
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sequential import SequentialModel
+from smmissing.parallel import with_progress
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
@@ -56,7 +57,7 @@ def _imputed_share(sampler: Sampler) -> float:
     return float(min(max(shares), 0.99))
 
 
-def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
+def warm_up(plan: Plan, rng: np.random.Generator, progress: bool | None = None) -> Choice:
     """Choose what `plan` leaves open."""
     builder = Builder(plan)
     model = builder.model()
@@ -75,7 +76,8 @@ def warm_up(plan: Plan, rng: np.random.Generator) -> Choice:
         pending = [k for k in opened if k not in outcomes]
         for turn in range(_ROUNDS):
             revised, doubted = {}, []
-            for k in pending + outcomes * (turn > 0):
+            judged = pending + outcomes * (turn > 0)
+            for k in with_progress(judged, len(judged), "choosing models", progress):
                 weights = sampler.blocks[k].cases.weights
                 if turn < _ROUNDS - 1:
                     weights, imputed_share = _standing_in(plan, sampler, fitter, k)

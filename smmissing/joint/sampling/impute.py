@@ -18,7 +18,7 @@ from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.gibbs import Chains, Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import spacing_for_imputations
-from smmissing.parallel import map_seeded
+from smmissing.parallel import map_seeded, task_steps
 
 CHAINS = 4
 #: The imputations in one task for a worker.
@@ -92,16 +92,7 @@ def draw_imputations(
         raise SizeLimitError(
             f"m is {m:,}; the limit is {MOST_IMPUTATIONS:,}. A few hundred are always enough."
         )
-    # A fixed stream makes the choice of models a function of the data alone.
-    rng = np.random.default_rng(0)
-    choice = warm_up(plan, rng)
-    model, state, share = choice.model, choice.state, choice.share
-    with np.errstate(all="ignore"):
-        sampler = Sampler(model, state)
-        if state.is_settled:
-            model, state = near_observed(plan, sampler, rng)
-        else:
-            state = burned_in(sampler, rng).state()
+    model, state, share = _start(plan, progress)
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
@@ -135,6 +126,18 @@ def draw_imputations(
     return Run(model, chains.kept, chains, notes)
 
 
+def _start(plan: Plan, progress: bool | None) -> tuple[SequentialModel, State, float]:
+    """Return the chosen model, a state in its posterior, and the largest imputed share of a variable."""
+    # A fixed stream makes the choice of models a function of the data alone.
+    rng = np.random.default_rng(0)
+    choice = warm_up(plan, rng, progress)
+    with np.errstate(all="ignore"):
+        sampler = Sampler(choice.model, choice.state)
+        if choice.state.is_settled:
+            return *near_observed(plan, sampler, rng), choice.share
+        return choice.model, burned_in(sampler, rng).state(), choice.share
+
+
 def _pinned_level(model: SequentialModel) -> str | None:
     """Name a level whose imputed values and coefficient pin each other too firmly for a trace to show it."""
     for factor, children in zip(model.factors, model.children, strict=True):
@@ -162,11 +165,11 @@ def run_chain(
         moves = group_moves(sampler)
         for _ in range(schedule.burn_in):
             sampler.sweep(rng, adapt=True, also=moves)
-        for _ in range(schedule.draws):
-            for _ in range(schedule.spacing):
-                sampler.sweep(rng, also=moves)
-                trace.append(_monitor(sampler))
-            draws.append(_complete(sampler, rng))
+        for sweep in task_steps(schedule.draws * schedule.spacing):
+            sampler.sweep(rng, also=moves)
+            trace.append(_monitor(sampler))
+            if (sweep + 1) % schedule.spacing == 0:
+                draws.append(_complete(sampler, rng))
     return Segment(Draw(sampler.state()), np.array(trace), draws)
 
 

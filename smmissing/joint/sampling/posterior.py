@@ -17,6 +17,7 @@ from smmissing.joint.sampling.slice_sampling import SlicedBlock
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.gibbs import MOST_THINNING, GibbsSample, Schedule, Segment, run_until_mixed
 from smmissing.numerics.mixing import diagnose, spacing_for_posterior
+from smmissing.parallel import task_steps
 
 _WARM_UP, _RETUNINGS = 120, 4
 _DISPERSION = 3.0  # of the starts, in sds of the posterior given completed data
@@ -96,10 +97,10 @@ def _advance(
         if walker.directions is None:
             sweeper.warm_up(rng)
         draws = np.empty((schedule.draws, sum(len(block.params) for block in sampler.blocks)))
-        for draw in draws:
+        for draw in task_steps(len(draws)):
             for _ in range(schedule.spacing):
                 sweeper.sweep(rng)
-            np.concatenate([block.params for block in sampler.blocks], out=draw)
+            np.concatenate([block.params for block in sampler.blocks], out=draws[draw])
     directions = {k: sliced.directions for k, sliced in sweeper.sliced.items()}
     return Segment(Walker(sampler.state(), directions), draws)
 

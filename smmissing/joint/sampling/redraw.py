@@ -79,7 +79,9 @@ class Redrawer:
         if position not in self._parts[0][0].state.effects:
             return factor
         pairs = zip(self._parts, self._filled, strict=True)
-        offsets = [draw.state.offsets(self._model, position, rows, own) for (draw, rows), own in pairs]
+        offsets = [
+            np.asarray(draw.state.offsets(self._model, position, rows, own)) for (draw, rows), own in pairs
+        ]
         slopes = [draw.state.row_slopes(self._model, position, rows) for draw, rows in self._parts]
         stacked = {column: np.concatenate([each[column] for each in slopes]) for column in slopes[0]}
         return replace(factor, offset=np.concatenate(offsets, axis=-1), row_slopes=stacked)
