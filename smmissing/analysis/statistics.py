@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -227,7 +228,7 @@ class FitStatistics(Details):
                 f"The two fits use different rows, {len(rows)} and {len(others)}. Fit both to the same "
                 "rows, or use wald_test."
             )
-        return self._ratio_test(small)
+        return self._ratio_test(small, own, self._maxima)
 
     def lr_test_terms(self) -> pd.DataFrame:
         """Test each term of the formula by likelihood ratio, as `compare_lr_test` does.
@@ -241,15 +242,28 @@ class FitStatistics(Details):
         """
         own = self._analysis
         own = own if self.result.completions is not None else own.take(np.flatnonzero(own.complete))
-        terms, tests = [term.factors for term in own.design.terms], {}
+        terms, tests, maxima = [term.factors for term in own.design.terms], {}, lru_cache(2)(self._maxima)
         for term in own.design.terms:
             if term.factors and not any(set(term.factors) < set(other) for other in terms):
                 smaller = own.with_terms([other for other in terms if other != term.factors])
-                tests[term.name] = self._ratio_test(smaller, own)
+                tests[term.name] = self._ratio_test(smaller, own, maxima)
         return pd.DataFrame(tests.values(), index=list(tests))
 
-    def _ratio_test(self, small: Regression, own: Regression | None = None) -> RatioTest:
-        result, own = self.result, own or self._analysis
+    def _maxima(self, analysis: Regression) -> np.ndarray:
+        """Return each data set's greatest log-likelihood, and after imputations their stack's, per copy."""
+        completions = self.result.completions
+        if completions is None:
+            return np.array([analysis.maximum(analysis.complete_rows, {})])
+        filled = [completions.values(number) for number in range(len(completions.analyses))]
+        rows = np.tile(np.arange(analysis.nobs), len(filled))
+        stack = {name: np.concatenate([values[name] for values in filled]) for name in filled[0]}
+        each = [analysis.maximum(ALL_ROWS, values) for values in filled]
+        return np.array([*each, analysis.maximum(rows, stack) / len(filled)])
+
+    def _ratio_test(
+        self, small: Regression, own: Regression, maxima: Callable[[Regression], np.ndarray]
+    ) -> RatioTest:
+        result = self.result
         if result.method not in ("cc", "mi") or not own.sampling.is_simple or own.subset is not None:
             raise IdentificationError(
                 "The likelihood-ratio test holds for independent, unweighted rows under cc, mi or ml. Use "
@@ -261,17 +275,9 @@ class FitStatistics(Details):
                 "The fit given is not nested in this one. Call compare_lr_test on the larger model."
             )
         if completions is None:
-            return RatioTest.of(
-                2 * (own.maximum(own.complete_rows, {}) - small.maximum(small.complete_rows, {})), count
-            )
+            return RatioTest.of(2 * float(maxima(own)[0] - maxima(small)[0]), count)
         _require_stackable(result, own)
-        filled = [completions.values(number) for number in range(len(completions.analyses))]
-        each = np.array(
-            [2 * (own.maximum(ALL_ROWS, values) - small.maximum(ALL_ROWS, values)) for values in filled]
-        )
-        rows = np.tile(np.arange(own.nobs), len(filled))
-        stack = {name: np.concatenate([values[name] for values in filled]) for name in filled[0]}
-        stacked = 2 * (own.maximum(rows, stack) - small.maximum(rows, stack)) / len(filled)
-        ratio, df = pool_likelihood_ratios(each, stacked, count)
+        ratios = 2 * (maxima(own) - maxima(small))
+        ratio, df = pool_likelihood_ratios(ratios[:-1], ratios[-1], count)
         pvalue = special.chdtrc(count, count * ratio) if np.isinf(df) else special.fdtrc(count, df, ratio)
         return RatioTest(float(count * ratio), float(pvalue), count)

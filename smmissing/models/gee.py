@@ -31,7 +31,12 @@ from smmissing.methods.options import (
 from smmissing.methods.weighted import fit_dr, fit_ipw
 from smmissing.models.base import constructor
 from smmissing.models.details.visit_means import VisitMeans
-from smmissing.models.longitudinal import LongitudinalModel, ShiftedDropoutOptions, VisitImputationOptions
+from smmissing.models.longitudinal import (
+    LongitudinalModel,
+    ShiftedDropoutOptions,
+    VisitImputationOptions,
+    refuse_arguments,
+)
 from smmissing.numerics.augmentation import Augmentation
 from smmissing.numerics.correlation import STRUCTURES, correlation_matrix
 from smmissing.numerics.families import resolve_family
@@ -47,7 +52,7 @@ from smmissing.weighting.dropout import Dropout
 from smmissing.weighting.dropout_regressions import find_histories, read_working
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Never, Self, Unpack
 
 METHODS = {
     "mi": Method(fit_mi, VisitImputationOptions),
@@ -344,6 +349,7 @@ def gee(
     rules: Rules = None,
     offset: Any = None,
     exposure: Any = None,
+    **others: Never,
 ) -> GEEModel:
     """Set up a model for the mean of repeated outcomes, some of which may be missing.
 
@@ -367,6 +373,8 @@ def gee(
         Added to the linear predictor; the exposure as its logarithm.
     rules : dict, optional
         Facts about columns, such as `smmissing.between` or `smmissing.missing_codes`.
+    **others
+        Refused, with the reason: the model has no ``weights``, ``design`` or ``subset``.
 
     Returns
     -------
@@ -381,6 +389,7 @@ def gee(
     >>> model.fit(method="ipw").nobs
     280
     """
+    refuse_arguments("gee", others)
     intake, offsets = (
         FlatIntake(data, auxiliary=auxiliary, rules=rules),
         {"offset": offset, "exposure": exposure},

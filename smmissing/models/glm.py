@@ -97,6 +97,9 @@ class GLM(Regression):
             return {"llf": llf}
         return {"llf": llf, "prsquared": 1 - llf / self.with_terms([()]).fit(rows, values, weights).llf}
 
+    def maximum(self, rows: Rows, values: Values) -> float:
+        return super().maximum(rows, values) if self.family.linear else self.fit(rows, values, None).llf
+
     @property
     def cov_types(self) -> tuple[str, ...]:
         return COV_TYPES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -27,6 +27,21 @@ class VisitImputationOptions(ImputationOptions, EventOptions):
 
 class ShiftedDropoutOptions(DropoutWeightOptions, total=False):
     delta: Mapping[str, object] | None
+
+
+_NOT_TAKEN = {
+    "weights": "its only weights are those for dropout. Use smm.glm with weights= and groups=",
+    "design": "its only weights are those for dropout. Use smm.glm with design=",
+    "subset": "it has no survey design for the other rows to count in. Pass only the members' rows",
+    "panel": "groups= and time= name the subject and the visit",
+}
+
+
+def refuse_arguments(function: str, names: Iterable[str]) -> None:
+    """Refuse keyword arguments that a model of long data lacks, with the reason if other models have them."""
+    for name in names:
+        reason = f": {_NOT_TAKEN[name]}" if name in _NOT_TAKEN else ""
+        raise TypeError(f"smm.{function} takes no {name}={reason}.")
 
 
 class LongitudinalModel(AnalysisModel[LongitudinalT]):

@@ -32,6 +32,7 @@ from smmissing.models.longitudinal import (
     LongitudinalModel,
     ShiftedDropoutOptions,
     VisitImputationOptions,
+    refuse_arguments,
 )
 from smmissing.numerics.repeated import RepeatedFit
 from smmissing.results.base import Details, MarginsRequest, Results
@@ -41,7 +42,7 @@ from smmissing.results.records import Estimates, Table
 from smmissing.results.weighted import WeightedResults
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Never, Unpack
 
 _INFERENCE = {
     "satterthwaite": (RepeatedFit.satterthwaite, "model-based", "Satterthwaite"),
@@ -217,6 +218,7 @@ def mmrm(
     cov_by: str | None = None,
     auxiliary: str | Sequence[str] | None = None,
     rules: Rules = None,
+    **others: Never,
 ) -> MMRMModel:
     """Set up a mixed model for repeated measures: normal outcomes with a covariance over visits.
 
@@ -240,6 +242,8 @@ def mmrm(
         Columns outside the formula that predict dropout or the missing values. REML and ML do not read them.
     rules : dict, optional
         Facts about columns, such as `smmissing.between` or `smmissing.missing_codes`.
+    **others
+        Refused, with the reason: the model has no ``weights``, ``design`` or ``subset``.
 
     Returns
     -------
@@ -254,6 +258,7 @@ def mmrm(
     >>> len(result.contrasts("treatment"))
     4
     """
+    refuse_arguments("mmrm", others)
     intake = FlatIntake(data, auxiliary=auxiliary, rules=rules)
     long = LongData(formula, intake.source, groups, time)
     if not long.available.any():

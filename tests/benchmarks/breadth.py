@@ -108,11 +108,15 @@ def _write_tables(fit):
 
 
 def _trial_tools(mmrm, visits):
+    few = partial(smm.mmrm, mmrm.args[0], visits[:6000], **LAYOUT)
     jump = {"assume": "jump_to_reference", "reference": {"arm": 0}}
     yield "mmrm, Kenward-Roger", lambda: mmrm().fit(df="kenward_roger").contrasts("arm")
     yield "mmrm, Toeplitz", lambda: mmrm(cov_struct="toeplitz").fit().means("arm")
     yield "mmrm, jump to reference", lambda: mmrm().fit("mi", rng=0, **jump).contrasts("arm")
-    yield "mmrm, conditional mean", lambda: mmrm().fit("conditional_mean", **jump).contrasts("arm")
+    yield (
+        "conditional mean, at most 1,000 subjects",
+        lambda: few().fit("conditional_mean", **jump).contrasts("arm"),
+    )
     yield "responders", _After(cache(lambda: _fit(mmrm(), "mi")), lambda fit: fit.responders("y <= 0", "arm"))
     yield "attrition_weights", lambda: smm.attrition_weights("y + arm", visits, panel=("id", "visit"))
     yield (

@@ -18,6 +18,8 @@ NORMAL = dict.fromkeys(THREE_NORMAL, smm.covariate(law="normal"))
 #: Each size, with the most runs of which the least counts. The first leaves the imports out.
 RUNS = {1200: 1, 10**5: 5, 10**6: 3}
 PATIENCE = 3
+#: These share their weighting with another row, and would double the table's time.
+VARIANTS = ("binomial counts", "Fine-Gray", "replicate weights")
 
 
 def _logistic(data):
@@ -29,7 +31,7 @@ GROWTH = {
     **{
         f"{name}, {method}": (data, partial(make, auxiliary="y"), method, {})
         for name, (data, make, methods) in MODELS.items()
-        for method in methods
+        for method in (methods[:1] if name in VARIANTS else methods)
     },
     "ml, named models": (
         partial(cohort, gaps=THREE_NORMAL),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -107,9 +109,19 @@ def test_dr_and_its_curves_are_right_when_only_the_working_model_is():
 
 def test_imputation_uses_every_cause():
     data, formula = cohort(3000), "Surv(exit, status) ~ x * z"
-    fit = smm.cox(formula, without(data, "x", "status"), cause=1).fit(m=8, rng=0)
+    fit = smm.cox(formula, without(data, "x", "status"), cause=1).fit(m=30, rng=0)
     assert_near(fit, smm.cox(formula, data, cause=1).fit("cc"))
     assert "Model for hazard of status = 2" in fit.description.helpers
+
+
+@pytest.mark.parametrize("method", ["mi", "ipw", "dr"])
+def test_each_method_recovers_the_full_fit_of_fine_and_gray(method):
+    data, options = cohort(3000), {"m": 8, "rng": 0} if method == "mi" else {}
+    make = partial(smm.cox, "Surv(exit, status) ~ x * z", cause=1, subdistribution=True)
+    full, model = make(data).fit("cc"), make(without(data, "x", "status", seed=100))
+    naive = model.fit("cc")
+    assert (naive.params - full.params)["x"] > 2 * naive.bse["x"]
+    assert_near(model.fit(method, **options), full, 1)
 
 
 def test_imputation_keeps_hazards_that_are_not_proportional():

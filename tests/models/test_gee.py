@@ -263,3 +263,13 @@ def test_rules_give_codes_and_bounds():
             make(FORMULA, data.fillna(-99), rules=rules, **LAYOUT).fit("mi", m=2, rng=0).imputations[0]
         )
         assert completed.y.between(-1.5, 2).all() and completed.y[data.y.isna()].nunique() > 50
+
+
+@pytest.mark.parametrize("model", [smm.gee, smm.mmrm])
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("weights", "Use smm.glm"), ("design", "Use smm.glm"), ("subset", "members' rows"), ("wieghts", "")],
+)
+def test_the_sampling_arguments_of_other_models_are_refused_with_a_remedy(model, name, reason):
+    with pytest.raises(TypeError, match=f"takes no {name}=.*{reason}"):
+        model("bdi ~ month", smm.datasets.load("btheb"), groups="id", time="month", **{name: "bdi_pre"})
