@@ -13,7 +13,7 @@ from smmissing.data.expression import Values
 
 
 class Part(NamedTuple):
-    """The columns that change with one variable, and all the variables that they read."""
+    """The columns that change with some variables, and all the variables that they read."""
 
     terms: list[Term]
     positions: np.ndarray
@@ -43,7 +43,7 @@ class Columns:
             np.arange(len(self.terms)), [len(design.names[t.columns]) for t in self.terms]
         )
         self.has_intercept = design.has_intercept
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[tuple[str, ...], Part] = {}
         self._learn_scales(design.block(self.terms, ALL_ROWS, filled))
 
     def _learn_scales(self, raw: np.ndarray) -> None:
@@ -67,14 +67,14 @@ class Columns:
         columns /= self.scale[: len(columns), None]
         return columns
 
-    def part(self, name: str) -> Part:
-        """Return what must be rebuilt when the variable `name` changes."""
-        if name not in self._parts:
-            touched = [k for k, term in enumerate(self.terms) if name in term.variables]
+    def part(self, *names: str) -> Part:
+        """Return what must be rebuilt when the variables `names` change."""
+        if names not in self._parts:
+            touched = [k for k, term in enumerate(self.terms) if not term.variables.isdisjoint(names)]
             terms = [self.terms[k] for k in touched]
             variables = frozenset(variable for term in terms for variable in term.variables)
-            self._parts[name] = Part(terms, np.flatnonzero(np.isin(self.term_of, touched)), variables)
-        return self._parts[name]
+            self._parts[names] = Part(terms, np.flatnonzero(np.isin(self.term_of, touched)), variables)
+        return self._parts[names]
 
     def build_part(self, part: Part, rows: Rows, values: Values) -> np.ndarray:
         block = self.design.block(part.terms, rows, values)

@@ -101,12 +101,12 @@ def run_until_mixed(
     progress: bool | None,
     label: str = "Chains",
     segments: int = 0,
-    retuning: int = 0,
+    most_retuning: int = 0,
 ) -> Chains[ChainState]:
     """Run a chain from each of `states`, with more sweeps between draws for as long as the traces call for.
 
     Chains that have mixed branch into that many `segments`, and are checked again. A run that has not mixed
-    becomes the burn-in of the next, with `retuning` sweeps more, so the number of draws stays as scheduled.
+    becomes the burn-in of the next, with up to `most_retuning` sweeps more. The number of draws stays.
     """
 
     def run(plan: Schedule, starts: Sequence[ChainState]) -> list[Segment[ChainState]]:
@@ -128,7 +128,10 @@ def run_until_mixed(
             spacing = needed(chains)
         if spacing <= chains.spacing or is_last:
             return replace(chains, is_mixed=spacing <= chains.spacing)
-        states, schedule = chains.ends, Schedule(retuning, min(spacing, most_spacing), schedule.draws)
+        states, schedule = (
+            chains.ends,
+            Schedule(min(2 * spacing, most_retuning), min(spacing, most_spacing), schedule.draws),
+        )
 
 
 @dataclass(frozen=True)

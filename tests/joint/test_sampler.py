@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import smmissing as smm
+from smmissing.joint.sampling.missing_values import _pick
 
 
 def full_fit(formula, full, *family, **options):
@@ -65,3 +66,29 @@ def test_a_level_with_no_observed_value_varies_as_the_other_levels_do():
     result = smm.glm("y ~ x + C(site)", data).fit(m=30, rng=0, models={"x": "C(site)"})
     means = [frame.x[full.is_last].mean() for frame in result.imputations]
     assert np.std(means) == pytest.approx(full.groupby("site").x.mean().std(), rel=0.5)
+
+
+def test_parts_of_a_known_total_mix_quickly_and_match_the_exact_likelihood():
+    rng = np.random.default_rng(0)
+    a, c, noise = rng.normal(size=(3, 300))
+    data = pd.DataFrame({"y": a + c + 0.02 * noise, "a": a, "c": c})
+    data[["a", "c"]] = data[["a", "c"]].mask(rng.random((300, 2)) < 0.3)
+    models = {"a": "1", "c": "a"}
+    result = smm.ols("y ~ a + c", data).fit(m=60, rng=0, models=models)
+    assert result.description.statistics["Sweeps between imputations"] <= 4
+    # Where both are missing, their difference is as free as in the population.
+    both = data[["a", "c"]].isna().all(axis=1)
+    differences = np.array([(frame.a - frame.c)[both] for frame in result.imputations])
+    assert differences.std(axis=0, ddof=1).mean() == pytest.approx(np.std(a - c), rel=0.12)
+    exact = smm.ols("y ~ a + c", data).fit("ml", models=models)
+    assert ((result.params - exact.params).abs() < 0.4 * exact.bse).all()
+
+
+def test_picking_among_several_tries_leaves_the_target_unchanged():
+    rng, target = np.random.default_rng(0), np.array([0.7, 0.25, 0.05, 0.0])
+    now, tries = rng.choice(4, 100_000, p=target), rng.integers(4, size=(3, 100_000))
+    with np.errstate(divide="ignore"):
+        picked, gain = _pick(np.log(target[tries] / target[now]), rng)
+    moved = np.where(gain > -rng.standard_exponential(len(now)), tries.take(picked), now)
+    np.testing.assert_allclose(np.bincount(moved, minlength=4) / len(now), target, atol=0.005)
+    assert (moved != now).mean() > 0.25

@@ -13,8 +13,9 @@ from scipy.linalg import eigh
 
 from smmissing.distributions.location import Location
 from smmissing.joint.choice.score_tests import residualised
+from smmissing.joint.sampling.joint_values import ridge_walks
 from smmissing.joint.sampling.parameters import GibbsBlock
-from smmissing.joint.sampling.sampler import Sampler
+from smmissing.joint.sampling.sampler import Moves, Sampler
 from smmissing.numerics.scaling import gram
 
 _FAR = 2.5  # in sds of the observed values
@@ -32,7 +33,7 @@ def leverage_share(child: GibbsBlock, parent: str, rows: np.ndarray) -> float:
     return float(np.trace(np.linalg.pinv(whole, 1e-12, hermitian=True) @ part)) / len(own)
 
 
-def group_moves(sampler: Sampler) -> list[GroupMove]:
+def group_moves(sampler: Sampler) -> Moves:
     """Return the moves that the sampler's imputed numbers need."""
     model, moves = sampler.model, list[GroupMove]()
     # With sampling weights the cells and the parameters have no joint density to be judged by.
@@ -52,7 +53,7 @@ def group_moves(sampler: Sampler) -> list[GroupMove]:
             moves.append(Stretch(sampler, position, far, centre))
         if type(factor.law) is Location and (directions := _slow_directions(sampler.blocks[position])).size:
             moves.append(MeanShift(sampler, position, directions))
-    return moves
+    return [*moves, *ridge_walks(sampler)]
 
 
 def _slow_directions(block: GibbsBlock) -> np.ndarray:

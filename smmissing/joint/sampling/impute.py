@@ -14,6 +14,7 @@ from smmissing.joint.choice.warmup import burned_in, settled, warm_up
 from smmissing.joint.plan import Plan
 from smmissing.joint.sampling.group_moves import group_moves
 from smmissing.joint.sampling.outcomes import OutcomeModel, draw_outcome, fit_outcome_model
+from smmissing.joint.sampling.parameters import learn_shapes
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.gibbs import Chains, Schedule, Segment, run_until_mixed
@@ -28,7 +29,7 @@ FEWEST_IMPUTATIONS, MOST_AUTOMATIC, MOST_IMPUTATIONS = 20, 200, 10_000
 MONTE_CARLO_TARGET = 0.05
 # A run that starts too low may stop merely because its first imputations happen to agree.
 _MOST_AT_FIRST = 48
-_MOST_SPACING, _RETUNING = 150, 3
+_MOST_SPACING, _MOST_RETUNING, _FEWEST_TO_LEARN = 150, 40, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ def draw_imputations(
         progress=progress,
         label="imputing",
         segments=-(-count // size),
-        retuning=_RETUNING,
+        most_retuning=_MOST_RETUNING,
     )
     notes, cause = [], _pinned_level(model)
     if not chains.is_mixed:
@@ -163,8 +164,12 @@ def run_chain(
         if not start.state.is_settled:
             settled(sampler, rng)
         moves = group_moves(sampler)
-        for _ in range(schedule.burn_in):
-            sampler.sweep(rng, adapt=True, also=moves)
+        tune, learning = partial(sampler.sweep, rng, adapt=True, also=moves), schedule.burn_in // 2
+        # A chain that needs a long burn-in repays better proposals.
+        if learning := learning * (learning >= _FEWEST_TO_LEARN):
+            learn_shapes([block for block in sampler.blocks if not block.is_nearly_normal], tune, learning)
+        for _ in range(schedule.burn_in - learning):
+            tune()
         for sweep in task_steps(schedule.draws * schedule.spacing):
             sampler.sweep(rng, also=moves)
             trace.append(_monitor(sampler))

@@ -14,6 +14,23 @@ if TYPE_CHECKING:
     from smmissing.joint.sampling.level_effects import Effects
     from smmissing.joint.sampling.sampler import Sampler
 
+# This many proposals cost about as much as the calls that they are made in.
+
+_FREE_PROPOSALS, _MOST_TRIES = 1200, 12
+
+
+def _repeated(values: np.ndarray, times: int) -> np.ndarray:
+    return values if times == 1 else np.concatenate([values] * times, axis=-1)
+
+
+def _pick(gains: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return the flat position of one try in each column, and its log acceptance ratio (Liu et al. 2000)."""
+    top = np.maximum(gains.max(axis=0), 0)
+    weights = np.exp(gains - top)
+    sums = np.cumsum(weights, axis=0)
+    picked = (sums[:-1] < rng.random(len(top)) * sums[-1]).sum(axis=0) * len(top) + np.arange(len(top))
+    return picked, np.log(sums[-1] / (sums[-1] - weights.take(picked) + np.exp(-top)))
+
 
 class CellUpdater:
     """Proposes values from the variable's own model, or near the current ones, and lets its children judge.
@@ -39,7 +56,7 @@ class CellUpdater:
         self._columns, self._etas = slice(len(terms)), slice(len(terms), bounds[-1])
         self._densities = slice(bounds[-1], None)
         self._slopes = np.zeros((bounds[-1], len(terms)))
-        self._inputs = terms.variables & sampler.values.keys()
+        self._inputs = (terms.variables & sampler.values.keys()) - {self._name}
         # Fresh values serve every row of a plain normal or few-valued variable about equally well.
         law = factor.law
         self._is_gentle = (law.name == "normal") if law.support is None else len(law.support) <= 6
@@ -54,17 +71,20 @@ class CellUpdater:
     def update(self, rng: np.random.Generator, adapt: bool) -> None:
         own, tuning = self._own, self._own.tuning
         self._gather()
-        for _ in range(tuning.rounds):
-            fresh = self._try(own.law.draw(self._own_eta, own.shape, rng), None, rng)
+        is_hard = tuning.freshness < 0.75 and isinstance(self._unit, slice)
+        tries = max(min(_FREE_PROPOSALS // len(self.rows), _MOST_TRIES) * is_hard, 1)
+        for _ in range(1 if tries > 2 else tuning.rounds):
+            proposals = own.law.draw(_repeated(self._own_eta, tries), own.shape, rng)
+            fresh, gains = self._try(proposals, None, rng)
             # Even when most rows take fresh values, a row that belongs far out in a tail has to walk there.
             if tuning.walks_always or (adapt and len(self.rows) < 2000) or rng.random() < 0.35:
-                walked = self._try(*own.law.walk(self._value, tuning.walk_size, rng), rng)
+                walked = self._try(*own.law.walk(self._value, tuning.walk_size, rng), rng)[0]
                 if adapt and not fresh.all():
                     tuning.walk_size = min(
                         tuning.walk_size * np.exp(1.5 * (walked[~fresh].mean() - 0.45)), 2.0
                     )
         if adapt:
-            tuning.freshness = float(fresh.mean())
+            tuning.freshness = float(np.exp(np.minimum(gains, 0)).mean())
             tuning.rounds = 1 if tuning.freshness > 0.35 else 2
             tuning.walks_always = tuning.freshness < 0.75 or not self._is_gentle
         self._scatter()
@@ -113,39 +133,52 @@ class CellUpdater:
 
     def _try(
         self, proposal: np.ndarray, hastings: np.ndarray | float | None, rng: np.random.Generator
-    ) -> np.ndarray:
-        """Accept or reject each unit's `proposal`. Without `hastings`, it is a fresh draw."""
-        own, unit, old = self._own, self._unit, self._state
-        proposal = own.factor.possible.snap(proposal)
-        own_density = own.law.log_density(proposal, self._own_eta, own.shape)
-        is_possible = np.isfinite(own_density) & own.factor.allows(proposal, self._leaders)
-        proposal = np.where(is_possible, proposal, self._value)
-        gain = rng.standard_exponential(len(proposal))
-        if hastings is not None:
-            gain += own_density - self._own_density + hastings
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return which units accept a `proposal`, and each proposal's log acceptance ratio.
 
-        self._values[self._name], new = proposal[unit], np.empty_like(old)
-        self._terms.build(self.rows, self._values, new)
+        Without `hastings` they are fresh draws, and there may be several for each unit.
+        """
+        own, unit, tries = self._own, self._unit, len(proposal) // len(self._value)
+        proposal, old = own.factor.possible.snap(proposal), _repeated(self._state, tries)
+        own_density = own.law.log_density(proposal, _repeated(self._own_eta, tries), own.shape)
+        is_possible = np.isfinite(own_density) & own.factor.allows(proposal, _repeated(self._leaders, tries))
+        proposal = np.where(is_possible, proposal, _repeated(self._value, tries))
+        gain = np.zeros(len(proposal)) if hastings is None else own_density - self._own_density + hastings
+
+        values, new = (
+            {name: _repeated(each, tries) for name, each in self._values.items()},
+            np.empty_like(old),
+        )
+        values[self._name] = proposal[unit]
+        self._terms.build(_repeated(self.rows, tries), values, new)
         moves = new[self._columns] - old[self._columns]
         np.dot(self._slopes[self._etas], moves, out=new[self._etas])
         for k, column, slopes in self._varying:
-            new[self._spans[k].start] += slopes * moves[column]
+            new[self._spans[k].start] += _repeated(slopes, tries) * moves[column]
         absorbed = self._absorb(new, gain) if own.factor.per_cluster and rng.random() < 0.5 else []
         new[self._etas] += old[self._etas]
         densities = new[self._densities]
         for k, child in enumerate(self._children):
-            densities[k] = child.law.log_density(self._y[k], new[self._spans[k]], child.shape)
+            densities[k] = child.law.log_density(
+                _repeated(self._y[k], tries), new[self._spans[k]], child.shape
+            )
         differences = densities - old[self._densities]
-        difference = (differences if self._counted is None else differences * self._counted).sum(axis=0)
+        if self._counted is not None:
+            differences *= _repeated(self._counted, tries)
+        difference = differences.sum(axis=0)
         gain += difference if isinstance(unit, slice) else np.bincount(unit, difference)
 
-        accept = (gain > 0) & is_possible
+        gains = gain = np.where(is_possible, np.fmax(gain, -np.inf), -np.inf)
+        if tries > 1:
+            picked, gain = _pick(gains.reshape(tries, -1), rng)
+            proposal, own_density, new = proposal[picked], own_density[picked], new.take(picked, axis=1)
+        accept = gain > -rng.standard_exponential(len(gain))
         self._value = np.where(accept, proposal, self._value)
         self._own_density = np.where(accept, own_density, self._own_density)
-        self._state = np.where(accept[unit], new, old)
+        self._state = np.where(accept[unit], new, self._state)
         for effects, shift in absorbed:
             effects.values[:, self._clusters] -= np.where(accept, shift, 0)
-        return accept
+        return accept, gains
 
     def _absorb(self, changes: np.ndarray, gain: np.ndarray) -> list[tuple[Effects, np.ndarray]]:
         """Let random intercepts take up a cluster-level change, which a large cluster would else veto."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -169,3 +169,15 @@ class GibbsBlock:
         if gain > -rng.standard_exponential():
             self.params, self.eta, self.shape, self.log_density = params, eta, shape, scores.log_density
         return float(np.exp(np.minimum(gain, 0))) if np.isfinite(gain) else 0.0
+
+
+def learn_shapes(blocks: Sequence[GibbsBlock], sweep: Callable[[], None], count: int) -> None:
+    """Tune the blocks to their mean curvature over `count` sweeps, which suits skewed posteriors."""
+    blocks = [block for block in blocks if not block.is_conjugate]
+    curvatures = []
+    for step in range(count):
+        sweep()
+        if (count - 1 - step) % -(-count // 5) == 0:
+            curvatures.append([block.regression.information(block.params, block.cases) for block in blocks])
+    for block, own in zip(blocks, zip(*curvatures, strict=True), strict=True):
+        block.tuning.root = inverse_root(np.mean(own, axis=0))

@@ -11,7 +11,7 @@ import numpy as np
 from smmissing.joint.choice.warmup import settled
 from smmissing.joint.likelihood.priors import Stated
 from smmissing.joint.sampling.group_moves import group_moves
-from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root
+from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root, learn_shapes
 from smmissing.joint.sampling.sampler import Sampler, State
 from smmissing.joint.sampling.slice_sampling import SlicedBlock
 from smmissing.joint.sequential import SequentialModel
@@ -64,18 +64,9 @@ class _Sweeper:
         self._moves = [] if self.sliced else group_moves(self.sampler)
 
     def warm_up(self, rng: np.random.Generator) -> None:
-        """Tune each block to the average curvature along the chain's path, which suits skewed posteriors."""
-        blocks = {
-            k: b for k, b in enumerate(self.sampler.blocks) if not b.is_conjugate and k not in self.sliced
-        }
+        blocks = [block for k, block in enumerate(self.sampler.blocks) if k not in self.sliced]
         for _ in range(_RETUNINGS - 1):
-            curvatures: dict[int, list[np.ndarray]] = {k: [] for k in blocks}
-            for sweep in range(_WARM_UP // _RETUNINGS):
-                self.sweep(rng, adapt=True)
-                for k, block in blocks.items() if sweep % 6 == 5 else ():
-                    curvatures[k].append(block.regression.information(block.params, block.cases))
-            for k, block in blocks.items():
-                block.tuning.root = inverse_root(np.mean(curvatures[k], axis=0))
+            learn_shapes(blocks, partial(self.sweep, rng, adapt=True), _WARM_UP // _RETUNINGS)
             for sliced in self.sliced.values():
                 sliced.tune()
             self._find_moves()

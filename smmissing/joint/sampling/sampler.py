@@ -97,14 +97,15 @@ class Sampler:
             for position, factor in enumerate(model.factors)
             if model.is_sampled(position) and len(factor.missing_rows) and position not in model.tied
         }
-        free = [
+        #: The variables whose values in one row can move without regard to other rows.
+        self.free = [
             k
             for k in self.updaters
             if not (
                 model.factors[k].per_cluster or any(model.factors[j].random_slopes for j in model.children[k])
             )
         ]
-        self._joint = JointUpdater(model, free, self.blocks, self.values, self.matrices)
+        self._joint = JointUpdater(self, self.free)
         for tie in model.ties:
             self.updaters[model.position(tie.names[0])] = TiedUpdater(tie, model, self.blocks, self.values)
         self.intercepts = random_intercepts(model, self.blocks, state.effects)
