@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from smmissing.analysis.likelihood import LikelihoodRegression
+from smmissing.distributions.base import Law
+from smmissing.distributions.intervals import IntervalCensored
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,6 +25,9 @@ class LatentRegression(LikelihoodRegression):
     @property
     def terms(self) -> Mapping[str, slice]:
         return self.design.term_slices
+
+    def law_of(self, y: np.ndarray) -> tuple[Law, np.ndarray]:
+        return self.law.looked_up(y) if isinstance(self.law, IntervalCensored) else (self.law, y)
 
     @property
     def reporting(self) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -78,11 +78,17 @@ class LikelihoodRegression(Regression):
                 yield replace(model, prior=prior).maximum(cases.take(np.arange(0, len(y), 23)), tol=1.0).x
             yield model.initial
 
-        def objective(params: np.ndarray) -> tuple[float, np.ndarray, Callable[[], np.ndarray]]:
-            values, gradients = zip(*(model.evaluate(params, part) for part in parts), strict=True)
-            return sum(values), sum(gradients), lambda: sum(model.information(params, part) for part in parts)
+        def objective(params: np.ndarray) -> tuple[Any, Any, Any]:
+            values, gradients = zip(*(searched.evaluate(params, part) for part in parts), strict=True)
+            return (
+                sum(values),
+                sum(gradients),
+                lambda: sum(searched.information(params, part) for part in parts),
+            )
 
-        parts = [cases.take(slice(first, first + _ROWS_AT_ONCE)) for first in range(0, len(y), _ROWS_AT_ONCE)]
+        law, coded = self.law_of(y)
+        searched, own = replace(model, law=law), cases._replace(y=coded)
+        parts = [own.take(slice(first, first + _ROWS_AT_ONCE)) for first in range(0, len(y), _ROWS_AT_ONCE)]
         with np.errstate(all="ignore"):
             for first in starts():
                 solution = maximize(objective, first, tol=1e-8)
@@ -91,6 +97,10 @@ class LikelihoodRegression(Regression):
         self._require_finite(model, cases, solution, transform, X)
         fitted = _LikelihoodCases(model, cases, origin)
         return MaximumLikelihood(self, whitening, fitted, solution, transform, weights)
+
+    def law_of(self, y: np.ndarray) -> tuple[Law, np.ndarray]:
+        """Return the law and the values `y` in whatever form is quickest to evaluate many times."""
+        return self.law, y
 
     def fit_statistics(
         self, rows: Rows, values: Values, weights: np.ndarray, params: np.ndarray

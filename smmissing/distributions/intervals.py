@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 from scipy.special import ndtr
 
@@ -88,6 +90,7 @@ class IntervalCensored(Law):
     """
 
     shape_names = ("log scale",)
+    _known: tuple[np.ndarray, np.ndarray] | None = None
 
     def __init__(self, low: np.ndarray, high: np.ndarray, errors: StandardErrors, *, centred: bool) -> None:
         ends = np.where(np.isfinite([low, high]), [low, high], np.nan)
@@ -101,8 +104,16 @@ class IntervalCensored(Law):
 
     def ends(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the interval that each value stands for."""
+        if self._known is not None:
+            return self._known[0][y], self._known[1][y]
         at = self.pairs.positions(y)
         return np.where(at < 0, y, self.pairs.first[at]), np.where(at < 0, y, self.pairs.second[at])
+
+    def looked_up(self, y: np.ndarray) -> tuple[IntervalCensored, np.ndarray]:
+        """Return a law of positions in `y`, which has their intervals ready, and those positions."""
+        known = copy.copy(self)
+        known._known = self.ends(y)
+        return known, np.arange(len(y))
 
     def _terms(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> tuple[IntervalTerms, np.ndarray]:
         """An exact value's density is carried by its lower end."""

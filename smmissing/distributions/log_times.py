@@ -42,7 +42,7 @@ class LogTimes(IntervalCensored):
         with np.errstate(invalid="ignore", over="ignore"):
             hazard = np.exp(height - tail)
             curvature = np.where(is_exact, -bend, hazard * (hazard + slope))
-        total = np.where(is_exact, height - y - (shape[0] + np.log(self.unit)), tail)
+        total = np.where(is_exact, height - low - (shape[0] + np.log(self.unit)), tail)
         return IntervalTerms(
             error, none, total, np.where(is_exact, slope, -hazard), none, curvature, none, none
         ), is_exact

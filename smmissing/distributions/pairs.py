@@ -29,10 +29,15 @@ class Pairs:
 
     def __init__(self, first: np.ndarray, second: np.ndarray, summary: np.ndarray) -> None:
         seen = np.flatnonzero(~(np.isnan(first) | np.isnan(second)))
-        order = seen[np.lexsort((second[seen], first[seen], summary[seen]))]
-        is_new = np.r_[
-            True, (first[order[1:]] != first[order[:-1]]) | (second[order[1:]] != second[order[:-1]])
-        ]
+
+        def changes(values: np.ndarray) -> np.ndarray:
+            ordered = values[order]
+            return np.r_[True, ordered[1:] != ordered[:-1]]
+
+        order = seen[np.argsort(summary[seen])]
+        if ((is_new := changes(first) | changes(second)) & ~changes(summary)).any():
+            order = seen[np.lexsort((second[seen], first[seen], summary[seen]))]
+            is_new = changes(first) | changes(second)
         distinct = order[is_new]
         steps = 4 * np.spacing(np.abs(summary[seen]).max()) * np.arange(len(distinct))
         self.codes = np.maximum.accumulate(summary[distinct] - steps) + steps

@@ -15,6 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from smmissing.numerics.compress import PatternRows, compress, sort_by_pattern
+from smmissing.numerics.lazy import runs
 
 _BATCH_ENTRIES = 1 << 21
 
@@ -132,6 +133,10 @@ class GaussianSystem:
 
     def scores(self, theta: np.ndarray) -> np.ndarray:
         """Each row's score times its weight, shape (n, parameters), in the order given."""
+        return np.vstack([scores for _, scores in self.score_blocks(theta)])
+
+    def score_blocks(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield a few rows at a time, with their `scores`."""
         state = self._expect(theta)
         scaled = state.precisions[:, None] * state.forms
         equation, column = np.nonzero(self.mask)
@@ -141,14 +146,14 @@ class GaussianSystem:
         on_variable = np.flatnonzero(column >= self.n_design)
         by_pattern[:, on_variable] = spread[:, equation[on_variable], column[on_variable] - self.n_design]
         by_pattern[:, len(column) :] = (spread * state.forms[:, self.n_design :]).sum(axis=2) - 1
-        scores = by_pattern[pattern]
-        residuals = means @ scaled.T
-        for j, used in enumerate(self.mask):
-            scores[:, self.positions(j)] += residuals[:, [j]] * means[:, used]
-        scores[:, len(column) :] += residuals**2 / state.precisions
-        if self.weights is not None:
-            scores *= self.weights[:, None]
-        return scores
+        for rows in runs(len(means), len(theta)):
+            scores, residuals = by_pattern[pattern[rows]], means[rows] @ scaled.T
+            for j, used in enumerate(self.mask):
+                scores[:, self.positions(j)] += residuals[:, [j]] * means[rows][:, used]
+            scores[:, len(column) :] += residuals**2 / state.precisions
+            if self.weights is not None:
+                scores *= self.weights[rows, None]
+            yield rows.start + np.arange(len(scores)), scores
 
     def conditional_means(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows u with conditional means for their missing values, and each row's pattern number."""

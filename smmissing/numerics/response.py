@@ -16,7 +16,7 @@ from smmissing.numerics.links import LOGIT, bounded_exp
 from smmissing.numerics.newton import maximize
 from smmissing.numerics.regression import GLMFit, fit_glm
 from smmissing.numerics.sandwich import Block
-from smmissing.numerics.scaling import gram, quadratic_forms, row_blocks
+from smmissing.numerics.scaling import Whitening, gram, quadratic_forms, row_blocks
 from smmissing.numerics.separation import SeparationError
 
 # A normal prior with this precision on each whitened slope (sd 2.5) makes a separated model finite.
@@ -87,16 +87,17 @@ def logistic_step(
     size, stranded, share = len(positions), positions[:0], stays[positions].mean()
     penalty = 0.0 if ridge is None else np.diag(ridge * share * (1 - share))
     separating: tuple[int, ...] = ()
+    binomial = resolve_family("binomial")
     while True:
         rows = slice(None) if len(positions) == len(stays) else positions
         y, w = stays[rows].astype(float), None if weights is None else weights[rows]
         # The prior is centred on equal probabilities for all.
         level = LOGIT.apply(np.average(y, weights=w)) if len(stranded) and np.ptp(X[rows, 0]) == 0 else 0.0
         offset = np.full(len(y), level) if level else None
+        own = X if isinstance(rows, slice) else X[rows]
+        known = None if ridge is None or len(y) < size else Whitening.needless(len(ridge))
         try:
-            fit = fit_glm(
-                X[rows], y, resolve_family("binomial"), w, offset, penalty=penalty, drop_aliased=True
-            )
+            fit = fit_glm(own, y, binomial, w, offset, penalty=penalty, drop_aliased=True, whitening=known)
             break
         except SeparationError as error:
             separating += tuple(j for j in error.columns if j not in separating)
@@ -241,10 +242,9 @@ class Weights:
         """The derivative of ``after[k][rows] @ terms`` in each step's parameters; `terms` has no NaN."""
         weights = self.after[k][rows]
         free = np.where(weights < self.cap, weights, 0.0)
-        return {
-            step.name: sum(
-                gram(terms[part], free[part] * (at[part] >= 0), step.gradient[at[part]])
-                for part in row_blocks(terms)
-            )
-            for step, at in zip(self.steps[:k], (own[rows] for own in self._places), strict=False)
-        }
+        found = {}
+        for step, places in zip(self.steps[:k], self._places, strict=False):
+            at = places[rows]
+            parts = [gram(terms[i], free[i] * (at[i] >= 0), step.gradient[at[i]]) for i in row_blocks(terms)]
+            found[step.name] = np.sum(parts, axis=0)
+        return found

@@ -39,8 +39,16 @@ class Whitening:
     #: Whether the cross-products of ``X`` itself keep enough digits.
     is_well_conditioned: bool = False
 
+    @classmethod
+    def needless(cls, width: int) -> Whitening:
+        """That of columns which are white already."""
+        identity = np.eye(width)
+        return cls(identity, identity, (), identity[:, :0], True)
+
     def apply(self, X: np.ndarray) -> np.ndarray:
         """The whitened design, stored by columns. A sparse one stays so, if that costs no accuracy."""
+        if self.transform is self.inverse:
+            return X
         Z = times(X, self.transform)
         return Z if self.is_well_conditioned else np.asarray(Z)
 

@@ -189,7 +189,7 @@ class FlexibleDesign:
 
     def matrix(self, rows: Rows = ALL_ROWS) -> np.ndarray:
         """Return the columns as `Design.matrix` does."""
-        positions = np.arange(self.plain.nobs)[rows]
+        positions = np.arange(self.plain.nobs)[rows] if isinstance(rows, slice) else rows
         columns = np.empty((len(self.ridge), len(positions)))
         for first in range(0, len(positions), _ROWS_AT_ONCE):
             part = slice(first, first + _ROWS_AT_ONCE)

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.linalg import block_diag
 
-from smmissing.data.design import Design
+from smmissing.data.design import ALL_ROWS, Design
 from smmissing.data.expression import Values
 from smmissing.distributions.base import Law
 from smmissing.distributions.location import Location
@@ -51,10 +51,12 @@ class Inputs:
     def text(self) -> str:
         return self.design.text if isinstance(self.design, FlexibleDesign) else right_hand_side(self.design)
 
-    def matrix(self) -> np.ndarray:
-        """Return the columns on `rows`, not yet whitened."""
-        X = self.design.matrix(self.rows)
-        return X if self.extra is None else np.vstack([X.T, self.extra[self.rows]]).T
+    def matrix(self, part: slice = ALL_ROWS) -> np.ndarray:
+        """Return the columns on a `part` of `rows`."""
+        X = self.design.matrix(self.rows[part])
+        if self.extra is not None:
+            X = np.vstack([X.T, self.extra[self.rows[part]]]).T
+        return X if self.whitening is None else self.whitening.apply(X)
 
     @cached_property
     def _transform(self) -> np.ndarray:
@@ -136,10 +138,14 @@ class DistributionModel:
             params = regression.fit(cases, tol=1e-8)
             information = regression.information(params, cases)
         label = f"Working model for {name}"
-        scores = LazyRows(
-            lambda rows: regression.scores(params, cases.take(rows)).T, (len(cases.y), len(params))
-        )
-        block = Block(label, cast("np.ndarray", scores), {label: -information}, inputs.rows)
+        y = cases.y
+
+        def scores(part: slice) -> np.ndarray:
+            """The columns are built again, since those of all the models together would fill the memory."""
+            return regression.scores(params, Observations(y[part], inputs.matrix(part).T, np.empty(0))).T
+
+        lazy = cast("np.ndarray", LazyRows(scores, (len(y), len(params))))
+        block = Block(label, lazy, {label: -information}, inputs.rows)
         return cls(name, inputs, regression, params, block, repaired)
 
     @property

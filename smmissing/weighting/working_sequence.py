@@ -14,6 +14,7 @@ from smmissing.distributions.catalogue import ObservedVariable, plain
 from smmissing.distributions.location import Location
 from smmissing.errors import FormulaError, IdentificationError
 from smmissing.numerics.shrinkage import NormalScores
+from smmissing.parallel import with_progress
 from smmissing.weighting.flexible import FlexibleDesign
 from smmissing.weighting.response import Response
 from smmissing.weighting.stages import Study
@@ -51,7 +52,7 @@ def fit_working(
     for batch in batches:
         batch.sort(key=lambda name: (name in outcome, name not in written))
         stages.append([])
-        while batch:
+        for _ in with_progress(range(len(batch)), len(batch), "working models"):
             name = _next_ready(study, batch, written, seen)
             batch.remove(name)
             explains = regression if name in outcome else None

@@ -46,28 +46,39 @@ GROWTH = {
 }
 
 
+def _timed(call):
+    """Return the CPU seconds, and those of them that were spent outside the kernel."""
+    before = resource.getrusage(resource.RUSAGE_SELF)
+    call()
+    after = resource.getrusage(resource.RUSAGE_SELF)
+    own = after.ru_utime - before.ru_utime
+    return own + after.ru_stime - before.ru_stime, own
+
+
 def _grow(name):
     simulate, make, method, options = GROWTH[name]
     warnings.simplefilter("ignore")
     least = []
     for rows, runs in RUNS.items():
         data, seconds = simulate(rows), []
-        while len(seconds) < runs and sum(seconds) < PATIENCE:
+        while len(seconds) < runs and sum(total for total, _ in seconds) < PATIENCE:
             with threadpool_limits(1):
-                start = time.process_time()
-                make(data).fit(method, **options)
-                seconds.append(time.process_time() - start)
+                seconds.append(_timed(lambda data=data: make(data).fit(method, **options)))
         least.append(min(seconds))
     return *least[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def growth(is_chosen):
-    """Each job has a process of its own, whose peak memory includes Python, the libraries and the data."""
-    yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Peak memory"
+    """Each job has a process of its own, whose peak memory includes Python, the libraries and the data.
+
+    The kernel's time goes on supplying fresh memory, and on a virtual machine varies greatly between runs.
+    """
+    yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Without the kernel", "Peak memory"
     for name in filter(is_chosen, GROWTH):
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             first, second, peak = process.submit(_grow, name).result()
-        yield name, f"{first:.3g} s", f"{second:.3g} s", f"{second / first:.1f}", f"{peak / 1e9:.2f} GB"
+        ratios = (f"{large / small:.1f}" for small, large in zip(first, second, strict=True))
+        yield name, f"{first[0]:.3g} s", f"{second[0]:.3g} s", *ratios, f"{peak / 1e9:.2f} GB"
 
 
 PARALLEL = {

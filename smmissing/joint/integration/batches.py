@@ -109,9 +109,10 @@ class Placement:
         self._room = _NUMBERS_CACHED
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._cache
-        rest = self.parts[len(self._cache) :]
-        for section, part in with_progress(rest, len(rest), "integrating"):
+        for number, (section, part) in enumerate(with_progress(self.parts, len(self.parts), "integrating")):
+            if number < len(self._cache):
+                yield self._cache[number]
+                continue
             batch = Batch(section.unknowns, section.nodes(self.params, part), self.params)
             self._room -= batch.size
             if self._room >= 0:

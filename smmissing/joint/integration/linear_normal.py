@@ -125,5 +125,4 @@ class ClosedLikelihood:
         return self._inverse @ (self._system.em_step(self._own(theta)) - self._shift)
 
     def row_scores(self, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        scores = self._system.scores(self._own(theta))
-        yield np.arange(len(scores)), scores @ self._map
+        return ((rows, scores @ self._map) for rows, scores in self._system.score_blocks(self._own(theta)))
