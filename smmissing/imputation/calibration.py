@@ -30,8 +30,9 @@ from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.tilting import tilted_chances, whitener_of
 from smmissing.parallel import map_seeded
 
-# In large data, a row that stands for many is hidden in this many imputations. Each imputes it this often.
-_REPEATS, _AVERAGED = 10, 3
+# A row that stands for many is hidden in this many imputations, or in more while the rows in all are cheap.
+_REPEATS, _CHEAP_ROWS = 10, 100_000
+_AVERAGED = 3
 _HIDDEN_PER_MISSING, _ALTERNATIVES = 1.5, 3
 # Up to this many rows, a step of the sampler costs little more than on a few.
 _STACKED_ROWS = 12_000
@@ -293,12 +294,13 @@ def calibrate(
     calibrator = Calibrator(model, fit, setup.translate, sampling, movable, list(responses), odds, chosen)
     unexplained = _unexplained(model, run.draws[:CHAINS])
     draws, first_phase = run.draws[:FEWEST_IMPUTATIONS], np.random.default_rng(seeds.spawn(1)[0]).random()
-    share = min(_REPEATS / len(draws), 1) if model.nobs > _MANY_ROWS else 1.0
+    hidden = _HIDDEN_PER_MISSING * odds.is_missing.sum()
+    share = min(max(_REPEATS, _CHEAP_ROWS / hidden) / len(draws), 1)
     # In large data the first few imputations are enough to show that there is no gap.
     few = len(draws) // 3 if model.nobs > _MANY_ROWS else len(draws)
     places = np.argsort(np.arange(len(draws)) % 3, kind="stable") / len(draws)
     turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
-    size = max(int(_STACKED_ROWS / (_HIDDEN_PER_MISSING * share * odds.is_missing.sum())), 1)
+    size = max(int(_STACKED_ROWS / (share * hidden)), 1)
     total = np.zeros((model.nobs, len(calibrator.spread)), order="F")
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
