@@ -43,7 +43,7 @@ class _Deviations:
 
     @property
     def scores(self) -> np.ndarray:
-        return self.influence - self._shift
+        return self.influence - self._shift if self._shift.any() else self.influence
 
     def total(self, weights: np.ndarray) -> np.ndarray:
         return weights @ self.influence - weights.sum() * self._shift

@@ -1,5 +1,6 @@
 """Growth of time with the rows, peak memory, and the gain from a second core."""
 
+import gc
 import resource
 import time
 import warnings
@@ -48,6 +49,7 @@ GROWTH = {
 
 def _timed(call):
     """Return the CPU seconds, and those of them that were spent outside the kernel."""
+    gc.collect()  # A model and its analysis refer to each other, so an earlier run's data would linger.
     before = resource.getrusage(resource.RUSAGE_SELF)
     call()
     after = resource.getrusage(resource.RUSAGE_SELF)

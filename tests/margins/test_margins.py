@@ -183,7 +183,7 @@ def test_posterior_margins_follow_the_draws():
 
 @pytest.mark.parametrize("method", ["cc", "ipw", "mi"])
 def test_bootstrap_errors_are_near_the_analytic_ones(method):
-    model, seed = smm.glm("y ~ x + I(x**2) + z", GAPS), {"rng": 0} if method == "mi" else {}
+    model, seed = smm.glm("y ~ x + I(x**2) + z", GAPS), {"m": 100, "rng": 0} if method == "mi" else {}
     plain = model.fit(method, **seed).get_margeff()
     resampled = model.fit(method, cov_type="bootstrap", resamples=60, rng=0).get_margeff()
     np.testing.assert_allclose(resampled.params, plain.params, atol=0.04)
