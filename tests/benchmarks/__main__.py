@@ -12,6 +12,7 @@ TABLES = {
     "peers": comparison.run,
     "models": models.run,
     "real": real.run,
+    "populations": real.populations,
     "regressions": breadth.regressions,
     "calls": breadth.entry_points,
     "tipping": tipping.costs,

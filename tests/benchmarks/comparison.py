@@ -9,11 +9,11 @@ import pandas as pd
 import smmissing as smm
 
 from . import peers
-from .inputs import LINEAR, LOGISTIC, THREE_NORMAL, cohort, panel, skewed_cohort, trial
+from .catalogue import WITHIN
+from .inputs import LINEAR, LOGISTIC, THREE_NORMAL, cohort, panel, skewed_cohort, trial, wide
 
 OBESITY, TRIAL = "obese ~ gender + I(age - 12) + I((age - 12) ** 2)", "y ~ base + arm * C(visit)"
-
-WITHIN = "y ~ x + w + z | unit + period"
+WIDE = "y ~ " + " + ".join(f"v{k}" for k in range(150))
 
 
 def logistic(method, **options):
@@ -37,7 +37,18 @@ def gee(data):
     return model.fit("cc").bse
 
 
-mi = logistic("mi", m=20, rng=0)
+def imputing(make, seeds=5):
+    """The mean over seeds, which decide how far calibration goes."""
+    fit = peers.timed(lambda data, seed: make(data).fit("mi", m=20, rng=seed).bse)
+    return lambda data: sum(fit(data, seed) for seed in range(seeds)) / seeds
+
+
+def wide_mice(data):
+    """Twenty times one imputation, as all twenty would take most of an hour."""
+    return 20 * peers.in_r("mice_once")(data, WIDE)
+
+
+mi = imputing(partial(smm.logit, LOGISTIC))
 linear_ml = peers.timed(lambda data: smm.glm(LINEAR, data).fit("ml").bse)
 NORMAL = dict.fromkeys(THREE_NORMAL, smm.covariate(law="normal"))
 normal_ml = peers.timed(lambda data: smm.glm(LINEAR, data).fit("ml", models=NORMAL).bse)
@@ -45,7 +56,7 @@ lavaan = partial(peers.in_r("lavaan"), formula=LINEAR)
 mmrm = peers.timed(lambda data: smm.mmrm(TRIAL, data, groups="id", time="visit").fit().bse)
 small, large = partial(cohort, 2000), partial(cohort, 20_000)
 
-within = peers.timed(lambda data: smm.ols(WITHIN, data, groups="unit").fit("mi", m=20, rng=0).bse)
+within = imputing(partial(smm.ols, WITHIN, groups="unit"))
 in_units = partial(peers.r_call, "mice", "mice(d[-1], m = 20, printFlag = FALSE)")
 
 #: The job, its data, our call, the peer, and its call.
@@ -67,6 +78,13 @@ JOBS = [
     ("mi", large, mi, "scikit-learn", peers.scikit_learn),
     ("mi, skewed covariates", partial(skewed_cohort, 20_000), mi, "mice, pmm", peers.in_r("mice")),
     ("mi, fixed effects", partial(panel, 2000), within, "mice, without the units", in_units),
+    (
+        "mi, 150 columns",
+        lambda: wide(5000, 150, 50)[1],
+        imputing(partial(smm.logit, WIDE), 1),
+        "mice",
+        wide_mice,
+    ),
     ("ml, linear", partial(large, THREE_NORMAL), linear_ml, "lavaan", lavaan),
     ("ml, named normal models", partial(large, THREE_NORMAL), normal_ml, "lavaan", lavaan),
     ("bayes, per effective draw", small, bayes, "JAGS", peers.in_r("rjags")),

@@ -35,6 +35,7 @@ jobs <- list(
     imputed <- mice::mice(used, m = 20, maxit = 10, method = "pmm", printFlag = FALSE)
     mice::pool(lapply(mice::complete(imputed, "all"), function(d) glm(formula, binomial, d)))
   },
+  mice_once = function() mice::mice(used, m = 1, printFlag = FALSE),
   smcfcs = function() {
     method <- c(x1 = "norm", x2 = "norm", b = "logreg", g = "mlogit")[names(used)]
     method <- unname(ifelse(is.na(method), "", method))
@@ -58,6 +59,6 @@ jobs <- list(
 )
 
 set.seed(1)
-invisible(suppressMessages(loadNamespace(arguments[1])))
+invisible(suppressMessages(loadNamespace(sub("_.*", "", arguments[1]))))
 seconds <- sum(system.time(capture.output(output <- jobs[[arguments[1]]]()))[1:2])
 cat("\n", if (arguments[1] == "rjags") seconds / output else seconds, "\n")
