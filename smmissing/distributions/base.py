@@ -67,6 +67,10 @@ class Law(ABC):
     ) -> Information:
         """Return the observed information."""
 
+    def curvature(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, k: int) -> np.ndarray:
+        """Return each row's information in predictor `k` alone."""
+        return self.information(y, eta, shape, np.ones(len(y))).eta[k, k]
+
     @abstractmethod
     def quantile(self, normal: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """Return the value whose quantile is that of the standard normal variate `normal`."""

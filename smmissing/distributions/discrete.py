@@ -100,6 +100,12 @@ class Discrete(Law):
         in_shape = np.diag(weighted.sum(axis=1)) - weighted @ probabilities.T
         return Information(self.statistics.T @ cross, self._tied(cross), self._tied(self._tied(in_shape).T))
 
+    def curvature(self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, k: int) -> np.ndarray:
+        total, first, second = self.statistics[:, k] ** np.arange(3)[:, None] @ np.exp(
+            self._logits(eta, shape)
+        )
+        return second / total - np.square(first / total)
+
     def _cell(self, uniform: np.ndarray, eta: np.ndarray, shape: np.ndarray) -> np.ndarray:
         cumulative = self._triangle @ np.exp(self._logits(eta, shape))
         return (cumulative[:-1] < uniform * cumulative[-1]).sum(axis=0, dtype=np.int16).astype(np.intp)

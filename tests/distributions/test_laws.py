@@ -96,6 +96,9 @@ def test_derivatives_equal_numerical_ones(name):
     np.testing.assert_allclose(regression.scores(params, cases) @ WEIGHTS, gradient, atol=1e-8)
     hessian = np.array([(up[1] - down[1]) / 2e-6 for up, down in pairs])
     np.testing.assert_allclose(regression.information(params, cases), -hessian, atol=2e-3)
+    at, law = (cases.y, *regression.predictors(params, cases)), regression.law
+    whole = law.information(*at, np.ones(len(cases.y))).eta
+    np.testing.assert_allclose(law.curvature(*at, len(whole) - 1), whole[-1, -1], atol=1e-9)
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)

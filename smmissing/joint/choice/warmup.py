@@ -20,6 +20,7 @@ from smmissing.parallel import with_progress
 
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
+_ROWS_PER_CLUSTER = 30
 _ROUNDS = 3
 _NEGLIGIBLE_SHARE = 0.02
 
@@ -137,7 +138,10 @@ def _sample_rows(model: SequentialModel, rng: np.random.Generator) -> np.ndarray
         return np.sort(rng.choice(model.nobs, size, replace=False))
     clusters = len(model.first_of_cluster)
     chosen = rng.permutation(clusters)[: max(clusters * size // model.nobs, 300)]
-    return np.flatnonzero(np.isin(model.groups, chosen))
+    rows = np.flatnonzero(np.isin(model.groups, chosen))
+    # Large clusters are sampled too, unless their rows are a series.
+    kept = max(size, _ROWS_PER_CLUSTER * len(chosen))
+    return rows if model.ties or len(rows) < 2 * kept else np.sort(rng.choice(rows, kept, replace=False))
 
 
 def _start(model: SequentialModel, state: State, rng: np.random.Generator) -> Sampler:

@@ -184,7 +184,7 @@ class LevelEffects:
             if not block.law.has_normal_errors:
                 curvature *= scores.eta[k] ** 2 @ self.counted / curvature.sum()
         else:
-            curvature = np.abs(block.law.information(y, eta, block.shape, self.counted).eta[k, k])
+            curvature = self.counted * np.abs(block.law.curvature(y, eta, block.shape, k))
         return _RowTerms(eta, scores.log_density, scores.eta[k], curvature)
 
     def draw(self, k: int, point: _RowTerms, rng: np.random.Generator, adapt: bool) -> _RowTerms:
