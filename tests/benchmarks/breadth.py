@@ -70,6 +70,8 @@ def _seconds(call):
         return f"{timed(call)():.2f}"
     except TimeoutError:
         return f"over {PATIENCE}"
+    except (smm.IdentificationError, smm.SizeLimitError):
+        return "refused"
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 

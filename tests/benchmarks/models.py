@@ -25,7 +25,8 @@ PEERS = {
     # Our estimates are the restricted means, which survfit leaves to its summary.
     "kaplan_meier": ("survival::survfit", "summary(survfit(Surv(time, event) ~ g, d), times = 1)$table"),
     "survey logit": ("survey::svyglm", f"svyglm(y ~ {TERMS}, svydesign(~psu, strata = ~stratum, weights = ~w, data = d), family = quasibinomial)"),  # noqa: E501
-    "replicate weights": ("survey::svyglm", f"svyglm(y ~ {TERMS}, svrepdesign(repweights = 'rep[0-9]+', weights = ~w, type = 'Fay', rho = 0.5, data = d), family = quasibinomial)"),  # noqa: E501
+    # A column called g breaks svyglm with replicates.
+    "replicate weights": ("survey::svyglm", f"svyglm(y ~ {TERMS.replace(' g ', ' level ')}, svrepdesign(repweights = 'rep[0-9]+', weights = ~w, type = 'Fay', rho = 0.5, data = transform(d, level = g, g = NULL)), family = quasibinomial)"),  # noqa: E501
     "quantreg": ("quantreg::rq", "summary(rq(y ~ x + w + z, data = d, method = 'fn'), se = 'nid')"),
     "fixed effects": ("pyfixest", lambda d: pyfixest.feols(WITHIN, d, vcov={"CRV1": "unit"})),
     "iv": ("pyfixest", lambda d: pyfixest.feols("y ~ w | x ~ z", d, vcov="hetero")),

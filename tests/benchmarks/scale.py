@@ -21,6 +21,8 @@ RUNS = {1200: 1, 10**5: 5, 10**6: 3}
 PATIENCE = 3
 #: These share their weighting with another row, and would double the table's time.
 VARIANTS = ("binomial counts", "Fine-Gray", "replicate weights")
+#: Together these take six minutes, so they run only when named, as by --only ", dr".
+ON_REQUEST = [f"{name}, dr" for name in ("ordinal", "multinomial", "tobit", "cox", "aft", "survey logit")]
 
 
 def _logistic(data):
@@ -76,7 +78,8 @@ def growth(is_chosen):
     The kernel's time goes on supplying fresh memory, and on a virtual machine varies greatly between runs.
     """
     yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Without the kernel", "Peak memory"
-    for name in filter(is_chosen, GROWTH):
+    skipped = ON_REQUEST if is_chosen("") else ()
+    for name in (name for name in GROWTH if is_chosen(name) and name not in skipped):
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             first, second, peak = process.submit(_grow, name).result()
         ratios = (f"{large / small:.1f}" for small, large in zip(first, second, strict=True))
