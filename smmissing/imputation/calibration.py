@@ -32,7 +32,7 @@ from smmissing.parallel import map_seeded
 
 # A row that stands for many is hidden in this many imputations, or in more while the rows in all are cheap.
 _REPEATS, _CHEAP_ROWS = 10, 100_000
-_AVERAGED = 3
+_AVERAGED, _TASKS_AT_ONCE = 3, 8
 _HIDDEN_PER_MISSING, _ALTERNATIVES = 1.5, 3
 # Up to this many rows, a step of the sampler costs little more than on a few.
 _STACKED_ROWS = 12_000
@@ -304,35 +304,41 @@ def calibrate(
     total = np.zeros((model.nobs, len(calibrator.spread)), order="F")
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
-        gaps = map_seeded(
-            calibrator.gaps, batches, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
-        )
-        for rows, gap in gaps:
-            for whole, part in zip(total.T, gap.T, strict=True):
-                whole += np.bincount(rows, part, len(whole))
-        if (calibration := _shrunk(calibrator, total / last, unexplained, last == len(turns))) is None:
+        for wave in (
+            batches[start : start + _TASKS_AT_ONCE] for start in range(0, len(batches), _TASKS_AT_ONCE)
+        ):
+            for rows, gap in map_seeded(
+                calibrator.gaps, wave, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
+            ):
+                for whole, part in zip(total.T, gap.T, strict=True):
+                    whole += np.bincount(rows, part, len(whole))
+        # In place, since the gaps can be the largest array of all.
+        total -= (mean := total.mean(axis=0))
+        noise = sampling.meat(unexplained(total)) / last**2
+        total += mean
+        if (calibration := _shrunk(calibrator, total.sum(axis=0) / last, noise, last == len(turns))) is None:
             break
     return calibration
 
 
 def _shrunk(
-    calibrator: Calibrator, gaps: np.ndarray, unexplained: Callable[[np.ndarray], np.ndarray], is_final: bool
+    calibrator: Calibrator, estimate: np.ndarray, noise: np.ndarray, is_final: bool
 ) -> Calibration | None:
-    """Return the gap, shrunk towards zero by how clearly it shows, or None if it is negligible.
+    """Return the gap, shrunk towards zero by how clearly it shows above `noise`, or None if it is negligible.
 
     In a sample of modest size a gap that matters can pass for chance. So a normal prior, as wide as gaps are
     in real data, sets a floor under the share that is kept.
     """
-    estimate, noise, spread = gaps.sum(axis=0), unexplained(gaps - gaps.mean(axis=0)), calibrator.spread
+    spread = calibrator.spread
     whitener = whitener_of(spread)
-    variances, axes = np.linalg.eigh(whitener.T @ calibrator.sampling.meat(noise) @ whitener)
+    variances, axes = np.linalg.eigh(whitener.T @ noise @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes
     squares = np.square(estimate @ whitener)
     # The size that chance gives, and in the end one standard deviation more.
     chance = variances.sum() + is_final * np.sqrt(2 * variances @ variances)
     shown = 1 - (chance / squares.sum()) ** 2 if squares.sum() > max(chance, _NEGLIGIBLE**2) else 0.0
     prior = min(_USUAL_GAP**2 * calibrator.sampling.n_units / 1000, _WIDEST_PRIOR**2) * (
-        len(gaps) <= _MANY_ROWS
+        calibrator.model.nobs <= _MANY_ROWS
     )
     kept = np.maximum(shown, prior / (prior + variances + 1e-12))
     if not (shown or (kept**2 * squares + kept * variances).max(initial=0) > _NEGLIGIBLE**2):

@@ -12,7 +12,6 @@ import numpy as np
 from scipy.linalg import eigh
 
 from smmissing.distributions.location import Location
-from smmissing.joint.choice.score_tests import residualised
 from smmissing.joint.sampling.joint_values import ridge_walks
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sampling.sampler import Moves, Sampler
@@ -28,8 +27,13 @@ def leverage_share(child: GibbsBlock, parent: str, rows: np.ndarray) -> float:
     """Return the share that `rows` have of the leverage of the terms in `parent`, whatever its origin."""
     _, columns, weights, _ = child.cases
     is_read = np.isin(np.arange(len(columns)), child.factor.columns.part(parent).positions)
-    own = residualised(columns[is_read], columns[~is_read], weights)
-    whole, part = (gram(own.T[which], weights[which]) for which in (slice(None), rows))
+    products = gram(columns.T, weights)
+    others = products[np.ix_(~is_read, ~is_read)]
+    others += 1e-10 * np.diag(1 + np.diag(others))
+    # Each row of this takes a term's column to its residual on the other columns.
+    own = np.eye(len(columns))[is_read]
+    own[:, ~is_read] = -np.linalg.solve(others, products[np.ix_(~is_read, is_read)]).T
+    whole, part = own @ products @ own.T, gram((own @ columns.take(rows, axis=1)).T, weights[rows])
     return float(np.trace(np.linalg.pinv(whole, 1e-12, hermitian=True) @ part)) / len(own)
 
 

@@ -17,6 +17,7 @@ from smmissing.numerics.scaling import gram
 # On a standardised or logit scale, a larger sd means only that clusters never vary within.
 _LARGEST_SD = 6.0
 _LONGEST_STEP = 3.0
+_CHUNK = 20_000
 _PRIOR_PRECISION = 1e-2
 _CLUSTERS_PER_REGRESSOR = 4
 # The least residual variance, as a share of the sampling variance of one cluster's effect.
@@ -343,7 +344,7 @@ class LevelEffects:
         taken = np.linalg.solve(products, regressors @ means.T).T
         left = (means - taken @ regressors) * (self._information[k] / (self._information[k] + tightness))
         means = taken @ regressors + left
-        columns = block.cases.columns if free.all() else block.cases.columns[free]
+        columns = block.cases.columns[int(not free[0]) :] if free[1:].all() else block.cases.columns[free]
         errors, weights = effects.values[k] - effects.slopes[k] @ regressors, block.cases.weights
         fixed = tightness * left @ left.T + _PRIOR_PRECISION * taken @ taken.T
         fixed += prior.precision[np.ix_(positions, positions)]
@@ -362,8 +363,14 @@ class LevelEffects:
             pull += columns @ scores - means @ np.bincount(self.codes, scores)
             # In large data the curvature hardly changes, and any fixed one gives a valid proposal.
             if not block.is_nearly_normal or k not in self._within_products:
-                within = columns - means.take(self.codes, 1)
-                self._within_products[k] = gram(within.T, weights * at.curvature)
+                parts = (slice(first, first + _CHUNK) for first in range(0, len(weights), _CHUNK))
+                self._within_products[k] = sum(
+                    gram(
+                        (columns[:, rows] - means.take(self.codes[rows], 1)).T,
+                        weights[rows] * at.curvature[rows],
+                    )
+                    for rows in parts
+                )
             return _Quadratic(value, pull, self._within_products[k] + fixed)
 
         def change(step: np.ndarray) -> np.ndarray:
