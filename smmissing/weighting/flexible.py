@@ -38,6 +38,7 @@ class _Margin:
     levels: np.ndarray | None
     scores: NormalScores
     fences: tuple[float, float] | None
+    order: np.ndarray | None = None
 
     @classmethod
     def learn(cls, study: Study, name: str, plain: Design, rows: Rows) -> _Margin:
@@ -50,8 +51,8 @@ class _Margin:
         for _ in range(3):
             centre, reach = kept.mean(), _FENCE * kept.std()
             kept.clip(centre - reach, centre + reach, out=kept)
-        has_outliers = (kept != observed).any()
-        return cls(name, variable.values, None, scores, (kept.min(), kept.max()) if has_outliers else None)
+        fences = (kept.min(), kept.max()) if (kept != observed).any() else None
+        return cls(name, variable.values, None, scores, fences, study.order(name))
 
     @property
     def label(self) -> str:
@@ -59,7 +60,10 @@ class _Margin:
 
     @cached_property
     def _own_scores(self) -> np.ndarray:
-        return self.scores(self.values)
+        """Interpolation is several times quicker on sorted values."""
+        scores = np.empty(len(self.values))
+        scores[self.order] = self.scores(self.values[self.order])
+        return scores
 
     def given(self, rows: Rows, values: Values) -> np.ndarray:
         return values[self.name] if self.name in values else self.values[rows]

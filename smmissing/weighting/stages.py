@@ -43,6 +43,7 @@ class Study:
     expressions: tuple[Expression, ...] = ()
     weights: np.ndarray | None = None
     _compiled: dict[str, Expression] = field(default_factory=dict, init=False)
+    _orders: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, analysis: Analysis) -> Study:
@@ -79,6 +80,12 @@ class Study:
     @cached_property
     def is_monotone(self) -> bool:
         return not any((self.missing(a) & ~self.missing(b)).any() for a, b in pairwise(self.incomplete))
+
+    def order(self, name: str) -> np.ndarray:
+        """Return the positions that sort a variable."""
+        if name not in self._orders:
+            self._orders[name] = np.argsort(np.nan_to_num(self.source.variable(name).values))
+        return self._orders[name]
 
     def by_gaps(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=lambda name: np.count_nonzero(self.missing(name))))
