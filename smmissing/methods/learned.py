@@ -116,7 +116,8 @@ def _augment(
         and analysis.incomplete == analysis.outcome.variables
     ):
         mean = split.mean("working", X, analysis.outcome.observed, complete)
-        expected = fit.cases(np.arange(analysis.nobs), {analysis.outcome.key: mean}).at(fit.theta).scores
+        cases = fit.cases(np.arange(analysis.nobs), {analysis.outcome.key: mean})
+        expected = np.asarray(cases.at(fit.theta).scores)
     else:
         scores[rows] = fit.fitted.at(fit.theta).scores
         units = scores[rows].std(axis=0) + np.finfo(float).tiny

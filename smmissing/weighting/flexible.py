@@ -207,7 +207,11 @@ class FlexibleDesign:
             return self.matrix(rows)
         parts = [self.plain.sparse_block(terms, rows, own) for terms, own in self._runs(self.terms, rows, {})]
         parts += map(SparseProduct.of_columns, self._further(self.terms, rows, {}))
-        return times(cast("np.ndarray", side_by_side(parts)), self.transform)
+        joined, transform = side_by_side(parts), self.transform.copy()
+        # Products are taken before the transform, so a column far from zero would lose its digits.
+        centres = np.r_[0.0, np.nanmedian(joined.dense[1:], axis=1)]
+        transform[0] += centres @ transform[joined.at]
+        return times(cast("np.ndarray", replace(joined, dense=joined.dense - centres[:, None])), transform)
 
     def block(self, terms: Sequence[_Group], rows: Rows, values: Values) -> np.ndarray:
         """Return some terms' own columns, before `transform`, as `Design.block` does."""

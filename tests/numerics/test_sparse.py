@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import smmissing as smm
 from smmissing.data import design as designs
@@ -53,6 +54,7 @@ def test_a_sparse_design_stands_in_for_the_array(data, terms):
         ("count ~ x * C(site)", "cc", {"family": "poisson", "groups": "cluster"}),
         ("y ~ x + z + C(site)", "ipw", {"weights": "w"}),
         ("y ~ x + z + C(site)", "dr", {}),
+        ("y ~ x + year + C(site)", "ipw", {}),
         ("count ~ x + C(site)", "dr", {"family": "poisson", "groups": "cluster"}),
     ],
 )
@@ -63,3 +65,13 @@ def test_fits_do_not_depend_on_sparsity(data, monkeypatch, formula, method, argu
     assert isinstance(sparse.analysis.design.compact(), SparseProduct)
     assert_allclose(sparse.params, dense.params, rtol=1e-6, atol=1e-8)
     assert_allclose(sparse.bse, dense.bse, rtol=1e-6)
+
+
+def test_learners_take_a_sparse_design(data, monkeypatch):
+    def fit():
+        model = smm.ols("x ~ z + C(site)", data, auxiliary="y")
+        return model.fit("dr", learners={"response": LogisticRegression(), "working": Ridge()}, rng=0)
+
+    dense = fit()
+    monkeypatch.setattr(designs, "_LEAST_SPARSE_WORK", 0)
+    assert_allclose(fit().bse, dense.bse, rtol=1e-6)
