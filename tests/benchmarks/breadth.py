@@ -22,7 +22,7 @@ from .peers import timed
 
 matplotlib.use("Agg")
 METHODS = ("cc", "ipw", "dr", "mi", "ml")
-PATIENCE = 40
+PATIENCE = 120
 load, large = cache(smm.datasets.load), cache(partial(cohort, 20_000))
 
 

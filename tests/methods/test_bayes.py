@@ -118,7 +118,7 @@ def test_a_short_run_says_so_and_a_seed_repeats_it():
 
 
 def test_a_run_goes_on_until_it_has_mixed():
-    sparse = smm.glm("y ~ x", FULL.assign(x=FULL.x.mask(FULL.y > 1.7)))
+    sparse = smm.glm("y ~ x", FULL.assign(x=FULL.x.mask(FULL.y > 1.2)))
     result = sparse.fit("bayes", models={"x": "1"}, draws=300, rng=0)
     assert result.mixed
     assert result.description.statistics["Thinning"] > 1

@@ -98,7 +98,9 @@ def test_modes_whose_shares_shift_need_more_than_flexible_errors():
 def test_sampling_and_integrating_a_long_tail_agree(name, law):
     shape, models = SHAPES[name], {"x": smm.covariate("z", law=law)}
     model = smm.glm(shape.formula, shape.sample(1000, seed=2)[1])
-    imputed, fitted = model.fit(m=60, models=models, rng=0), model.fit("ml", models=models)
+    # Rubin's rules estimate the model's own variance, which in a long tail can be well above the sandwich.
+    same = {"models": models, "cov_type": "nonrobust"}
+    imputed, fitted = model.fit(m=60, rng=0, **same), model.fit("ml", **same)
     assert ((fitted.params - imputed.params).abs() < 0.4 * fitted.bse).all()
     np.testing.assert_allclose(fitted.bse, imputed.bse, rtol=0.25)
 

@@ -96,8 +96,10 @@ def draw_imputations(
     model, state, share = _start(plan, progress)
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
     spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
-    # The check of mixing needs a few imputations' worth of sweeps, however few are wanted.
-    count = max(m or min(imputations_for(share), _MOST_AT_FIRST), 3 * CHAINS)
+    # The check of mixing needs a few imputations' worth of sweeps, however few are wanted. A level that is
+    # never observed can rest at its start for longer.
+    fewest = FEWEST_IMPUTATIONS if any(factor.unseen for factor in model.factors) else 3 * CHAINS
+    count = max(m or min(imputations_for(share), _MOST_AT_FIRST), fewest)
     size = min(-(-count // CHAINS), SEGMENT)
     # One extreme row can rule an sd. If that row matters, it shows in the coefficients.
     is_checked = np.array([not name.startswith("sd of imputed") for name in _trace_names(model)])

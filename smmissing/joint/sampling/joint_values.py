@@ -7,6 +7,7 @@ body mass index, cannot move one at a time.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -129,8 +130,11 @@ class RidgeWalk(RowMove):
             # Rows differ widely in their spread.
             noise *= np.exp(rng.uniform(-0.7, 1.2, (len(self.rows), 1)))
             steps = np.einsum("rij,ri->jr", self._roots[self._pattern.ravel()], noise)
-            by_position = dict(zip(self._positions, steps, strict=True))
-            self._try(lambda position, y, _, steps=by_position: y + steps[position], rng)
+            self._try(partial(_stepped, dict(zip(self._positions, steps, strict=True))), rng)
+
+
+def _stepped(steps: dict[int, np.ndarray], position: int, y: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return y + steps[position]
 
 
 def ridge_walks(sampler: Sampler) -> list[RidgeWalk]:

@@ -364,13 +364,10 @@ class LevelEffects:
             # In large data the curvature hardly changes, and any fixed one gives a valid proposal.
             if not block.is_nearly_normal or k not in self._within_products:
                 parts = (slice(first, first + _CHUNK) for first in range(0, len(weights), _CHUNK))
-                self._within_products[k] = sum(
-                    gram(
-                        (columns[:, rows] - means.take(self.codes[rows], 1)).T,
-                        weights[rows] * at.curvature[rows],
-                    )
-                    for rows in parts
-                )
+                self._within_products[k] = np.zeros_like(fixed)
+                for rows in parts:
+                    centred = columns[:, rows] - means.take(self.codes[rows], 1)
+                    self._within_products[k] += gram(centred.T, weights[rows] * at.curvature[rows])
             return _Quadratic(value, pull, self._within_products[k] + fixed)
 
         def change(step: np.ndarray) -> np.ndarray:
