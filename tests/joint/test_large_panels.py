@@ -7,7 +7,8 @@ import smmissing as smm
 from smmissing.imputation.setup import set_up
 from smmissing.joint.choice.warmup import burned_in, warm_up
 from smmissing.joint.sampling.sampler import Sampler
-from tests.benchmarks.inputs import panel
+from tests.benchmarks.inputs import panel, trial
+from tests.models.test_absorbed import blank, firms
 
 WITHIN = "y ~ x + w + z | unit + period"
 
@@ -29,3 +30,14 @@ def test_a_block_far_from_its_mode_is_brought_back():
         for _ in range(4):
             sampler.sweep(rng, adapt=True)
     assert block.params == pytest.approx(before, abs=0.15)
+
+
+def test_the_first_imputations_owe_nothing_to_the_start():
+    model = smm.ols("y ~ x + z | firm + year", blank(firms(2000, seed=4), "x"), groups="firm")
+    few, many = (model.fit(m=m, rng=m) for m in (12, 80))
+    assert few.params["x"] == pytest.approx(many.params["x"], abs=0.5 * many.bse["x"])
+
+
+def test_a_lag_and_small_unit_effects_mix_together():
+    result = smm.ols("y ~ lag(y) + arm", trial(1500), panel=("id", "visit")).fit(m=20, rng=0)
+    assert result.description.statistics["Sweeps between imputations"] <= 15

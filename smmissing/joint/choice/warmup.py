@@ -21,7 +21,7 @@ from smmissing.parallel import with_progress
 # A misfit too small to show in this many rows is too small to matter, so larger data are sampled.
 _ROWS_FOR_CHOICE, _OBSERVED_FOR_CHOICE = 6000, 3000
 _ROWS_PER_CLUSTER = 30
-_ROUNDS = 3
+_ROUNDS, _MOST_ADAPTING = 3, 100
 _NEGLIGIBLE_SHARE = 0.02
 
 
@@ -201,11 +201,23 @@ def _revised(
 
 
 def _adapt(sampler: Sampler, rng: np.random.Generator) -> float:
-    """Sweep for as long as the imputed share calls for, and return that share."""
-    share, done = _imputed_share(sampler), 0
-    while (share or sampler.model.groups is not None) and done < (needed := int(min(4 / (1 - share), 100))):
+    """Sweep for as long as the imputed share calls for, or the fit still improves, and return that share."""
+    share, done, height = _imputed_share(sampler), 0, _log_likelihood(sampler)
+    if not share and sampler.model.groups is None:
+        return share
+    # In equilibrium each unknown adds about one to the variance of a change in the log likelihood.
+    unknowns = sum(len(each.rows) for each in sampler.updaters.values())
+    unknowns += sum(own.effects.values.size for each in sampler.intercepts.values() for own in each.sets)
+    noise, is_climbing = np.sqrt(unknowns + sum(len(block.params) for block in sampler.blocks)), False
+    while done < _MOST_ADAPTING and (is_climbing or done < int(4 / (1 - share))):
+        count = min(int(4 / (1 - share)) - done * (not is_climbing), _MOST_ADAPTING - done)
         moves = group_moves(sampler)
-        for _ in range(needed - done):
+        for _ in range(count):
             sampler.sweep(rng, adapt=True, also=moves)
-        share, done = _imputed_share(sampler), needed
+        before, height = height, _log_likelihood(sampler)
+        share, done, is_climbing = _imputed_share(sampler), done + count, height - before > noise
     return share
+
+
+def _log_likelihood(sampler: Sampler) -> float:
+    return float(sum(np.nansum(block.log_density * block.cases.weights) for block in sampler.blocks))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from smmissing.data.design import Rows
 from smmissing.distributions.location import Location
+from smmissing.joint.sampling.collapsed import NormalLevels
 from smmissing.joint.sampling.parameters import GibbsBlock, inverse_root
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.scaling import gram
@@ -73,20 +75,20 @@ class _RowTerms(NamedTuple):
     curvature: np.ndarray
 
 
-class _Quadratic(NamedTuple):
-    """A log posterior's value, gradient and curvature along some directions."""
+class _Anchor(NamedTuple):
+    """Where a likelihood is expanded, and the share of sweeps that redraw the effects' sd from it."""
 
-    value: float
-    gradient: np.ndarray
-    precision: np.ndarray
+    params: np.ndarray
+    values: np.ndarray
+    chance: float
 
 
 class LevelEffects:
     """Samples one block's intercepts for one set of levels.
 
     Plain Gibbs steps stall when clusters are large, when the variance is small, or when covariates vary
-    mostly between clusters. So the intercepts also move together with their regression and sd, and against
-    the slopes (Yu and Meng 2011). With a `column`, the effects are that column's random slopes. Unless
+    mostly between clusters. So their regression, its sd and the block's slopes are also drawn with the
+    intercepts integrated out (Liu 1994). With a `column`, the effects are that column's random slopes. Unless
     they are shrunk, they have no regression and keep a wide sd, which makes them fixed effects.
     """
 
@@ -107,6 +109,8 @@ class LevelEffects:
         self.block, self.effects, self.codes, self.counted = block, effects, codes, counted
         self._sizes, self._changing = np.bincount(codes), np.flatnonzero(~is_complete)
         self._information: dict[int, np.ndarray] = {}
+        self._anchors: dict[int, _Anchor] = {}
+        self._is_weighted = not np.array_equal(block.cases.weights, counted)
         self._within_products: dict[int, np.ndarray] = {}
         self._sweeps = 0
         self._means = self._level_means(block.cases.columns)
@@ -195,12 +199,21 @@ class LevelEffects:
         point = self._draw_intercepts(k, point, self.effects.slopes[k] @ regressors, rng, adapt)
         self._draw_regression(k, regressors, rng)
         self._trade_with_twins(k, regressors, rng)
+        if adapt or k not in self._anchors:
+            shrinkage = np.mean(1 / (1 + self._information[k] * self.effects.sd[k] ** 2))
+            # Plain steps are slow for effects that are much shrunk, and that matters unless they vanish.
+            chance = float(0.2 + 4 * shrinkage**2 * (1 - shrinkage))
+            self._anchors[k] = _Anchor(self.block.params, self.effects.values[k].copy(), chance)
         # The dearer moves are made as often as they are needed, and always at the start.
         is_new, self._sweeps = self._sweeps < 2 * len(self.effects.sd), self._sweeps + 1
-        if self._is_shrunk and (is_new or rng.random() < 0.3):
-            point = self._move_with_regression(k, point, regressors, rng, adapt)
-        if self._column is None and (is_new or rng.random() < self._chance_against_slopes):
-            point = self._move_against_slopes(k, point, regressors, rng, adapt)
+        chance, move = rng.random() * (not is_new), partial(self._move_collapsed, k, rng=rng, adapt=adapt)
+        with_sd = self._is_shrunk and chance < self._anchors[k].chance
+        with_coefficients = self._column is None and chance <= self._chance_against_slopes
+        # Sampling weights count for the coefficients, but not for the effects' variance.
+        if with_sd and self._is_weighted:
+            point, with_sd = move(point, with_sd=True, with_coefficients=False), False
+        if with_sd or with_coefficients:
+            point = move(point, with_sd=with_sd, with_coefficients=self._column is None)
         return point
 
     def approximation(self, k: int) -> Callable[[np.random.Generator], None]:
@@ -269,7 +282,7 @@ class LevelEffects:
 
         (value, mean, precision), noise = newton(point, current), rng.standard_normal(len(current))
         proposal = mean + noise / np.sqrt(precision)
-        moved = self.evaluate(k, point.eta, self._scaled((proposal - current)[self.codes]))
+        moved = self._moved(k, point, proposal)
         new_value, new_mean, new_precision = newton(moved, proposal)
         gain = new_value - value + 0.5 * np.log(new_precision / precision)
         gain += 0.5 * (noise**2 - new_precision * (current - new_mean) ** 2)
@@ -303,107 +316,103 @@ class LevelEffects:
         if sd < _LARGEST_SD and is_accepted(effects.slopes[k], sd):
             effects.sd[k] = max(sd, self._least_sd(k, regressors))
 
-    def _move_with_regression(
-        self, k: int, point: _RowTerms, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
+    def _moved(
+        self, k: int, point: _RowTerms, values: np.ndarray, change: np.ndarray | float = 0
     ) -> _RowTerms:
-        """Redraw the regression and its sd given the standardised errors, carrying the intercepts along."""
-        effects = self.effects
-        errors = (effects.values[k] - effects.slopes[k] @ regressors) / effects.sd[k]
-        directions, start = np.vstack([regressors, errors]), np.r_[effects.slopes[k], effects.sd[k]]
-        ridge = np.r_[np.full(len(regressors), _PRIOR_PRECISION), 0.0]
-
-        def posterior(at: _RowTerms, step: np.ndarray) -> _Quadratic:
-            now = start + step
-            value = at.density @ self.counted - ridge @ now**2 / 2 if abs(now[-1]) < _LARGEST_SD else -np.inf
-            value += self._log_prior(k, regressors, now[:-1], now[-1])
-            gradient, curvature = self._derivatives(at)
-            precision = gram(directions.T, curvature) + np.diag(ridge + 1e-2)
-            return _Quadratic(value, directions @ gradient - ridge * now, precision)
-
-        point, step = self._step(
-            k, point, posterior, lambda s: self._scaled((s @ directions)[self.codes]), len(start), rng, adapt
+        """Return the rows' terms if the effects had other `values`, and the predictor a further `change`."""
+        return self.evaluate(
+            k, point.eta, self._scaled((values - self.effects.values[k])[self.codes]) + change
         )
-        effects.values[k] += step @ directions
-        effects.slopes[k], effects.sd[k] = (start + step)[:-1], abs(start[-1] + step[-1])
-        effects.sd[k] = max(effects.sd[k], self._least_sd(k, regressors))
-        return point
 
-    def _move_against_slopes(
-        self, k: int, point: _RowTerms, regressors: np.ndarray, rng: np.random.Generator, adapt: bool
-    ) -> _RowTerms:
-        """Redraw the block's coefficients, with each cluster's mean linear predictor held as it is."""
-        block, effects, regression = self.block, self.effects, self.block.regression
-        prior, free = regression.prior, self._free(k) >= 0
-        if prior is None or not free.any():
-            return point
-        positions = self._free(k)[free]
-        self._means[self._changing] = self._level_means(block.cases.columns[self._changing])
-        means, tightness = self._means[free], effects.sd[k] ** -2
-        # The regression takes up as much of the intercepts' change as it can. The rest is shrunk as they are.
-        products = regressors @ regressors.T + 1e-6 * np.eye(len(regressors))
-        taken = np.linalg.solve(products, regressors @ means.T).T
-        left = (means - taken @ regressors) * (self._information[k] / (self._information[k] + tightness))
-        means = taken @ regressors + left
-        columns = block.cases.columns[int(not free[0]) :] if free[1:].all() else block.cases.columns[free]
-        errors, weights = effects.values[k] - effects.slopes[k] @ regressors, block.cases.weights
-        fixed = tightness * left @ left.T + _PRIOR_PRECISION * taken @ taken.T
-        fixed += prior.precision[np.ix_(positions, positions)]
-
-        def moved(step: np.ndarray) -> np.ndarray:
-            params = block.params.copy()
-            params[positions] += step
-            return params
-
-        def posterior(at: _RowTerms, step: np.ndarray) -> _Quadratic:
-            (value, gradient), slopes = prior.evaluate(moved(step))[:2], effects.slopes[k] - step @ taken
-            now = errors - step @ left
-            value += at.density @ weights - (tightness * now @ now + _PRIOR_PRECISION * slopes @ slopes) / 2
-            pull = gradient[positions] + tightness * left @ now + _PRIOR_PRECISION * taken @ slopes
-            scores = weights * at.score
-            pull += columns @ scores - means @ np.bincount(self.codes, scores)
-            # In large data the curvature hardly changes, and any fixed one gives a valid proposal.
-            if not block.is_nearly_normal or k not in self._within_products:
-                parts = (slice(first, first + _CHUNK) for first in range(0, len(weights), _CHUNK))
-                self._within_products[k] = np.zeros_like(fixed)
-                for rows in parts:
-                    centred = columns[:, rows] - means.take(self.codes[rows], 1)
-                    self._within_products[k] += gram(centred.T, weights[rows] * at.curvature[rows])
-            return _Quadratic(value, pull, self._within_products[k] + fixed)
-
-        def change(step: np.ndarray) -> np.ndarray:
-            return step @ columns - (step @ means)[self.codes]
-
-        if adapt:
-            self._within_products.pop(k, None)
-        point, step = self._step(k, point, posterior, change, len(columns), rng, adapt)
-        block.params, effects.slopes[k] = moved(step), effects.slopes[k] - step @ taken
-        effects.values[k] -= step @ means
-        return point
-
-    def _step(
+    def _move_collapsed(
         self,
         k: int,
         point: _RowTerms,
-        posterior: Callable[[_RowTerms, np.ndarray], _Quadratic],
-        change: Callable[[np.ndarray], np.ndarray],
-        size: int,
         rng: np.random.Generator,
         adapt: bool,
-    ) -> tuple[_RowTerms, np.ndarray]:
-        """Make a Metropolis-corrected Newton step with noise. Return the point reached, and the step."""
-        here, noise = posterior(point, np.zeros(size)), rng.standard_normal(size)
-        root = inverse_root(here.precision)
-        step = root @ (here.gradient @ root + noise)
-        moved = self.evaluate(k, point.eta, change(step))
-        there = posterior(moved, step)
-        if np.isfinite(there.value) and np.isfinite(there.precision).all():
-            back = inverse_root(there.precision)
-            miss = step + back @ (there.gradient @ back)
-            gain = there.value - here.value + (noise @ noise - miss @ there.precision @ miss) / 2
-            gain += np.log(np.diag(root) / np.diag(back)).sum()
-            if gain > -rng.standard_exponential() or (adapt and there.value > here.value + 5 + size):
-                return moved, step
-        return point, np.zeros(size)
+        *,
+        with_sd: bool,
+        with_coefficients: bool,
+    ) -> _RowTerms:
+        """Redraw the effects' regression, with its sd or the block's coefficients or both.
+
+        The proposal integrates the effects out of a normal approximation about the anchor, and keeps each at
+        its quantile of its own posterior. For normal errors it is exact.
+        """
+        block, effects, anchor, prior = (
+            self.block,
+            self.effects,
+            self._anchors[k],
+            self.block.regression.prior,
+        )
+        assert prior is not None
+        regressors, free = self.regressors(k), (self._free(k) >= 0) & with_coefficients
+        positions, count = self._free(k)[free], len(regressors)
+        weights = block.cases.weights if with_coefficients else self.counted
+        if with_coefficients:
+            self._means[self._changing] = self._level_means(block.cases.columns[self._changing])
+        columns = block.cases.columns[int(not free[0]) :] if free[1:].all() else block.cases.columns[free]
+        columns, means = columns[: len(positions)], self._means[free]
+
+        def params_at(slopes: np.ndarray) -> np.ndarray:
+            params = block.params.copy()
+            params[positions] = anchor.params[positions] + slopes[count:]
+            return params
+
+        def log_prior(slopes: np.ndarray, sd: float) -> float:
+            value = (
+                prior.evaluate(params_at(slopes))[0] - _PRIOR_PRECISION * slopes[:count] @ slopes[:count] / 2
+            )
+            return value + self._log_prior(k, regressors, slopes[:count], sd)
+
+        # A level's part of a coefficient's change counts as its effect, whose regression then has it too.
+        slopes, sd = np.r_[effects.slopes[k], (block.params - anchor.params)[positions]], effects.sd[k]
+        at = self._moved(k, point, anchor.values, -slopes[count:] @ columns)
+        scores, curvatures = weights * at.score, weights * at.curvature
+        gradient = np.bincount(self.codes, self._scaled(scores))
+        curvature = np.bincount(self.codes, self._scaled(curvatures, 2))
+        precision = _PRIOR_PRECISION * np.eye(len(slopes))
+        precision[count:, count:] = prior.precision[np.ix_(positions, positions)]
+        if with_coefficients:
+            precision[count:, count:] += self._within_product(k, columns, means, curvatures, adapt)
+        pull = columns @ scores - means @ gradient + prior.evaluate(params_at(0 * slopes))[1][positions]
+        levels = NormalLevels(
+            gradient + curvature * anchor.values,
+            curvature,
+            np.vstack([regressors, means]),
+            np.r_[np.zeros(count), pull],
+            precision,
+        )
+
+        bounds = (self._least_sd(k, regressors), _LARGEST_SD) if with_sd else None
+        new_slopes, new_sd = levels.step(sd, bounds, rng)
+        (mean, spread), (new_mean, new_spread) = levels.given(slopes, sd), levels.given(new_slopes, new_sd)
+        totals = effects.values[k] + slopes[count:] @ means
+        new_totals = new_mean + (totals - mean) * new_spread / spread
+        values = new_totals - new_slopes[count:] @ means
+        moved = self._moved(k, point, values, (new_slopes - slopes)[count:] @ columns)
+        climb = (
+            (moved.density - point.density) @ weights + log_prior(new_slopes, new_sd) - log_prior(slopes, sd)
+        )
+        expected = levels.log_likelihood(new_totals, new_slopes) - levels.log_likelihood(totals, slopes)
+        # Far from the mode the approximation is poor, so warm-up takes any great climb that it foresaw.
+        if not (climb - expected > -rng.standard_exponential() or (adapt and climb > expected / 2 > 5)):
+            return point
+        block.params, effects.values[k], effects.slopes[k] = params_at(new_slopes), values, new_slopes[:count]
+        effects.sd[k] = max(new_sd, self._least_sd(k, regressors))
+        return moved
+
+    def _within_product(
+        self, k: int, columns: np.ndarray, means: np.ndarray, curvatures: np.ndarray, adapt: bool
+    ) -> np.ndarray:
+        """Return the coefficients' information from variation within levels."""
+        # In large data it hardly changes, and any fixed one gives a valid proposal.
+        if adapt or not self.block.is_nearly_normal or k not in self._within_products:
+            self._within_products[k] = np.zeros((len(columns), len(columns)))
+            for rows in (slice(first, first + _CHUNK) for first in range(0, len(curvatures), _CHUNK)):
+                centred = columns[:, rows] - means.take(self.codes[rows], 1)
+                self._within_products[k] += gram(centred.T, curvatures[rows])
+        return self._within_products[k]
 
 
 def _between_share(columns: np.ndarray, means: np.ndarray, sizes: np.ndarray, chosen: np.ndarray) -> float:
