@@ -17,6 +17,9 @@ from smmissing.numerics.sandwich import Block, empty_shares, invert
 from smmissing.numerics.scaling import gram
 from smmissing.results.records import Description, DfRule, Extra
 
+#: The scores of some rows, with other values for their variables.
+RowScores = Callable[[np.ndarray, Values], np.ndarray]
+
 
 class Fit(ABC):
     """An analysis fitted to rows with no missing value. This is all that cc and mi need."""
@@ -114,6 +117,8 @@ class SolvedEquations(Fit):
     weights: np.ndarray
     #: Whether a plain clustered sandwich is multiplied by G / (G - 1), as in Stata and statsmodels' GLM.
     has_cluster_factor: ClassVar[bool] = True
+    #: Whether a row's score reads the few other rows of its level, as it does with absorbed effects.
+    reads_other_rows: bool = False
 
     @property
     def params(self) -> np.ndarray:
@@ -122,6 +127,13 @@ class SolvedEquations(Fit):
     def cases(self, rows: np.ndarray, values: Values) -> Cases:
         """Return the analysis's `rows`, which may repeat, with `values` in place of those variables."""
         raise NotImplementedError
+
+    def profiled(self, levels: np.ndarray, combination: np.ndarray) -> RowScores | None:
+        """Return rows' shares of ``scores @ combination`` when the dummies of `levels` follow their values.
+
+        None if the model has no such form.
+        """
+        return None
 
     @property
     def spread(self) -> np.ndarray:

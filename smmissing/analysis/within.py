@@ -146,6 +146,7 @@ class WithinSolution(SolvedEquations):
         self.fitted = replace(cases, absorbed=absorption.share, weights=weights)
         self.theta, self.transform, self.weights = theta, transform, weights
         self.absorption, self.sampling = absorption, sampling.take(absorption.rows)
+        self.reads_other_rows = bool(absorption.codes)
         require_spare_rows(len(theta) + absorption.size, self.sampling.size)
 
     def cases(self, rows: np.ndarray, values: Values) -> WithinCases:

@@ -11,16 +11,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from smmissing.analysis.fit import Fit, SolvedEquations
+from smmissing.analysis.fit import Fit
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
-from smmissing.imputation.setup import CompletedFit, Setup, Translation
+from smmissing.imputation.scores import Scorer
+from smmissing.imputation.setup import CompletedFit, Setup
 from smmissing.joint.response_odds import OddsFitter, Response, ResponseOdds
 from smmissing.joint.ruled_variables import filters_of, is_ruled, open_rows
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
@@ -62,42 +63,28 @@ class Calibrator:
 
     Attributes
     ----------
-    fit : SolvedEquations
-        The analysis of one completed data set, at whose estimates the scores are taken.
     movable : tuple of str
         The targets that may be drawn again.
     sets : list of tuple
         The targets that are hidden together.
     odds : ResponseOdds
         The rows' odds of lacking each set.
-    chosen : ndarray or None
-        If only some coefficients are calibrated, their positions.
     """
 
     model: SequentialModel
-    fit: SolvedEquations
-    translate: Translation
-    sampling: Sampling
+    scorer: Scorer
     movable: tuple[str, ...]
     sets: list[tuple[str, ...]]
     odds: ResponseOdds
-    chosen: np.ndarray | None = None
 
-    @cached_property
-    def _to_influence(self) -> np.ndarray:
-        """Turns scores into their effects on the `chosen` coefficients."""
-        jacobian = self.fit.fitted.at(self.fit.theta).jacobian(self.fit.weights)
-        return np.linalg.solve(jacobian.T, self.fit.transform[self.chosen].T)
+    @property
+    def sampling(self) -> Sampling:
+        return self.scorer.analyse.analysis.sampling
 
-    @cached_property
-    def spread(self) -> np.ndarray:
-        """The rough covariance of the summed `scores`."""
-        spread = self.fit.spread
-        return spread if self.chosen is None else self._to_influence.T @ spread @ self._to_influence
-
-    def scores(self, rows: np.ndarray, values: Values) -> np.ndarray:
-        scores = self.fit.cases(rows, self.translate.take(rows)(values)).at(self.fit.theta).scores
-        return np.asarray(scores if self.chosen is None else scores @ self._to_influence)
+    def _scorer_of(self, draw: Draw) -> Scorer:
+        return (
+            self.scorer if self.scorer.is_shared else self.scorer.refitted(self.model.fill(draw.state.cells))
+        )
 
     def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
@@ -118,17 +105,19 @@ class Calibrator:
             picked_sets.append(sets)
             weights.append(odds[sets, rows] / chances[sets, rows])
         if not len(sets := np.concatenate(picked_sets)):
-            return sets, np.zeros((0, len(self.spread)))
+            return sets, np.zeros((0, len(self.scorer.spread)))
         hidden = {name: sets == number for number, names in enumerate(self.sets) for name in names}
         with np.errstate(all="ignore"):
             chain = Redrawer(self.model, parts, hidden)
-            rows = chain.rows
-            gap = self.scores(rows, chain.start) * _AVERAGED
             chain.forget(rng)
-            for _ in range(_AVERAGED):
-                gap -= self.scores(rows, chain.step(rng).values)
-        factors = np.concatenate(weights) * self.sampling.row_weights[rows] / _AVERAGED
-        return rows, gap * factors[:, None]
+            rows, redrawn = chain.rows, [chain.step(rng).values for _ in range(_AVERAGED)]
+            gap, first = np.empty((len(rows), len(self.scorer.spread))), 0
+            for draw, own in [(parts[0][0], rows)] if self.scorer.is_shared else parts:
+                at, first = slice(first, first + len(own)), first + len(own)
+                if len(own):
+                    score = partial(_score_part, self._scorer_of(draw), own, at)
+                    gap[at] = score(chain.start) - sum(map(score, redrawn)) / _AVERAGED
+        return rows, gap * (np.concatenate(weights) * self.sampling.row_weights[rows])[:, None]
 
     @cached_property
     def _phases(self) -> np.ndarray:
@@ -147,6 +136,7 @@ class Calibrator:
         """Return an imputation whose summed scores exceed those of `draw` by `change`, on average."""
         cells = {name: own.copy() for name, own in draw.state.cells.items()}
         means = {name: own.copy() for name, own in draw.means.items()}
+        scorer = self._scorer_of(draw)
         for rows in self._parts:
             # The alternatives come from one step on copies of the rows, or from several steps on many rows.
             copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
@@ -158,7 +148,7 @@ class Calibrator:
                     name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
                     for name, own in chain.start.items()
                 }
-                scores = self.scores(np.tile(rows, _ALTERNATIVES + 1), values)
+                scores = scorer(np.tile(rows, _ALTERNATIVES + 1), values)
                 scores = scores.reshape(_ALTERNATIVES + 1, len(rows), -1)
                 chances = tilted_chances(scores, self.sampling.row_weights[rows], change / len(self._parts))
             chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
@@ -169,6 +159,10 @@ class Calibrator:
                     candidates = np.concatenate([means[name][at], *(step.means[name] for step in steps)])
                     means[name][at] = np.choose(chosen[is_missing], candidates.reshape(len(chances), -1))
         return replace(draw, state=replace(draw.state, cells=cells), means=means)
+
+
+def _score_part(scorer: Scorer, rows: np.ndarray, at: slice, stacked: Values) -> np.ndarray:
+    return scorer(rows, {name: column[at] for name, column in stacked.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,16 +188,8 @@ class Calibration:
     ) -> Draw:
         """Calibrate an imputation of the bootstrap resample `rows` by its own gap, shrunk alike."""
         whole = self.calibrator
-        fit = analyse.fit(model.fill(draw.state.cells), whole.fit.params)
-        assert isinstance(fit, SolvedEquations)
-        own = replace(
-            whole,
-            model=model,
-            fit=fit,
-            translate=analyse.translate,
-            sampling=analyse.analysis.sampling,
-            odds=whole.odds.take(rows),
-        )
+        scorer = whole.scorer.on_resample(analyse, rows, model.fill(draw.state.cells))
+        own = replace(whole, model=model, scorer=scorer, odds=whole.odds.take(rows))
         return own.moved(
             draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng)[1].sum(axis=0), rng
         )
@@ -229,15 +215,6 @@ def _movable(setup: Setup) -> tuple[str, ...]:
         and not any(node.name in tie.names for tie in plan.ties)
         and (node.law == "auto" if isinstance(node.law, str) else node.may_add_terms)
     )
-
-
-def _chosen(setup: Setup) -> np.ndarray | None:
-    """Leave out the coefficients of an identifier's levels, whose few rows could show no gap."""
-    if not setup.plan.identifiers:
-        return None
-    starts = ("Intercept", *(f"{name}[" for name in setup.plan.identifiers))
-    # A multinomial coefficient is named "level: term".
-    return np.flatnonzero([not name.rpartition(": ")[2].startswith(starts) for name in setup.analysis.names])
 
 
 def _responses(
@@ -276,22 +253,20 @@ def calibrate(
     progress: bool | None,
 ) -> Calibration | None:
     """Estimate the gap in the imputations of `run`, of which `fit` is the first's, or return None."""
-    if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
+    if (scorer := Scorer.of(setup, analyse, fit)) is None:
         return None
     movable, model = _movable(setup), run.model
     completed = model.fill(run.draws[0].state.cells)
-    targets, chosen = [name for name in movable if name not in setup.analysis.auxiliary], _chosen(setup)
-    if (
-        not targets
-        or (chosen is not None and not len(chosen))
-        or not (responses := _responses(setup, model, targets, completed))
-    ):
+    targets = [name for name in movable if name not in setup.analysis.auxiliary]
+    if not targets or not (responses := _responses(setup, model, targets, completed)):
         return None
     outcomes = {name for name in setup.analysis.variables if name not in setup.analysis.covariates}
     outcomes |= {node.name for node in setup.plan.nodes if node.is_outcome}
     odds = OddsFitter(setup.plan.source.variable, outcomes).fit(list(responses.values()), completed)
-    sampling = analyse.analysis.sampling
-    calibrator = Calibrator(model, fit, setup.translate, sampling, movable, list(responses), odds, chosen)
+    calibrator, sampling = (
+        Calibrator(model, scorer, movable, list(responses), odds),
+        analyse.analysis.sampling,
+    )
     unexplained = _unexplained(model, run.draws[:CHAINS])
     draws, first_phase = run.draws[:FEWEST_IMPUTATIONS], np.random.default_rng(seeds.spawn(1)[0]).random()
     hidden = _HIDDEN_PER_MISSING * odds.is_missing.sum()
@@ -301,7 +276,7 @@ def calibrate(
     places = np.argsort(np.arange(len(draws)) % 3, kind="stable") / len(draws)
     turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
     size = max(int(_STACKED_ROWS / (share * hidden)), 1)
-    total = np.zeros((model.nobs, len(calibrator.spread)), order="F")
+    total = np.zeros((model.nobs, len(scorer.spread)), order="F")
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
         for wave in (
@@ -329,7 +304,7 @@ def _shrunk(
     In a sample of modest size a gap that matters can pass for chance. So a normal prior, as wide as gaps are
     in real data, sets a floor under the share that is kept.
     """
-    spread = calibrator.spread
+    spread = calibrator.scorer.spread
     whitener = whitener_of(spread)
     variances, axes = np.linalg.eigh(whitener.T @ noise @ whitener)
     variances, whitener = np.maximum(variances, 0), whitener @ axes

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from smmissing.analysis.fit import SolvedEquations
+from smmissing.analysis.fit import RowScores, SolvedEquations
 from smmissing.analysis.regression import Regression
 from smmissing.data.design import Rows, parse_formula
 from smmissing.data.expression import Values
@@ -26,7 +26,7 @@ from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
-from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, invert
+from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, cluster_sums, invert
 from smmissing.numerics.scaling import Whitening, gram, quadratic_forms, whiten
 from smmissing.results.records import Description
 
@@ -247,6 +247,22 @@ class GLMSolution(SolvedEquations):
             return replace(self.fitted, Z=Z, y=y, offset=offset, trials=trials)
         Z = np.where(valid[:, None], Z, 0.0)
         return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, trials=trials, valid=valid)
+
+    def profiled(self, levels: np.ndarray, combination: np.ndarray) -> RowScores:
+        """A level's dummy takes one Newton step, which is exact for a linear model."""
+        old = self.fitted.at(self.theta)
+        information, pull = self.weights * np.abs(old.curvature), self.weights * old.score
+        weighted = (old.Z @ combination) * information[:, None]
+        totals, sums = np.bincount(levels, information), cluster_sums(weighted, levels)
+
+        def scores(rows: np.ndarray, values: Values) -> np.ndarray:
+            new, own = self.cases(rows, values).at(self.theta), levels[rows]
+            rest = np.maximum(totals[own] - information[rows], 1e-9 * totals[own] + 1e-300)
+            curvature = np.abs(new.curvature)
+            share = (new.score * rest + curvature * pull[rows]) / (rest + self.weights[rows] * curvature)
+            return (new.Z @ combination - (sums[own] - weighted[rows]) / rest[:, None]) * share[:, None]
+
+        return scores
 
     def _natural_means(self, Z: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
         family = self.fitted.family

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy.special import expit
 
 import smmissing as smm
@@ -108,3 +109,20 @@ def test_large_data_are_calibrated_in_parts_to_the_same_effect(monkeypatch):
     parts = model.fit(m=20, rng=0)
     assert is_calibrated(parts)
     assert ((parts.params - whole.params).abs() < 0.6 * whole.bse).all()
+
+
+@pytest.mark.parametrize(("family", "tolerance"), [("gaussian", 1e-8), ("poisson", 0.05)])
+def test_profiled_scores_are_the_change_in_the_score_with_the_dummies_refitted(family, tolerance):
+    rng, level = np.random.default_rng(0), np.arange(120) // 4
+    x, weights = rng.normal(size=120), rng.uniform(0.5, 2, 120)
+    data = pd.DataFrame({"level": level, "x": x, "y": rng.poisson(np.exp(2 + 0.3 * x)), "w": weights})
+    fit = smm.glm("y ~ C(level) + x", data, family, weights="w").analysis().fit_completed({})
+    slope, row = fit.params[-1], np.array([7])
+    # In these working parameters, this combination of the scores is the slope's own.
+    scores = fit.profiled(level, np.linalg.inv(fit.transform)[:, -1:])
+    change = fit.weights[7] * (scores(row, {"x": x[row] + 0.5}) - scores(row, {"x": x[row]})).item()
+
+    x[7] += 0.5
+    law = sm.families.Gaussian() if family == "gaussian" else sm.families.Poisson()
+    means = sm.GLM(data.y, np.eye(30)[level], law, offset=slope * x, var_weights=weights).fit().mu
+    assert change == pytest.approx(fit.weights * x @ (data.y - means), rel=tolerance)

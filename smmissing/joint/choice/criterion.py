@@ -36,7 +36,10 @@ class Fitted:
         law = self.factor.law
         regression = self.factor.regression
         size = regression.free[: regression.n_coefficients].sum()
-        size += law.scale.fitted_bounds if isinstance(law, Location) else 0
+        # Far from zero a logarithm is nearly linear, and that tie goes to the variable's own scale.
+        size += (
+            max(law.scale.fitted_bounds, 0.1 * (not law.scale.is_linear)) if isinstance(law, Location) else 0
+        )
         each = penalty(self.cases.weights.sum())
         # A parameter of shape has only Akaike's penalty, unless it could hide a covariate's far tail,
         # as the covariate's own cells would, or flexible errors in the outcome.
