@@ -8,6 +8,7 @@ import numpy as np
 
 from smmissing.distributions.base import jumps
 from smmissing.distributions.location import Location
+from smmissing.joint.sampling.initial_values import InitialValues
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sampling.random_intercepts import RandomIntercepts
 from smmissing.joint.sampling.tied_values import Reevaluated, readers_of
@@ -31,7 +32,9 @@ class LevelShift:
         blocks: Sequence[GibbsBlock],
         intercepts: Mapping[int, RandomIntercepts],
         values: Mapping[str, np.ndarray],
+        initial: Sequence[InitialValues],
     ) -> None:
+        self._initial = [each for each in initial if each.name in names]
         self._names, self._rows, self._values = names, rows, values
         self._own = blocks[model.position(names[0])]
         self._clusters, self._owners = np.unique(model.level_sets[0][rows], return_inverse=True)
@@ -74,12 +77,15 @@ class LevelShift:
             intercepts for _, _, intercepts in self._readers if intercepts is not None and is_absorbed
         ]
         gain += sum(intercepts.prior_gain(self._clusters, shifts) for intercepts in absorbing)
+        gain += sum(each.gain(rows, owners, values[each.name], shifts) for each in self._initial)
         accept = gain > -rng.standard_exponential(len(gain))
         taken = accept[owners]
         for name in self._names:
             self._values[name][rows[taken]] = values[name][taken]
         for change in changes:
             change.adopt(taken)
+        for each in self._initial:
+            each.refresh()
         for intercepts, (effects, shift) in zip(absorbing, shifts, strict=True):
             assert intercepts.block.cases.offset is not None
             effects.values[:, self._clusters[accept]] -= shift[:, accept]
@@ -91,6 +97,7 @@ def level_shifts(
     blocks: Sequence[GibbsBlock],
     intercepts: Mapping[int, RandomIntercepts],
     values: Mapping[str, np.ndarray],
+    initial: Sequence[InitialValues],
 ) -> list[LevelShift]:
     """Return a move for each sampled continuous series that whole clusters lack."""
     if model.groups is None:
@@ -109,5 +116,5 @@ def level_shifts(
         is_plain = type(factors[0].law) is Location and factors[0].limits is None
         has_slopes = any(model.factors[k].varying_columns for k in readers_of(model, names))
         if is_plain and not has_slopes and len(rows) > _LEAST_SHARE * len(factors[0].missing_rows):
-            moves.append(LevelShift(names, rows, model, blocks, intercepts, values))
+            moves.append(LevelShift(names, rows, model, blocks, intercepts, values, initial))
     return moves

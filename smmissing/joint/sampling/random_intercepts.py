@@ -12,29 +12,12 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from smmissing.data.design import ALL_ROWS
+from smmissing.joint.sampling.initial_values import InitialValues
 from smmissing.joint.sampling.level_effects import Effects, LevelEffects
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
-from smmissing.joint.ties import older_shifts
 
 _SETTLING_STEPS = 30
-
-
-class InitialValues:
-    """Where each cluster's lagged series starts, for the intercepts to be regressed on (Wooldridge 2005)."""
-
-    def __init__(self, model: SequentialModel, position: int, blocks: Sequence[GibbsBlock]) -> None:
-        self._block, self._rows = blocks[position], np.flatnonzero(model.counted(position))
-        self.effects = Effects.zeros(1, model.level_sets[0])
-        self._clusters = model.level_sets[0][self._rows]
-        self.refresh()
-
-    def refresh(self) -> None:
-        values, size = self._block.cases.y[self._rows], self.effects.values.shape[1]
-        scaled = (values - values.mean()) / (values.std() or 1.0)
-        self.effects.values[0] = np.bincount(self._clusters, scaled, size) / np.bincount(
-            self._clusters, minlength=size
-        ).clip(1)
 
 
 class RandomIntercepts:
@@ -54,7 +37,6 @@ class RandomIntercepts:
         targets = {factor.target for factor in model.factors if len(factor.missing_rows)}
         is_complete = np.array([targets.isdisjoint(term.variables) for term in terms])
         families = [[each.sets[j] for each in effects.values()] for j in range(len(model.level_sets))]
-        self._initial = initial
         families[0] += [each.effects for each in initial]
         families[0] += [slopes for each in effects.values() for slopes in each.varying.values()]
         self.sets = [
@@ -75,6 +57,8 @@ class RandomIntercepts:
             )
             for name, k in block.factor.varying_columns.items()
         ]
+        for each in initial:
+            each.readers += [levels for levels in self.sets if levels.codes is self.sets[0].codes]
         self.refresh()
 
     def on_rows(self) -> np.ndarray:
@@ -94,8 +78,6 @@ class RandomIntercepts:
 
     def draw(self, rng: np.random.Generator, adapt: bool = False) -> None:
         eta = self.block.eta
-        for each in self._initial:
-            each.refresh()
         for k in range(len(self.effects.sd)):
             point = self.sets[0].evaluate(k, eta)
             for levels in (each for each in self.sets if k < len(each.effects.sd)):
@@ -116,7 +98,10 @@ class RandomIntercepts:
 
 
 def random_intercepts(
-    model: SequentialModel, blocks: Sequence[GibbsBlock], effects: Mapping[int, Effects]
+    model: SequentialModel,
+    blocks: Sequence[GibbsBlock],
+    effects: Mapping[int, Effects],
+    initial: Sequence[InitialValues],
 ) -> dict[int, RandomIntercepts]:
     """Return a sampler for each factor that varies within clusters, starting from any `effects` it has."""
     if model.groups is None:
@@ -129,7 +114,6 @@ def random_intercepts(
     for position, own in started.items():
         names = model.factors[position].varying_columns
         own.varying = {name: own.varying.get(name) or Effects.zeros(1, model.groups) for name in names}
-    initial = [InitialValues(model, model.position(name), blocks) for name in older_shifts(model.ties)]
     return {
         position: RandomIntercepts(model, position, blocks[position], started, initial)
         for position in started

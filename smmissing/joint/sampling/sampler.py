@@ -11,6 +11,7 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.initial_values import InitialValues
 from smmissing.joint.sampling.joint_values import JointUpdater
 from smmissing.joint.sampling.level_effects import Effects
 from smmissing.joint.sampling.level_shifts import level_shifts
@@ -20,6 +21,7 @@ from smmissing.joint.sampling.parameters import GibbsBlock, Tuning
 from smmissing.joint.sampling.random_intercepts import random_intercepts, settle_intercepts
 from smmissing.joint.sampling.tied_values import TiedUpdater
 from smmissing.joint.sequential import SequentialModel
+from smmissing.joint.ties import older_shifts
 
 Moves = Sequence[Callable[[np.random.Generator], None]]
 _HOPELESS = 1e-8
@@ -106,10 +108,13 @@ class Sampler:
             )
         ]
         self._joint = JointUpdater(self, self.free)
+        starts = () if model.groups is None else older_shifts(model.ties)
+        initial = [InitialValues(model, name, self.blocks) for name in starts]
         for tie in model.ties:
-            self.updaters[model.position(tie.names[0])] = TiedUpdater(tie, model, self.blocks, self.values)
-        self.intercepts = random_intercepts(model, self.blocks, state.effects)
-        self._level_shifts = level_shifts(model, self.blocks, self.intercepts, self.values)
+            updater = TiedUpdater(tie, model, self.blocks, self.values, initial)
+            self.updaters[model.position(tie.names[0])] = updater
+        self.intercepts = random_intercepts(model, self.blocks, state.effects, initial)
+        self._level_shifts = level_shifts(model, self.blocks, self.intercepts, self.values, initial)
 
     def row_slopes(self, position: int, rows: np.ndarray) -> dict[int, np.ndarray]:
         """Return a factor's random slopes on `rows`, by column."""

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.initial_values import InitialValues
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 from smmissing.joint.ties import Tie
@@ -76,8 +77,10 @@ class TiedUpdater:
         model: SequentialModel,
         blocks: Sequence[GibbsBlock],
         values: Mapping[str, np.ndarray],
+        initial: Sequence[InitialValues],
     ) -> None:
         self._names, self._values = tie.names, values
+        self._initial = [each for each in initial if each.name in tie.names]
         own = [blocks[model.position(name)] for name in tie.names]
         self._readers = [(blocks[k], model.counted(k)) for k in readers_of(model, tie.names)]
         self.rows = own[0].factor.missing_rows
@@ -119,8 +122,11 @@ class TiedUpdater:
             values[name] = np.where(batch.shifts == shift, proposal[owners], values[name])
         changes = [Reevaluated(block, counted, rows, values) for block, counted in self._readers]
         gain = hastings + np.bincount(owners, sum(change.gain() for change in changes))
+        gain += sum(each.gain(rows, owners, values[each.name]) for each in self._initial)
         taken = ((gain > -rng.standard_exponential(len(gain))) & is_possible)[owners]
         for name in self._names:
             self._values[name][rows[taken]] = values[name][taken]
         for change in changes:
             change.adopt(taken)
+        for each in self._initial:
+            each.refresh()
