@@ -163,16 +163,19 @@ class TimeToEvent(Regression):
         return is_last & (self.follow_up.status == CENSORED) & (stop < stop.max())
 
     @cached_property
-    def stratum_size(self) -> float:
-        """The size of a typical row's stratum; infinite if the strata are broad."""
-        if len(self.broad_strata) == len(self.follow_up.strata):
-            return np.inf
+    def _stratum_sizes(self) -> np.ndarray:
+        """The size of each row's stratum, where that is known."""
         stratum = self.follow_up.stratum(ALL_ROWS, {})
-        return float(np.median(np.bincount(stratum[stratum >= 0])[stratum[stratum >= 0]]))
+        return np.bincount(stratum[stratum >= 0])[stratum[stratum >= 0]]
 
-    @property
+    @cached_property
+    def n_strata(self) -> int:
+        return round(np.sum(1 / self._stratum_sizes)) if self.follow_up.strata else 1
+
+    @cached_property
     def is_narrowly_stratified(self) -> bool:
-        return self.stratum_size < _FEWEST_IN_STRATUM
+        is_broad = len(self.broad_strata) == len(self.follow_up.strata)
+        return not is_broad and bool(np.median(self._stratum_sizes) < _FEWEST_IN_STRATUM)
 
     def pooled_spells(self) -> Spells:
         """Return the follow-up within those strata that are fully observed, unless they are narrow."""

@@ -38,13 +38,14 @@ class Scorer:
         """Return None if the fit has no scores that a row could be judged by."""
         if not isinstance(fit, SolvedEquations) or type(fit).cases is SolvedEquations.cases:
             return None
-        analysis, identifiers = setup.analysis, setup.plan.identifiers
-        if not identifiers or not isinstance(analysis, Regression):
+        analysis = setup.analysis
+        terms = analysis.design.expressions if isinstance(analysis, Regression) else {}
+        if not (identifiers := [name for name in setup.plan.identifiers if name in terms]):
             return cls(analyse, fit, np.arange(len(fit.transform)) if fit.reads_other_rows else None)
         # A level's few rows could show no gap. A multinomial coefficient is named "level: term".
         starts = ("Intercept", *(f"{name}[" for name in identifiers))
         chosen = np.flatnonzero([not name.rpartition(": ")[2].startswith(starts) for name in analysis.names])
-        levels = max((analysis.design.expressions[name].observed for name in identifiers), key=np.max)
+        levels = max((terms[name].observed for name in identifiers), key=np.max)
         scorer = cls(analyse, fit, chosen, levels.astype(np.intp))
         is_coarse = len(levels) > _LARGE_LEVEL * levels.max()
         return scorer if len(chosen) and (is_coarse or fit.reads_other_rows or scorer._profiled) else None

@@ -31,6 +31,7 @@ from smmissing.numerics.survival.risk_sets import CENSORED, EVENT, Spells
 
 _PERIODS, _MOST_DEGREE = 10, 3
 _FEWEST_EVENTS, _EVENTS_PER_COEFFICIENT = 3, 8
+_FEWEST_FOR_OWN_HAZARD = 100
 _ROWS_FOR_TESTS, _TEST_LEVEL = 6000, 0.05
 
 
@@ -194,6 +195,10 @@ def _without(plan: Plan, terms: Sequence[TermCode], names: Sequence[str]) -> tup
 
 def _tables(analysis: TimeToEvent, has_ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     spells: Spells = analysis.pooled_spells()._replace(status=has_ended * EVENT)
+    # A small stratum's own hazard is so noisy a clock that it attenuates every effect.
+    is_small = np.median(np.bincount(spells.stratum)[spells.stratum]) < _FEWEST_FOR_OWN_HAZARD
+    if is_small and len(analysis.design.names) > 1:
+        spells = spells._replace(stratum=np.zeros_like(spells.stratum))
     return period_exposures(spells, analysis.sampling.row_weights, _PERIODS)
 
 

@@ -30,7 +30,8 @@ from smmissing.results.records import Description, Extra, TermPositions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_FEWEST_TO_CALIBRATE = 100
+# A row moves its own risk sets, which biases calibration by about 2 * strata / sqrt(rows) standard errors.
+_MOST_STRATA_PER_ROOT_ROW = 0.2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,8 +45,8 @@ class Cox(TimeToEvent):
         self, rows: Rows, values: Values, weights: np.ndarray | None, start: np.ndarray | None = None
     ) -> PartialLikelihood:
         weights = self.sampling.take(rows).row_weights if weights is None else weights
-        # A small risk set moves with a row's own values, so completed data then offer no scores to calibrate.
-        kind = PartialLikelihood if values and self.stratum_size < _FEWEST_TO_CALIBRATE else CoxSolution
+        has_many_strata = self.n_strata > max(_MOST_STRATA_PER_ROOT_ROW * np.sqrt(self.nobs), 1)
+        kind = PartialLikelihood if values and has_many_strata else CoxSolution
         return kind(self.hazard(rows, values, weights, start))
 
     def maximum(self, rows: Rows, values: Values) -> float:

@@ -1,6 +1,9 @@
 """Random effects in data so large that a poor start is many posterior sds away."""
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import smmissing as smm
@@ -41,3 +44,18 @@ def test_the_first_imputations_owe_nothing_to_the_start():
 def test_a_lag_and_small_unit_effects_mix_together():
     result = smm.ols("y ~ lag(y) + arm", trial(1500), panel=("id", "visit")).fit(m=20, rng=0)
     assert result.description.statistics["Sweeps between imputations"] <= 15
+
+
+@pytest.mark.parametrize("formula", ["x ~ lag(x)", "y ~ x + lag(x) | unit"])
+def test_a_units_effects_inform_the_missing_start_of_its_series(formula):
+    """Ignoring them took 3 to 4% off these slopes."""
+    rng, units = np.random.default_rng(0), 12_000
+    effect, x = rng.normal(size=(units, 1)), np.zeros((units, 13))
+    for time in range(1, 13):
+        x[:, time] = 0.5 * x[:, time - 1] + 0.5 * effect[:, 0] + rng.normal(size=units)
+    y = x[:, -3:] + 0.7 * x[:, -4:-1] + effect + rng.normal(size=(units, 1)) + rng.normal(size=(units, 3))
+    unit, time = np.divmod(np.arange(3 * units), 3)
+    full = pd.DataFrame({"unit": unit, "time": time, "x": x[:, -3:].ravel(), "y": y.ravel()})
+    model = partial(smm.ols, formula, panel=("unit", "time"), groups="unit")
+    result = model(data=blank(full, "x")).fit(m=12, rng=0)
+    assert ((result.params - model(data=full).fit("cc").params).abs() < 1.5 * result.bse).all()

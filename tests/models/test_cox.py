@@ -338,3 +338,21 @@ def test_performance_corrects_the_c_index_for_optimism(model):
     found = fit.performance(resamples=20, rng=0).to_frame().loc["C index"]
     assert found["apparent"] == pytest.approx(fit.concordance()["estimate"])
     assert 0.01 < found["optimism"] < 0.1
+
+
+@pytest.mark.parametrize(("centres", "size"), [(160, 25), (40, 100)])
+def test_imputation_is_unbiased_with_a_stratum_for_each_centre(centres, size):
+    """Each centre's own Nelson-Aalen hazard cost 6% of the slope, and calibration added 4%."""
+    formula, errors = "Surv(time, event) ~ x + z + strata(centre)", []
+    for rng in map(np.random.default_rng, range(4)):
+        n, centre = centres * size, np.arange(centres * size) // size
+        level, shape = rng.normal(size=centres)[centre], rng.lognormal(0, 0.3, centres)[centre]
+        z, end = rng.normal(size=n), rng.exponential(2, n)
+        x = 0.6 * level + 0.3 * z + 1.3 * rng.normal(size=n)
+        time = (rng.exponential(size=n) * np.exp(-0.5 * x - 0.3 * z - 0.7 * level)) ** shape
+        full = pd.DataFrame(
+            {"time": time.clip(max=end), "event": time < end, "x": x, "z": z, "centre": centre}
+        )
+        imputed = smm.cox(formula, full.assign(x=full.x.mask(rng.random(n) < 0.3))).fit(m=12, rng=0)
+        errors.append(imputed.params["x"] - smm.cox(formula, full).fit("cc").params["x"])
+    assert abs(np.mean(errors)) < 0.013
