@@ -165,7 +165,13 @@ class Builder:
             factors.append(self.factor(node, columns, self._first_law(node), len(node.terms)))
         plan = self.plan
         return SequentialModel(
-            tuple(factors), plan.weights, plan.groups, plan.finish, plan.crossed, plan.ties
+            tuple(factors),
+            plan.weights,
+            plan.groups,
+            plan.finish,
+            plan.crossed,
+            plan.ties,
+            plan.predetermined,
         )
 
     def columns(self, terms: tuple[TermCode, ...]) -> Columns:

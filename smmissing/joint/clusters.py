@@ -19,7 +19,7 @@ from smmissing.data.panel_checks import find_copied_column
 from smmissing.data.source import Source
 from smmissing.errors import DataError, DataWarning, warn
 from smmissing.joint.plan import Plan
-from smmissing.joint.ties import find_ties, older_shifts
+from smmissing.joint.ties import complete_lags, find_ties, older_shifts, with_first_values
 from smmissing.numerics.absorption import Projection, is_nested
 from smmissing.numerics.sandwich import cluster_sums
 
@@ -113,10 +113,15 @@ def with_clusters(
     source, cluster_level, means = cluster_context(
         plan.source, sets[0], [v for v in covariates if v not in tied]
     )
+    # A difference's errors are serially correlated, unless its earlier level is given.
+    lags = complete_lags(source, analysis.outcome.variables, variables)
+    source, firsts = with_first_values(source, lags)
+    covariates, cluster_level = list(dict.fromkeys([*covariates, *lags, *firsts])), cluster_level + firsts
+    further += [name for name in lags + firsts if name not in alone]
     carried = set(cluster_level) & set(analysis.incomplete)
     expressions = tuple(e.rebased(source) if carried & set(e.variables) else e for e in plan.expressions)
     plan = replace(plan, source=source, expressions=expressions, groups=sets[0], crossed=tuple(sets[1:]))
-    plan = replace(plan, identifiers=tuple(e.name for e in swapped))
+    plan = replace(plan, identifiers=tuple(e.name for e in swapped), predetermined=tuple(lags))
     large = [codes for codes in written if len(codes) >= _MANY_ROWS * (codes.max() + 1)]
     unshrunk = tuple(k for k, codes in enumerate(sets) if any(codes is each for each in large))
     return Clustered(plan, terms, covariates + dummies + means, further, cluster_level, unshrunk)

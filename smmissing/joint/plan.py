@@ -124,6 +124,8 @@ class Plan:
     crossed: tuple[np.ndarray, ...] = ()
     #: The targets that are lags or leads of one series.
     ties: tuple[Tie, ...] = ()
+    #: The complete lags of the outcome.
+    predetermined: tuple[str, ...] = ()
     outcomes: tuple[str, ...] = ()
     #: The formula's factors whose dummies the intercepts replace.
     identifiers: tuple[str, ...] = ()

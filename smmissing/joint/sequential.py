@@ -140,6 +140,8 @@ class SequentialModel:
     crossed: tuple[np.ndarray, ...] = ()
     #: The targets that are lags or leads of one series.
     ties: tuple[Tie, ...] = ()
+    #: Complete lags of the outcome, whose cluster means hold later outcomes and so must explain no effect.
+    predetermined: tuple[str, ...] = ()
 
     @cached_property
     def tied(self) -> dict[int, np.ndarray]:

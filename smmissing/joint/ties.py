@@ -80,3 +80,25 @@ def older_shifts(ties: Iterable[Tie]) -> list[str]:
     """Return the variables that earlier rows mostly determine, oldest first. They are modelled first."""
     ranked = [(-age, name) for tie in ties for age, name in enumerate(tie.names) if age]
     return [name for _, name in sorted(ranked)]
+
+
+def complete_lags(source: Source, outcome: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Return those of `names` that are complete, and are earlier values of a series in the `outcome`."""
+    if not isinstance(source, PanelSource):
+        return []
+    newest = dict(sorted(map(source.shift, outcome), reverse=True))
+    shifts = {name: source.shift(name) for name in names if not source.variable(name).missing.any()}
+    return [name for name, (series, lag) in shifts.items() if lag > newest.get(series, lag)]
+
+
+def with_first_values(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
+    """Add each unit's first value of `names`, as initial conditions, and return the new variables' names."""
+    added = []
+    for name in names:
+        assert isinstance(source, PanelSource)
+        first = pd.Series(source.times).groupby(source.units).transform("idxmin").to_numpy()
+        variable = source.variable(name)
+        if np.ptp(variable.values[first]) > 0:
+            source, own = source.with_variable(f"first_{name}", variable.values[first], variable.levels)
+            added.append(own)
+    return source, added

@@ -71,7 +71,7 @@ class Demeaned:
         """Return deviations from the other rows' effects, scaled so that their products are a row's share."""
         if self.projection is None:
             return new
-        room = np.sqrt(np.maximum(1 - self.projection.shares()[rows], 1e-12))[:, None]
+        room = np.sqrt(np.maximum(1 - self.projection.leverages[rows], 1e-12))[:, None]
         return (within[rows] / room + room * (new - raw[rows])) * self.absorption.kept[rows, None]
 
     def statistics(self, y: np.ndarray, within: np.ndarray, residuals: np.ndarray) -> dict[str, Extra]:
@@ -152,10 +152,10 @@ class AbsorbedPoisson(Absorbing):
         def at_values(at: np.ndarray, values: Values) -> WithinCases:
             """A row's share of the conditional likelihood's score, given the other rows of its unit."""
             new_X, new_y, _ = self.arrays(at, values)
-            units, move = codes[fit.projection.largest], new_X - raw[at]
-            total = np.bincount(units, kept * mean)[units[at]]
-            rest = np.maximum(total - (kept * mean)[at], 1e-12 * total + 1e-300)
-            counts = np.maximum(np.bincount(units, kept * y)[units[at]] - (kept * y)[at], 0.0)
+            move, expected = new_X - raw[at], kept[at] * mean[at]
+            total = expected / np.maximum(fit.projection.leverages[at], 1e-300)
+            rest = np.maximum(total - expected, 1e-12 * total + 1e-300)
+            counts = np.maximum(total - kept[at] * y[at], 0.0)
             with np.errstate(all="ignore"):
                 own = mean[at] * np.exp(move @ fit.params)
                 deviations = (within[at] * (total / rest)[:, None] + move) * absorption.kept[at, None]

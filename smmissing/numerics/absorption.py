@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from smmissing.errors import ConvergenceError, IdentificationError
 from smmissing.numerics.scaling import column_names, gram
 
 _TOLERANCE, _ROUNDING = 1e-11, 1e-14
+_MOST_LEVERAGE = 0.95
 _MOST_GRADIENT_STEPS, _MOST_NEWTON_STEPS = 20_000, 60
 
 
@@ -66,9 +68,19 @@ class Projection:
     def _weighted(self, column: np.ndarray) -> np.ndarray:
         return column if self.weights is None else column * self.weights
 
-    def shares(self) -> np.ndarray:
-        """Return each row's share of its level in the largest set."""
-        return self._weighted(self._inverses[self.largest][self.codes[self.largest]])
+    @cached_property
+    def leverages(self) -> np.ndarray:
+        """Each row's leverage: exact for one set or a balanced panel, and else right in total."""
+        shares = [
+            self._weighted(each[levels]) for each, levels in zip(self._inverses, self.codes, strict=True)
+        ]
+        leverages = own = shares[self.largest]
+        for k in (k for k in self._rest if not is_nested(self.codes[self.largest], self.codes[k])):
+            further = (1 - own) * shares[k]
+            leverages = leverages + further * (np.count_nonzero(self.totals[k]) - 1) / (
+                further.sum() + 1e-300
+            )
+        return np.minimum(leverages, np.maximum(own, _MOST_LEVERAGE))
 
     def split(self, column: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the residuals of `column`, and its effects in each set."""

@@ -59,3 +59,16 @@ def test_a_units_effects_inform_the_missing_start_of_its_series(formula):
     model = partial(smm.ols, formula, panel=("unit", "time"), groups="unit")
     result = model(data=blank(full, "x")).fit(m=12, rng=0)
     assert ((result.params - model(data=full).fit("cc").params).abs() < 1.5 * result.bse).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "persistence", "units"),
+    [("y ~ lag(y) + x + lag(x)", 0.5, 1000), ("diff(y) ~ diff(x)", 0, 6000)],
+)
+def test_a_complete_outcomes_lag_is_no_ordinary_covariate(formula, persistence, units):
+    """Its unit mean holds later outcomes, and a difference is serially correlated without it."""
+    full = firms(units, 4)
+    y = full.y.to_numpy().reshape(-1, 4) @ np.triu(persistence ** np.abs(np.arange(4) - np.c_[:4]))
+    model, full = partial(smm.ols, formula, panel=("firm", "year"), groups="firm"), full.assign(y=y.ravel())
+    result = model(data=blank(full, "x"), auxiliary=["z", "year"]).fit(m=12, rng=0)
+    assert ((result.params - model(data=full).fit("cc").params).abs() < 1.3 * result.bse).all()

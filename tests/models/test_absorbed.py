@@ -151,12 +151,15 @@ def test_clusters_and_many_dummies_are_imputed_as_effects():
     assert_allclose([within, dummies], target, atol=0.12)
 
 
-@pytest.mark.parametrize(("formula", "count"), [("y ~ x | firm", 1200), ("y ~ x + C(firm)", 200)])
+@pytest.mark.parametrize(
+    ("formula", "count"), [("y ~ x | firm", 1200), ("y ~ x | firm + boss", 600), ("y ~ x + C(firm)", 200)]
+)
 def test_calibration_adds_no_bias_in_a_short_panel(formula, count):
     """The named model is true and is not calibrated. Scoring rows against their own effects added 3 to 9%."""
     true, changes = {"x": smm.covariate(law="normal")}, []
     for seed in range(4):
-        model = smm.ols(formula, blank(firms(count, seed=seed), "x", seed + 10))
+        boss = np.random.default_rng(seed + 20).integers(count // 2, size=3 * count)
+        model = smm.ols(formula, blank(firms(count, seed=seed).assign(boss=boss), "x", seed + 10))
         default, named = (model.fit(m=12, rng=0, models=models).params["x"] for models in (None, true))
         changes.append(default - named)
     assert abs(np.mean(changes)) < 0.55 / np.sqrt(count)

@@ -35,6 +35,7 @@ class RandomIntercepts:
         layout, counted = block.factor.columns, model.counted(position).astype(float)
         terms = [layout.terms[k] for k in layout.term_of[: block.factor.width]]
         targets = {factor.target for factor in model.factors if len(factor.missing_rows)}
+        targets.update(model.predetermined)
         is_complete = np.array([targets.isdisjoint(term.variables) for term in terms])
         families = [[each.sets[j] for each in effects.values()] for j in range(len(model.level_sets))]
         families[0] += [each.effects for each in initial]
