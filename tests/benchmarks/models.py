@@ -45,6 +45,8 @@ def run(is_chosen):
     for name, (peer, call) in PEERS.items():
         data, make, done = cache(MODELS[name][0]), MODELS[name][1], {}
         theirs = peers.timed(call) if callable(call) else partial(peers.r_call, peer.split("::")[0], call)
+        if callable(call) and is_chosen(name):
+            theirs(data(SIZES[0]))  # pyfixest compiles its loops on the first call.
         for size in OWN_SIZES.get(name, SIZES) * is_chosen(name):
             own, other = best(_fit(make, "cc"), data(size), 1), best(theirs, data(size), 1)
             rows = min(size, LARGEST_IMPUTED)
