@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, cast
 
@@ -128,10 +128,10 @@ class SolvedEquations(Fit):
         """Return the analysis's `rows`, which may repeat, with `values` in place of those variables."""
         raise NotImplementedError
 
-    def profiled(self, levels: np.ndarray, combination: np.ndarray) -> RowScores | None:
-        """Return rows' shares of ``scores @ combination`` when the dummies of `levels` follow their values.
+    def profiled(self, levels: Sequence[np.ndarray], to_influence: np.ndarray) -> RowScores | None:
+        """Return rows' influences on some slopes, when each set of dummies in `levels` follows their values.
 
-        None if the model has no such form.
+        `to_influence` turns scores into those influences. None if the model has no such form.
         """
         return None
 

@@ -24,14 +24,14 @@ class Scorer:
     ----------
     chosen : ndarray or None
         With an effect for each level, the other coefficients. Scores are then influences on those.
-    levels : ndarray or None
-        Each row's level, if the effects are dummies.
+    levels : tuple of ndarray
+        Each row's level in every set of effects that is written as dummies.
     """
 
     analyse: CompletedFit
     fit: SolvedEquations
     chosen: np.ndarray | None = None
-    levels: np.ndarray | None = None
+    levels: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def of(cls, setup: Setup, analyse: CompletedFit, fit: Fit) -> Scorer | None:
@@ -45,9 +45,9 @@ class Scorer:
         # A level's few rows could show no gap. A multinomial coefficient is named "level: term".
         starts = ("Intercept", *(f"{name}[" for name in identifiers))
         chosen = np.flatnonzero([not name.rpartition(": ")[2].startswith(starts) for name in analysis.names])
-        levels = max((terms[name].observed for name in identifiers), key=np.max)
-        scorer = cls(analyse, fit, chosen, levels.astype(np.intp))
-        is_coarse = len(levels) > _LARGE_LEVEL * levels.max()
+        levels = tuple(terms[name].observed.astype(np.intp) for name in identifiers)
+        scorer = cls(analyse, fit, chosen, levels)
+        is_coarse = analysis.nobs > _LARGE_LEVEL * max(map(np.max, levels))
         return scorer if len(chosen) and (is_coarse or fit.reads_other_rows or scorer._profiled) else None
 
     def __getstate__(self) -> dict[str, object]:
@@ -59,7 +59,7 @@ class Scorer:
         return replace(self, fit=fit)
 
     def on_resample(self, analyse: CompletedFit, rows: np.ndarray, completed: Values) -> Scorer:
-        levels = None if self.levels is None else self.levels[rows]
+        levels = tuple(codes[rows] for codes in self.levels)
         return replace(self, analyse=analyse, levels=levels).refitted(completed)
 
     @property
@@ -78,7 +78,7 @@ class Scorer:
 
     @cached_property
     def _profiled(self) -> RowScores | None:
-        return None if self.levels is None else self.fit.profiled(self.levels, self._to_influence)
+        return self.fit.profiled(self.levels, self._to_influence) if self.levels else None
 
     @cached_property
     def spread(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -22,11 +22,12 @@ from smmissing.methods.options import FrequentistOptions, Method
 from smmissing.methods.single_imputation import fit_hotdeck, fit_mean, fit_regression
 from smmissing.models.absorbed import absorbed_model
 from smmissing.models.base import ALL_METHODS, StandardModel, constructor
+from smmissing.numerics.absorption import Projection
 from smmissing.numerics.families import Family, resolve_family
 from smmissing.numerics.lazy import scaled_rows
 from smmissing.numerics.links import PROBIT
 from smmissing.numerics.regression import GLMFit, fit_glm
-from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, cluster_sums, invert
+from smmissing.numerics.sandwich import COV_TYPES, Block, cluster_grams, invert
 from smmissing.numerics.scaling import Whitening, gram, quadratic_forms, whiten
 from smmissing.results.records import Description
 
@@ -248,19 +249,21 @@ class GLMSolution(SolvedEquations):
         Z = np.where(valid[:, None], Z, 0.0)
         return replace(self.fitted, Z=Z, y=np.where(valid, y, 1.0), offset=offset, trials=trials, valid=valid)
 
-    def profiled(self, levels: np.ndarray, combination: np.ndarray) -> RowScores:
-        """A level's dummy takes one Newton step, which is exact for a linear model."""
+    def profiled(self, levels: Sequence[np.ndarray], to_influence: np.ndarray) -> RowScores:
+        """The dummies take one Newton step, which is exact for a linear model with one set of them."""
         old = self.fitted.at(self.theta)
-        information, pull = self.weights * np.abs(old.curvature), self.weights * old.score
-        weighted = (old.Z @ combination) * information[:, None]
-        totals, sums = np.bincount(levels, information), cluster_sums(weighted, levels)
+        information, pull = self.weights * np.abs(old.curvature) + 1e-300, self.weights * old.score
+        leverage = Projection(levels, information).leverages.clip(1e-12, 1 - 1e-9)
+        # What the other rows know of a row's effects, and how far that row has drawn their means to itself.
+        rest, drawn = information * (1 / leverage - 1), (old.Z @ to_influence) / (1 / leverage - 1)[:, None]
 
         def scores(rows: np.ndarray, values: Values) -> np.ndarray:
-            new, own = self.cases(rows, values).at(self.theta), levels[rows]
-            rest = np.maximum(totals[own] - information[rows], 1e-9 * totals[own] + 1e-300)
+            new = self.cases(rows, values).at(self.theta)
             curvature = np.abs(new.curvature)
-            share = (new.score * rest + curvature * pull[rows]) / (rest + self.weights[rows] * curvature)
-            return (new.Z @ combination - (sums[own] - weighted[rows]) / rest[:, None]) * share[:, None]
+            share = new.score * rest[rows] + curvature * pull[rows]
+            share /= rest[rows] + self.weights[rows] * curvature
+            is_shared = leverage[rows, None] < 1 - 1e-6
+            return (new.Z @ to_influence + drawn[rows]) * share[:, None] * is_shared
 
         return scores
 

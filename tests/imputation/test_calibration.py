@@ -118,8 +118,9 @@ def test_profiled_scores_are_the_change_in_the_score_with_the_dummies_refitted(f
     data = pd.DataFrame({"level": level, "x": x, "y": rng.poisson(np.exp(2 + 0.3 * x)), "w": weights})
     fit = smm.glm("y ~ C(level) + x", data, family, weights="w").analysis().fit_completed({})
     slope, row = fit.params[-1], np.array([7])
-    # In these working parameters, this combination of the scores is the slope's own.
-    scores = fit.profiled(level, np.linalg.inv(fit.transform)[:, -1:])
+    to_influence = np.linalg.solve(fit.fitted.at(fit.theta).jacobian(fit.weights), fit.transform[-1:].T)
+    # Scaled so that it gives the slope's own score.
+    scores = fit.profiled([level], to_influence / (fit.transform[-1] @ to_influence))
     change = fit.weights[7] * (scores(row, {"x": x[row] + 0.5}) - scores(row, {"x": x[row]})).item()
 
     x[7] += 0.5

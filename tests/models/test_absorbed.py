@@ -152,7 +152,8 @@ def test_clusters_and_many_dummies_are_imputed_as_effects():
 
 
 @pytest.mark.parametrize(
-    ("formula", "count"), [("y ~ x | firm", 1200), ("y ~ x | firm + boss", 600), ("y ~ x + C(firm)", 200)]
+    ("formula", "count"),
+    [("y ~ x | firm", 1200), ("y ~ x | firm + boss", 600), ("y ~ x + C(firm) + C(boss)", 150)],
 )
 def test_calibration_adds_no_bias_in_a_short_panel(formula, count):
     """The named model is true and is not calibrated. Scoring rows against their own effects added 3 to 9%."""
