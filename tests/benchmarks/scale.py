@@ -80,7 +80,8 @@ def growth(is_chosen):
     yield "Job", "100,000 rows", "1,000,000 rows", "Growth", "Without the kernel", "Peak memory"
     skipped = ON_REQUEST if is_chosen("") else ()
     for name in (name for name in GROWTH if is_chosen(name) and name not in skipped):
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        # A spawned process would inherit this one's peak memory.
+        with ProcessPoolExecutor(1, get_context("forkserver")) as process:
             first, second, peak = process.submit(_grow, name).result()
         ratios = (f"{large / small:.1f}" for small, large in zip(first, second, strict=True))
         yield name, f"{first[0]:.3g} s", f"{second[0]:.3g} s", *ratios, f"{peak / 1e9:.2f} GB"
