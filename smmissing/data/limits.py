@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.constants import golden_ratio
 
-# Multiples of the golden ratio spread evenly over the unit interval, in any number.
-_GOLDEN = (np.sqrt(5) - 1) / 2
 _FEWEST_INSIDE = 5
 
 
@@ -84,7 +83,8 @@ class Limits:
 
 def evenly_spread(count: int) -> np.ndarray:
     """Return numbers inside the unit interval, in no order, that cover it evenly."""
-    return (0.5 + _GOLDEN * np.arange(count)) % 1
+    # Multiples of the golden ratio spread evenly over the unit interval, in any number.
+    return (0.5 + golden_ratio * np.arange(count)) % 1
 
 
 def values_within(lower: np.ndarray, upper: np.ndarray, observed: np.ndarray) -> np.ndarray:

@@ -9,11 +9,15 @@ import numpy as np
 
 
 class Scores(NamedTuple):
-    """Each row's log density, and its derivatives of shape (predictors, rows) and (shape, rows)."""
+    """Each row's log density, and its derivatives of shape (predictors, rows) and (shape, rows).
+
+    `curvature` is each row's information in its one predictor, where that came at no further cost.
+    """
 
     log_density: np.ndarray
     eta: np.ndarray
     shape: np.ndarray
+    curvature: np.ndarray | None = None
 
 
 class Information(NamedTuple):

@@ -56,8 +56,10 @@ class FamilyLaw(Law):
         in_shape = (
             family.dispersion_score(y, linear, dispersion)[None] if len(shape) else np.empty((0, len(y)))
         )
-        in_eta = family.score(y, linear) * (self.unit / dispersion)
-        return Scores(family.log_density(y, linear, dispersion), in_eta[None], in_shape)
+        log_density, in_eta, curvature = family.expansion(y, linear, dispersion)
+        if self.unit != 1 or dispersion != 1:
+            in_eta, curvature = in_eta * (self.unit / dispersion), curvature * (self.unit**2 / dispersion)
+        return Scores(log_density, in_eta[None], in_shape, curvature)
 
     def information(
         self, y: np.ndarray, eta: np.ndarray, shape: np.ndarray, weights: np.ndarray

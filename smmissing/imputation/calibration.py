@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.constants import golden_ratio
 
 from smmissing.analysis.fit import Fit
 from smmissing.data.design import ALL_ROWS
@@ -46,7 +47,6 @@ _ROWS_FOR_GAP, _ROWS_IN_PART = 200_000, 60_000
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Turn(NamedTuple):
@@ -122,14 +122,14 @@ class Calibrator:
     @cached_property
     def _phases(self) -> np.ndarray:
         """Evenly spread numbers in [0, 1), by which the rows take turns to be hidden."""
-        return (np.arange(len(self.sets) * self.model.nobs) * _GOLDEN_RATIO % 1).reshape(len(self.sets), -1)
+        return (np.arange(len(self.sets) * self.model.nobs) * golden_ratio % 1).reshape(len(self.sets), -1)
 
     @cached_property
     def _parts(self) -> list[np.ndarray]:
         """The incomplete rows, dealt into like parts that are each small enough to hold with alternatives."""
         rows = np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
         count = len(rows) // _ROWS_IN_PART + 1
-        part = (rows * _GOLDEN_RATIO % 1 * count).astype(int)
+        part = (rows * golden_ratio % 1 * count).astype(int)
         return [rows[part == number] for number in range(count)]
 
     def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:

@@ -10,7 +10,15 @@ from scipy import special
 
 from smmissing.errors import DataError
 from smmissing.numerics.families import Family
-from smmissing.numerics.links import IDENTITY, LOG, LOGIT, bounded_exp, power_link, resolve_link
+from smmissing.numerics.links import (
+    IDENTITY,
+    LARGEST_EXPONENT,
+    LOG,
+    LOGIT,
+    bounded_exp,
+    power_link,
+    resolve_link,
+)
 
 
 def _shaped_as(score: Any, curvature: Any) -> Any:
@@ -64,13 +72,24 @@ class Binomial(Family):
         return 0.0
 
     def _kernel(self, y: Any, t: Any) -> Any:
-        return y * t - np.maximum(t, 0) - np.log1p(np.exp(-np.abs(t)))
+        # The sum of such terms gains nothing from log1p, which takes twice as long.
+        return y * t - np.maximum(t, 0) - np.log(1 + np.exp(-np.abs(t)))
 
     def _derivatives(self, y: Any, t: Any) -> tuple[Any, Any]:
-        odds_against = bounded_exp(-t)
+        return self._at_odds(y, bounded_exp(-t))[1:]
+
+    def expansion(self, y: Any, eta: Any, dispersion: Any = 1.0) -> tuple[Any, Any, Any]:
+        """Under the logit link, one exponential serves all three."""
+        if self.link.name != self.natural.name:
+            return super().expansion(y, eta)
+        log_odds_against = np.minimum(-eta, LARGEST_EXPONENT)
+        mu, score, curvature = self._at_odds(y, np.exp(log_odds_against))
+        return y * eta + log_odds_against + np.log(mu), score, curvature
+
+    def _at_odds(self, y: Any, odds_against: Any) -> tuple[Any, Any, Any]:
         mu = 1 / (1 + odds_against)
         score = y - mu
-        return score, _shaped_as(score, odds_against * mu * mu)
+        return mu, score, _shaped_as(score, odds_against * mu * mu)
 
     def _quantile(self, u: Any, mu: Any, dispersion: Any) -> Any:
         return (u > 1 - mu) * 1.0

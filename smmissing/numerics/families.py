@@ -105,6 +105,10 @@ class Family(ABC):
             first, second = self._slopes(eta, t)
             return score * first, curvature * first * first - score * second
 
+    def expansion(self, y: Any, eta: Any, dispersion: Any = 1.0) -> tuple[Any, Any, Any]:
+        """``log_density``, ``score`` and ``curvature`` together."""
+        return self.log_density(y, eta, dispersion), *self.derivatives(y, eta)
+
     def score(self, y: Any, eta: Any) -> Any:
         """The log density's derivative in ``eta``."""
         return self.derivatives(y, eta)[0]

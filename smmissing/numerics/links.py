@@ -14,7 +14,7 @@ Kernel = Callable[[Any], Any]
 
 _ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 # exp(300) can still be squared and summed without overflow.
-_LARGEST_EXPONENT = 300.0
+LARGEST_EXPONENT = 300.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Link:
 
 def bounded_exp(x: Any) -> Any:
     """The exponential, capped so that a wild trial value cannot overflow."""
-    return np.exp(np.minimum(x, _LARGEST_EXPONENT))
+    return np.exp(np.minimum(x, LARGEST_EXPONENT))
 
 
 def _power(coefficient: float, exponent: float, x: Any) -> Any:

@@ -99,6 +99,8 @@ def test_derivatives_equal_numerical_ones(name):
     at, law = (cases.y, *regression.predictors(params, cases)), regression.law
     whole = law.information(*at, np.ones(len(cases.y))).eta
     np.testing.assert_allclose(law.curvature(*at, len(whole) - 1), whole[-1, -1], atol=1e-9)
+    if (curvature := law.scores(*at).curvature) is not None:
+        np.testing.assert_allclose(curvature, whole[0, 0], atol=1e-9)
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)

@@ -13,8 +13,8 @@ from smmissing.joint.sampling.sampler import Sampler
 from tests.validation.shapes import SHAPES
 
 
-def sampler_for(formula, data, models=None):
-    plan = plan_imputation(smm.glm(formula, data).analysis(), models).plan
+def sampler_for(formula, data, models=None, **options):
+    plan = plan_imputation(smm.glm(formula, data, **options).analysis(), models).plan
     choice = warm_up(plan, np.random.default_rng(0))
     return Sampler(choice.model, choice.state)
 

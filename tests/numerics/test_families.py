@@ -42,6 +42,9 @@ def test_kernels_match_statsmodels_and_their_numerical_derivatives(theirs):
     assert_allclose(family.score(y, eta), slope(lambda e: family.log_density(y, e), eta), **close)
     assert_allclose(family.curvature(y, eta), -slope(lambda e: family.score(y, e), eta), **close)
     assert_allclose(family.fisher(eta), theirs.weights(MU), **close)
+    apart = family.log_density(y, eta, scale), family.score(y, eta), family.curvature(y, eta)
+    for together, alone in zip(family.expansion(y, eta, scale), apart, strict=True):
+        assert_allclose(together, alone, **close)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "gamma", "inverse_gaussian", "negative_binomial"])
@@ -87,6 +90,8 @@ def test_tails_stay_accurate_and_invalid_means_are_impossible():
     assert_allclose(cloglog.log_density(0.0, far), -np.exp(far))
     assert_allclose(cloglog.log_density(1.0, -far), -far, 1e-6)
     assert resolve_family("binomial").log_density(0.0, 800.0) == -800
+    extreme = resolve_family("binomial").expansion(np.array([0.0, 1, 1]), np.array([800.0, -800, 800]))
+    assert_allclose(extreme, [[-800, -800, 0], [-1, 1, 0], [0, 0, 0]], atol=1e-12)
     assert resolve_family("gamma").log_density(1.0, -0.5) == -np.inf
     assert resolve_family(F.Binomial(L.Log())).log_density(1.0, 0.5) == -np.inf
 

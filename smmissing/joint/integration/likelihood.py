@@ -95,7 +95,7 @@ class IntegratedLikelihood:
             for (regression, share), own in zip(pairs, scores, strict=True):
                 cases, k = batch.weighted(share, posterior), share.position
                 if not cases.weights.all():
-                    own = Scores(*(np.where(cases.weights > 0, part, 0) for part in own))
+                    own = Scores(*(np.where(cases.weights > 0, part, 0) for part in own[:3]))
                 summed = own._replace(shape=own.shape @ cases.weights)
                 gradient[self.spans[k]] += regression.total(params[k], summed, cases)[1]
             moved = np.square(np.sqrt(posterior) - batch.placed)

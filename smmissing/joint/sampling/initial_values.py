@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smmissing.joint.sampling.level_effects import Effects, LevelEffects
+from smmissing.joint.sampling.effects import Effects, EffectsPrior
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 
@@ -19,14 +19,14 @@ class InitialValues:
 
     Attributes
     ----------
-    readers : list of LevelEffects
-        All the clusters' effects. They bear on a missing start, just as it bears on them.
+    readers : list of EffectsPrior
+        The priors of all the clusters' effects, which bear on a missing start, just as it bears on them.
     """
 
     def __init__(self, model: SequentialModel, name: str, blocks: Sequence[GibbsBlock]) -> None:
         position, self.name, self._codes = model.position(name), name, model.level_sets[0]
         self._block, self._counted = blocks[position], model.counted(position)
-        self.effects, self.readers = Effects.zeros(1, self._codes), list[LevelEffects]()
+        self.effects, self.readers = Effects.zeros(1, self._codes), list[EffectsPrior]()
         self._rows = np.flatnonzero(self._counted)
         self._sizes = np.bincount(self._codes, self._counted).clip(1)
         self.refresh()
@@ -48,22 +48,22 @@ class InitialValues:
 
         Any `shifts` are taken from the effects in the same move. Their own gain is not counted here.
         """
-        parts = [(levels, k) for levels in self.readers for k in range(len(levels.effects.sd))]
+        parts = [(prior, k) for prior in self.readers for k in range(len(prior.effects.sd))]
         moves = np.where(self._counted[rows], values - self._block.cases.y[rows], 0.0)
-        if not (parts and parts[0][0].sources(0) and moves.any()):
+        if not (parts and parts[0][0].sources[0] and moves.any()):
             return 0.0
         clusters = np.zeros(owners.max() + 1, dtype=np.intp)
         clusters[owners] = self._codes[rows]
         change = np.bincount(owners, moves) / (self._sd * self._sizes[clusters])
 
         # Each effect's regression on the others gives a row of their joint precision, in units of their sds.
-        places = {(id(levels.effects), k): at for at, (levels, k) in enumerate(parts)}
-        sds = np.array([levels.effects.sd[k] for levels, k in parts])
+        places = {(id(prior.effects), k): at for at, (prior, k) in enumerate(parts)}
+        sds = np.array([prior.effects.sd[k] for prior, k in parts])
         precision, pull, errors = np.eye(len(parts)), np.zeros(len(parts)), []
-        for at, (levels, k) in enumerate(parts):
-            slopes = levels.effects.slopes[k] / sds[at]
-            errors.append((levels.effects.values[k] / sds[at] - slopes @ levels.regressors(k))[clusters])
-            for slope, (source, j) in zip(slopes, levels.sources(k), strict=False):
+        for at, (prior, k) in enumerate(parts):
+            slopes = prior.effects.slopes[k] / sds[at]
+            errors.append((prior.effects.values[k] / sds[at] - slopes @ prior.regressors(k))[clusters])
+            for slope, (source, j) in zip(slopes, prior.sources[k], strict=False):
                 if source is self.effects:
                     pull[at] = slope
                 elif (other := places.get((id(source), j))) is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from smmissing.joint.columns import SharedTerms
 
 if TYPE_CHECKING:
-    from smmissing.joint.sampling.level_effects import Effects
+    from smmissing.joint.sampling.effects import Effects
     from smmissing.joint.sampling.sampler import Sampler
 
 # This many proposals cost about as much as the calls that they are made in.

@@ -12,8 +12,10 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from smmissing.data.design import ALL_ROWS
+from smmissing.joint.sampling.effects import Effects
 from smmissing.joint.sampling.initial_values import InitialValues
-from smmissing.joint.sampling.level_effects import Effects, LevelEffects
+from smmissing.joint.sampling.level_effects import LevelEffects
+from smmissing.joint.sampling.level_likelihood import LevelLikelihood, Levels
 from smmissing.joint.sampling.parameters import GibbsBlock
 from smmissing.joint.sequential import SequentialModel
 
@@ -30,6 +32,7 @@ class RandomIntercepts:
         block: GibbsBlock,
         effects: Mapping[int, Effects],
         initial: Sequence[InitialValues],
+        levels: Sequence[Levels],
     ) -> None:
         self.block, self.effects, self._model, self._position = block, effects[position], model, position
         layout, counted = block.factor.columns, model.counted(position).astype(float)
@@ -42,11 +45,9 @@ class RandomIntercepts:
         families[0] += [slopes for each in effects.values() for slopes in each.varying.values()]
         self.sets = [
             LevelEffects(
-                block,
+                LevelLikelihood(block, levels[j], counted, None),
                 own,
                 families[j],
-                model.level_sets[j],
-                counted,
                 is_complete,
                 is_shrunk=j not in block.factor.unshrunk,
             )
@@ -54,12 +55,15 @@ class RandomIntercepts:
         ]
         self.sets += [
             LevelEffects(
-                block, self.effects.varying[name], families[0], model.level_sets[0], counted, is_complete, k
+                LevelLikelihood(block, levels[0], counted, k),
+                self.effects.varying[name],
+                families[0],
+                is_complete,
             )
             for name, k in block.factor.varying_columns.items()
         ]
         for each in initial:
-            each.readers += [levels for levels in self.sets if levels.codes is self.sets[0].codes]
+            each.readers += [own.prior for own in self.sets if own.likelihood.levels is levels[0]]
         self.refresh()
 
     def on_rows(self) -> np.ndarray:
@@ -71,28 +75,32 @@ class RandomIntercepts:
 
     def refresh(self) -> None:
         """Pass changed effects on to the block."""
+        self._set_offset()
+        self.block.set(self.block.params)
+
+    def _set_offset(self) -> None:
         offset = self.on_rows()
         if self.block.factor.offset is not None:
             offset[0] += self.block.factor.offset
         self.block.cases = self.block.cases._replace(offset=offset)
-        self.block.set(self.block.params)
 
     def draw(self, rng: np.random.Generator, adapt: bool = False) -> None:
         eta = self.block.eta
         for k in range(len(self.effects.sd)):
-            point = self.sets[0].evaluate(k, eta)
+            point = self.sets[0].likelihood.at(k, eta)
             for levels in (each for each in self.sets if k < len(each.effects.sd)):
                 point = levels.draw(k, point, rng, adapt)
             eta = point.eta
-        self.refresh()
+        self._set_offset()
+        self.block.eta, self.block.log_density = eta, point.density
 
     def prior_gain(self, clusters: np.ndarray, shifts: Sequence[tuple[Effects, np.ndarray]]) -> np.ndarray:
         """Return this block's part of the log prior's gain, if `shifts` are taken from some effects."""
-        levels, effects, gain = self.sets[0], self.effects, np.zeros(len(clusters))
+        prior, effects, gain = self.sets[0].prior, self.effects, np.zeros(len(clusters))
         moves = {id(each): shift for each, shift in shifts}
         for k, (slopes, own) in enumerate(zip(effects.slopes, moves[id(effects)], strict=True)):
-            errors = effects.values[k, clusters] - slopes @ levels.regressors(k)[:, clusters]
-            sources = zip(slopes, levels.sources(k), strict=False)
+            errors = effects.values[k, clusters] - slopes @ prior.regressors(k)[:, clusters]
+            sources = zip(slopes, prior.sources[k], strict=False)
             drift = sum(slope * moves[id(each)][j] for slope, (each, j) in sources if id(each) in moves)
             gain += own * (errors - (own - drift) / 2) / effects.sd[k] ** 2
         return gain
@@ -115,8 +123,9 @@ def random_intercepts(
     for position, own in started.items():
         names = model.factors[position].varying_columns
         own.varying = {name: own.varying.get(name) or Effects.zeros(1, model.groups) for name in names}
+    levels = [Levels(codes) for codes in model.level_sets]
     return {
-        position: RandomIntercepts(model, position, blocks[position], started, initial)
+        position: RandomIntercepts(model, position, blocks[position], started, initial, levels)
         for position in started
     }
 

@@ -11,9 +11,9 @@ import numpy as np
 from smmissing.data.design import ALL_ROWS, Rows
 from smmissing.data.expression import Values
 from smmissing.distributions.regression import Observations
+from smmissing.joint.sampling.effects import Effects
 from smmissing.joint.sampling.initial_values import InitialValues
 from smmissing.joint.sampling.joint_values import JointUpdater
-from smmissing.joint.sampling.level_effects import Effects
 from smmissing.joint.sampling.level_shifts import level_shifts
 from smmissing.joint.sampling.missing_values import CellUpdater
 from smmissing.joint.sampling.outcomes import draw_covariate
