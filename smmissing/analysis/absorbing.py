@@ -13,9 +13,10 @@ import pandas as pd
 from smmissing.analysis.fit import Fit
 from smmissing.analysis.identification import require_identified
 from smmissing.analysis.regression import FormulaPredictor, Regression
+from smmissing.analysis.within import Absorption
 from smmissing.data.centring import recentred
 from smmissing.data.columns import Variable
-from smmissing.data.design import Design, Rows, Term
+from smmissing.data.design import ALL_ROWS, Design, Rows, Term
 from smmissing.data.expression import Values
 from smmissing.data.fixed_effects import FixedEffect, read_effects, resampled_levels
 from smmissing.data.panel_checks import require_treatment_times
@@ -112,6 +113,18 @@ class Absorbing(Regression):
 
     def codes(self, rows: Rows) -> list[np.ndarray]:
         return [effect.codes[rows] for effect in self.effects]
+
+    def absorbed(self, rows: Rows, weights: np.ndarray | None) -> tuple[Absorption, Projection | None]:
+        """Return the informative `rows`, and the projection on their effects. Imputations share both."""
+        if (is_whole := rows is ALL_ROWS and weights is self.sampling.weights) and "_absorbed" in vars(self):
+            return vars(self)["_absorbed"]
+        codes = self.codes(rows)
+        size = self.nobs if isinstance(rows, slice) else len(rows)
+        found = Absorption.of(codes, size), Projection(codes, weights) if codes else None
+        return vars(self).setdefault("_absorbed", found) if is_whole else found
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_absorbed"}
 
     def net_arrays(self, rows: Rows, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Return the design, and the outcome less the offset."""

@@ -9,7 +9,7 @@ Rubin 2006). The estimates are right if either the imputation model or the model
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -21,13 +21,14 @@ from smmissing.analysis.fit import Fit
 from smmissing.data.design import ALL_ROWS
 from smmissing.data.expression import Values
 from smmissing.data.sampling import Sampling
+from smmissing.imputation.score_variance import Hidden, optimism, root_of_shortfall, variance_and_shortfall
 from smmissing.imputation.scores import Scorer
 from smmissing.imputation.setup import CompletedFit, Setup
 from smmissing.joint.response_odds import OddsFitter, Response, ResponseOdds
 from smmissing.joint.ruled_variables import filters_of, is_ruled, open_rows
 from smmissing.joint.sampling.impute import CHAINS, FEWEST_IMPUTATIONS, Draw, Run
 from smmissing.joint.sampling.parameters import inverse_root
-from smmissing.joint.sampling.redraw import Redrawer
+from smmissing.joint.sampling.redraw import Redrawer, Redrawn
 from smmissing.joint.sequential import SequentialModel
 from smmissing.numerics.tilting import tilted_chances, whitener_of
 from smmissing.parallel import map_seeded
@@ -40,10 +41,13 @@ _HIDDEN_PER_MISSING, _ALTERNATIVES = 1.5, 3
 _STACKED_ROWS = 12_000
 _MANY_ROWS = 10_000
 _NEGLIGIBLE = 0.25  # in standard errors of the most affected contrast
-# The prior sd of a gap: in standard errors at 1,000 units, as a bias grows with the root of their number; and
-# its cap. Past _MANY_ROWS a gap that matters shows by itself, and no prior is needed.
+# The prior sd of a gap, in standard errors for independent rows: at 1,000 rows, as a bias grows with the root
+# of their number; and its cap. Clusters get the cap, since random effects leave out their trends and spreads.
+# Past _MANY_ROWS a gap that matters shows by itself, and no prior is needed.
 _USUAL_GAP, _WIDEST_PRIOR = 0.6, 1.25
 _ROWS_FOR_GAP, _ROWS_IN_PART = 200_000, 60_000
+# A gentle tilt moves a row's mean score by this many sds, and gives no candidate more than this chance.
+_GENTLE_TILT, _GENTLE_CHANCE, _FEWEST_TILTED = 0.07, 0.8, 1000
 _MOST_SCORES = 20_000_000
 # Variables are hidden together if they are missing together in this share of the rows that lack either.
 _TOGETHER = 0.6
@@ -55,6 +59,23 @@ class Turn(NamedTuple):
     draw: Draw
     phase: float
     share: float
+
+
+class Measurement(NamedTuple):
+    """The hidden `rows` of one turn with their `gaps`, and with clusters its `variance_and_shortfall`."""
+
+    rows: np.ndarray
+    gaps: np.ndarray
+    variances: np.ndarray | None
+
+
+class Tilt(NamedTuple):
+    """The `chances` of each row's present values and of its alternatives, which `values` stacks."""
+
+    rows: np.ndarray
+    chances: np.ndarray
+    values: dict[str, np.ndarray]
+    steps: list[Redrawn]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,35 +110,45 @@ class Calibrator:
     def _missing(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {f.target: np.isnan(f.observed[rows]) for f in self.model.factors if f.target in self.movable}
 
-    def gaps(self, turns: Sequence[Turn], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows hidden in `turns`, and each one's share of a turn's gap, by equation."""
-        parts, picked_sets, weights = [], [], []
+    def _hide(self, turns: Sequence[Turn], rng: np.random.Generator) -> Iterator[tuple[Draw, Scorer, Hidden]]:
+        """Hide values in each of `turns`, draw them again, and yield what that does to their scores."""
+        picks = []
         for draw, phase, share in turns:
-            completed = self.model.fill(draw.state.cells)
-            odds = self.odds(completed)
+            odds = self.odds(self.model.fill(draw.state.cells))
             # Rows that stand for few others are sampled, and so are all those of very large data.
             chances = np.minimum(_HIDDEN_PER_MISSING * odds, 1) * (
                 share * min(_ROWS_FOR_GAP / self.model.nobs, 1)
             )
             places = self._phases + phase % 1
             sets, rows = np.divmod(np.flatnonzero(places - (places >= 1) < chances), self.model.nobs)
-            parts.append((draw, rows))
-            picked_sets.append(sets)
-            weights.append(odds[sets, rows] / chances[sets, rows])
-        if not len(sets := np.concatenate(picked_sets)):
-            return sets, np.zeros((0, len(self.scorer.spread)))
+            picks += [(draw, sets, rows, odds[sets, rows], chances[sets, rows])] * bool(len(rows))
+        if not picks:
+            return
+        sets, first = np.concatenate([pick[1] for pick in picks]), 0
         hidden = {name: sets == number for number, names in enumerate(self.sets) for name in names}
+        chain = Redrawer(self.model, [(draw, rows) for draw, _, rows, *_ in picks], hidden)
+        chain.forget(rng)
+        versions = [chain.start, *(chain.step(rng).values for _ in range(_AVERAGED))]
+        shared = [self.scorer(chain.rows, each) for each in versions] if self.scorer.is_shared else []
+        for draw, _, rows, odds, chances in picks:
+            scorer, at, first = self._scorer_of(draw), slice(first, first + len(rows)), first + len(rows)
+            true, *fresh = [scores[at] for scores in shared] or [
+                scorer(rows, {name: column[at] for name, column in each.items()}) for each in versions
+            ]
+            losses = (true - np.array(fresh)) * self.sampling.row_weights[rows, None]
+            yield draw, scorer, Hidden(rows, odds, chances, losses)
+
+    def measure(self, turns: Sequence[Turn], rng: np.random.Generator) -> list[Measurement]:
+        measurements = []
         with np.errstate(all="ignore"):
-            chain = Redrawer(self.model, parts, hidden)
-            chain.forget(rng)
-            rows, redrawn = chain.rows, [chain.step(rng).values for _ in range(_AVERAGED)]
-            gap, first = np.empty((len(rows), len(self.scorer.spread))), 0
-            for draw, own in [(parts[0][0], rows)] if self.scorer.is_shared else parts:
-                at, first = slice(first, first + len(own)), first + len(own)
-                if len(own):
-                    score = partial(_score_part, self._scorer_of(draw), own, at)
-                    gap[at] = score(chain.start) - sum(map(score, redrawn)) / _AVERAGED
-        return rows, gap * (np.concatenate(weights) * self.sampling.row_weights[rows])[:, None]
+            for draw, scorer, hidden in self._hide(turns, rng):
+                variances = None
+                if self.sampling.groups is not None:
+                    scores = scorer.of_all_rows(self.model.fill(draw.state.cells))
+                    scores *= self.sampling.row_weights[:, None]
+                    variances = variance_and_shortfall(self.sampling, scores, hidden)
+                measurements.append(Measurement(hidden.rows, hidden.gaps, variances))
+        return measurements
 
     @cached_property
     def _phases(self) -> np.ndarray:
@@ -125,32 +156,14 @@ class Calibrator:
         return (np.arange(len(self.sets) * self.model.nobs) * golden_ratio % 1).reshape(len(self.sets), -1)
 
     @cached_property
-    def _parts(self) -> list[np.ndarray]:
-        """The incomplete rows, dealt into like parts that are each small enough to hold with alternatives."""
-        rows = np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
-        count = len(rows) // _ROWS_IN_PART + 1
-        part = (rows * golden_ratio % 1 * count).astype(int)
-        return [rows[part == number] for number in range(count)]
+    def _incomplete(self) -> np.ndarray:
+        return np.flatnonzero(np.any(list(self._missing(np.arange(self.model.nobs)).values()), axis=0))
 
     def moved(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Draw:
         """Return an imputation whose summed scores exceed those of `draw` by `change`, on average."""
         cells = {name: own.copy() for name, own in draw.state.cells.items()}
         means = {name: own.copy() for name, own in draw.means.items()}
-        scorer = self._scorer_of(draw)
-        for rows in self._parts:
-            # The alternatives come from one step on copies of the rows, or from several steps on many rows.
-            copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
-            with np.errstate(all="ignore"):
-                stacked = np.tile(rows, copies)
-                chain = Redrawer(self.model, [(draw, stacked)], self._missing(stacked))
-                steps = [chain.step(rng) for _ in range(_ALTERNATIVES // copies)]
-                values = {
-                    name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
-                    for name, own in chain.start.items()
-                }
-                scores = scorer(np.tile(rows, _ALTERNATIVES + 1), values)
-                scores = scores.reshape(_ALTERNATIVES + 1, len(rows), -1)
-                chances = tilted_chances(scores, self.sampling.row_weights[rows], change / len(self._parts))
+        for rows, chances, values, steps in self._tilts(draw, change, rng):
             chosen = (np.cumsum(chances[:-1], axis=0) < rng.random(len(rows))).sum(axis=0)
             for name, is_missing in self._missing(rows).items():
                 at = self.model.factors[self.model.position(name)].missing_rows.searchsorted(rows[is_missing])
@@ -160,9 +173,37 @@ class Calibrator:
                     means[name][at] = np.choose(chosen[is_missing], candidates.reshape(len(chances), -1))
         return replace(draw, state=replace(draw.state, cells=cells), means=means)
 
+    def _tilts(self, draw: Draw, change: np.ndarray, rng: np.random.Generator) -> Iterator[Tilt]:
+        """Spread the change over a sample of the incomplete rows if it hardly tilts them, else over all."""
+        rows, tilt = self._incomplete, partial(self._tilt, draw, self._scorer_of(draw), rng)
+        size = np.linalg.norm(change @ whitener_of(self.scorer.spread)) * np.sqrt(self.model.nobs)
+        if (enough := max(int(size / _GENTLE_TILT), _FEWEST_TILTED)) < min(len(rows) / 2, _ROWS_IN_PART):
+            tried = tilt(np.sort(rng.choice(rows, enough, replace=False)), change)
+            # A change that falls on a few rows, as in a rare level, needs them all.
+            if tried.chances.max() < _GENTLE_CHANCE:
+                yield tried
+                return
+        # Like parts, each small enough to hold with its alternatives.
+        count = len(rows) // _ROWS_IN_PART + 1
+        part = (rows * golden_ratio % 1 * count).astype(int)
+        yield from (tilt(rows[part == number], change / count) for number in range(count))
 
-def _score_part(scorer: Scorer, rows: np.ndarray, at: slice, stacked: Values) -> np.ndarray:
-    return scorer(rows, {name: column[at] for name, column in stacked.items()})
+    def _tilt(
+        self, draw: Draw, scorer: Scorer, rng: np.random.Generator, rows: np.ndarray, change: np.ndarray
+    ) -> Tilt:
+        # The alternatives come from one step on copies of the rows, or from several steps on many rows.
+        copies = _ALTERNATIVES if _ALTERNATIVES * len(rows) <= _STACKED_ROWS else 1
+        with np.errstate(all="ignore"):
+            stacked = np.tile(rows, copies)
+            chain = Redrawer(self.model, [(draw, stacked)], self._missing(stacked))
+            steps = [chain.step(rng) for _ in range(_ALTERNATIVES // copies)]
+            values = {
+                name: np.concatenate([own[: len(rows)], *(step.values[name] for step in steps)])
+                for name, own in chain.start.items()
+            }
+            scores = scorer(np.tile(rows, _ALTERNATIVES + 1), values)
+            scores = scores.reshape(_ALTERNATIVES + 1, len(rows), -1)
+            return Tilt(rows, tilted_chances(scores, self.sampling.row_weights[rows], change), values, steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,9 +215,13 @@ class Calibration:
     shrinkage: np.ndarray
     root: np.ndarray
 
-    def __call__(self, draw: Draw, rng: np.random.Generator) -> Draw:
-        change = self.shrinkage @ self.estimate + self.root @ rng.standard_normal(self.root.shape[1])
-        return self.calibrator.moved(draw, change, rng)
+    def gaps(self, count: int, seeds: np.random.SeedSequence) -> np.ndarray:
+        """Draw gaps for `count` imputations. Their mean and their spread have no Monte Carlo error."""
+        noise = np.random.default_rng(seeds.spawn(1)[0]).standard_normal((count, self.root.shape[1]))
+        left, _, right = np.linalg.svd(noise - noise.mean(axis=0), full_matrices=False)
+        # The nearest sample with unit covariance; or if it is too small for that, with the same trace.
+        noise = left[:, : count - 1] @ right[: count - 1] * np.sqrt(max(count - 1, noise.shape[1]))
+        return self.shrinkage @ self.estimate + noise @ self.root.T
 
     def on_resample(
         self,
@@ -187,12 +232,13 @@ class Calibration:
         rng: np.random.Generator,
     ) -> Draw:
         """Calibrate an imputation of the bootstrap resample `rows` by its own gap, shrunk alike."""
+        if not self.shrinkage.any():
+            return draw
         whole = self.calibrator
         scorer = whole.scorer.on_resample(analyse, rows, model.fill(draw.state.cells))
         own = replace(whole, model=model, scorer=scorer, odds=whole.odds.take(rows))
-        return own.moved(
-            draw, self.shrinkage @ own.gaps([Turn(draw, rng.random(), 1.0)], rng)[1].sum(axis=0), rng
-        )
+        gaps = (each.gaps.sum(axis=0) for each in own.measure([Turn(draw, rng.random(), 1.0)], rng))
+        return own.moved(draw, self.shrinkage @ sum(gaps, np.zeros_like(self.estimate)), rng)
 
 
 def _movable(setup: Setup) -> tuple[str, ...]:
@@ -277,23 +323,35 @@ def calibrate(
     turns = [Turn(draw, first_phase + place, share) for draw, place in zip(draws, places, strict=True)]
     size = max(int(_STACKED_ROWS / (share * hidden)), 1)
     total = np.zeros((model.nobs, len(scorer.spread)), order="F")
+    variances = []
     for first, last in dict.fromkeys([(0, few), (few % len(turns), len(turns))]):
         batches = [turns[start : min(start + size, last)] for start in range(first, last, size)]
         for wave in (
             batches[start : start + _TASKS_AT_ONCE] for start in range(0, len(batches), _TASKS_AT_ONCE)
         ):
-            for rows, gap in map_seeded(
-                calibrator.gaps, wave, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
+            for batch in map_seeded(
+                calibrator.measure, wave, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
             ):
-                for whole, part in zip(total.T, gap.T, strict=True):
-                    whole += np.bincount(rows, part, len(whole))
+                variances += [each.variances for each in batch if each.variances is not None]
+                rows = np.concatenate([np.zeros(0, dtype=np.intp), *(each.rows for each in batch)])
+                for k, whole in enumerate(total.T if batch else ()):
+                    whole += np.bincount(
+                        rows, np.concatenate([each.gaps[:, k] for each in batch]), len(whole)
+                    )
         # In place, since the gaps can be the largest array of all.
         total -= (mean := total.mean(axis=0))
         noise = sampling.meat(unexplained(total)) / last**2
         total += mean
         if (calibration := _shrunk(calibrator, total.sum(axis=0) / last, noise, last == len(turns))) is None:
             break
-    return calibration
+    if not variances:
+        return calibration
+    variance, shortfall = np.mean(variances, axis=0)
+    root = root_of_shortfall(variance, shortfall * optimism(model, targets), sampling.df(np.inf))
+    if not root.size:
+        return calibration
+    calibration = calibration or Calibration(calibrator, 0 * variance[0], 0 * variance, root[:, :0])
+    return replace(calibration, root=np.hstack([calibration.root, root]))
 
 
 def _shrunk(
@@ -312,9 +370,9 @@ def _shrunk(
     # The size that chance gives, and in the end one standard deviation more.
     chance = variances.sum() + is_final * np.sqrt(2 * variances @ variances)
     shown = 1 - (chance / squares.sum()) ** 2 if squares.sum() > max(chance, _NEGLIGIBLE**2) else 0.0
-    prior = min(_USUAL_GAP**2 * calibrator.sampling.n_units / 1000, _WIDEST_PRIOR**2) * (
-        calibrator.model.nobs <= _MANY_ROWS
-    )
+    model = calibrator.model
+    usual = _USUAL_GAP**2 * model.nobs / 1000 if model.groups is None else np.inf
+    prior = min(usual, _WIDEST_PRIOR**2) * (model.nobs <= _MANY_ROWS)
     kept = np.maximum(shown, prior / (prior + variances + 1e-12))
     if not (shown or (kept**2 * squares + kept * variances).max(initial=0) > _NEGLIGIBLE**2):
         return None

@@ -287,11 +287,11 @@ def _finish(
     calibration: Calibration | None,
     analyse: CompletedFit,
     start: np.ndarray | None,
-    draw: Draw,
+    task: tuple[Draw, np.ndarray],
     rng: np.random.Generator,
 ) -> tuple[Draw, Attempt]:
-    """Calibrate and analyse one imputation."""
-    draw = draw if calibration is None else calibration(draw, rng)
+    """Close one imputation's gap, and analyse it."""
+    draw = task[0] if calibration is None else calibration.calibrator.moved(*task, rng)
     return draw, attempt(analyse, model.fill(draw.state.cells), start)
 
 
@@ -321,7 +321,9 @@ def _impute_and_analyse(
     finished: list[tuple[Draw, Attempt]] = []
     while True:
         fresh = run.draws[len(finished) : m]
-        finished += map_seeded(work, fresh, seeds, n_jobs=n_jobs, progress=progress, label="fitting")
+        gaps = np.zeros((len(fresh), 0)) if calibration is None else calibration.gaps(len(fresh), seeds)
+        tasks = list(zip(fresh, gaps, strict=True))
+        finished += map_seeded(work, tasks, seeds, n_jobs=n_jobs, progress=progress, label="fitting")
         analyses = _require_fitted([analysis for _, analysis in finished])
         wanted = m or min(imputations_needed(analyses), MOST_AUTOMATIC)
         if wanted <= len(finished):

@@ -92,3 +92,9 @@ class Scorer:
             return self._profiled(rows, values)
         scores = self.fit.cases(rows, values).at(self.fit.theta).scores
         return np.asarray(scores if self.chosen is None else scores @ self._to_influence)
+
+    def of_all_rows(self, completed: Values) -> np.ndarray:
+        """Return the terms of the sandwich. Unless the scorer is shared, it was fitted to `completed`."""
+        if self.fit.reads_other_rows or self._profiled:
+            return np.asarray(self.fit.fitted.at(self.fit.theta).scores @ self._to_influence)
+        return self(np.arange(self.analyse.analysis.nobs), completed)

@@ -127,24 +127,26 @@ def with_clusters(
     return Clustered(plan, terms, covariates + dummies + means, further, cluster_level, unshrunk)
 
 
-def needs_normal_errors(plan: Plan, analysis: Regression, effects: Sequence[FixedEffect]) -> bool:
-    """Whether the analysis is least squares within small levels, on a complete outcome.
+def compares_within_levels(plan: Plan, analysis: Regression, effects: Sequence[FixedEffect]) -> bool:
+    """Whether the analysis compares a complete outcome within small levels.
 
-    Long-tailed errors, in any model, would allow an imputed covariate far from the others of its level. Such
-    values hold much of the variation within levels, so least squares would be attenuated by them.
+    An imputed covariate far from the others of its level holds much of the variation within levels, and
+    attenuates the slope. Long-tailed errors would allow such values. So would a random slope of the
+    covariate, which grows together with them to explain a few outlying outcomes.
     """
-    is_within = bool(effects) or (
-        analysis.is_linear_in(analysis.outcome.key) and _identifiers(analysis.design)
-    )
+    is_linear = analysis.family.linear and analysis.is_linear_in(analysis.outcome.key)
+    is_within = bool(effects) or (is_linear and _identifiers(analysis.design))
     is_complete = not np.isnan(analysis.outcome.observed).any()
-    return bool(is_within and analysis.family.linear and is_complete and plan.groups is not None)
+    return bool(is_within and is_complete and plan.groups is not None)
 
 
-def varying_slopes(plan: Plan, analysis: Regression, terms: Sequence[TermCode]) -> tuple[str, ...]:
+def varying_slopes(
+    plan: Plan, analysis: Regression, terms: Sequence[TermCode], only_complete: bool
+) -> tuple[str, ...]:
     """Return the columns whose slopes clearly differ between clusters, by a score test (Lin 1997).
 
-    One slope for all would make the completed clusters too alike, and clustered errors too small. Imputed
-    covariates do less of that harm than imputed outcomes, so they need a larger difference.
+    One slope for all would make the completed clusters too alike. Imputed covariates do less of that harm
+    than imputed outcomes, so they need a larger difference.
     """
     if plan.groups is None:
         return ()
@@ -167,8 +169,12 @@ def varying_slopes(plan: Plan, analysis: Regression, terms: Sequence[TermCode]) 
     excess = (cluster_sums(scores, groups) ** 2 - expected).sum(axis=0)
     least = 0.3 if np.isnan(analysis.outcome.observed).any() else 1.0
     is_clear = excess > np.maximum(2.5 * np.sqrt(2 * (expected**2).sum(axis=0)), least * expected.sum(axis=0))
-    tied = {name for tie in plan.ties for name in tie.names}
-    columns = [(name, tied.isdisjoint(term.variables)) for term in own for name in design.names[term.columns]]
+    fixed = {name for tie in plan.ties for name in tie.names} | set(
+        analysis.incomplete if only_complete else ()
+    )
+    columns = [
+        (name, fixed.isdisjoint(term.variables)) for term in own for name in design.names[term.columns]
+    ]
     order = np.argsort(-excess / (expected.sum(axis=0) + 1e-300))
     return tuple(columns[k][0] for k in order if is_clear[k] and columns[k][1])[:_MOST_SLOPES]
 

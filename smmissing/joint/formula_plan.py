@@ -14,7 +14,7 @@ from smmissing.data.outcome import CategoricalOutcome
 from smmissing.data.screening import require_imputable
 from smmissing.distributions.base import Law
 from smmissing.errors import DataError, FormulaError
-from smmissing.joint.clusters import needs_normal_errors, varying_slopes, with_clusters
+from smmissing.joint.clusters import compares_within_levels, varying_slopes, with_clusters
 from smmissing.joint.plan import Covariate, Node, Plan, add_variables, read_models, with_evidence
 from smmissing.joint.ruled_variables import distribution_for, is_ruled, modelling_order
 from smmissing.joint.sampling_weights import weights_predict_missingness
@@ -174,10 +174,10 @@ def plan_imputation(
         analysis.offset,
         unshrunk=unshrunk,
     )
-    if needs_normal_errors(plan, analysis, effects):
-        node = replace(node, may_change_law=False)
+    if is_within := compares_within_levels(plan, analysis, effects):
+        node = replace(node, may_change_law=node.may_change_law and not analysis.family.linear)
         plan = replace(plan, nodes=tuple(replace(each, keeps_normal_errors=True) for each in plan.nodes))
-    node = replace(node, random_slopes=varying_slopes(plan, analysis, terms) if is_open else ())
+    node = replace(node, random_slopes=varying_slopes(plan, analysis, terms, is_within) if is_open else ())
     # Random intercepts on another scale than the family's could not be used to impute the outcome.
     if is_open and plan.nodes and (plan.groups is None or not np.isnan(analysis.outcome.observed).any()):
         node = replace(node, may_leave_family=True)

@@ -48,9 +48,8 @@ class Demeaned:
     """
 
     def __init__(self, analysis: Absorbing, rows: Rows, weights: np.ndarray | None) -> None:
-        codes, self.sampling = analysis.codes(rows), analysis.sampling.take(rows)
-        self.absorption = Absorption.of(codes, self.sampling.size)
-        self.projection = Projection(codes, weights) if codes else None
+        self.absorption, self.projection = analysis.absorbed(rows, weights)
+        self.sampling = analysis.sampling.take(rows)
         self.weights = np.ones(self.sampling.size) if weights is None else weights
         self._analysis = analysis
 

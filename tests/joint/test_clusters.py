@@ -50,3 +50,12 @@ def test_equal_slopes_stay_equal():
     full, gaps = schools(0.0)
     result = smm.ols("y ~ x", full.assign(y=full.y.mask(gaps)), groups="school").fit(m=2, rng=0)
     assert "slopes" not in result.description.helpers["Model for y"]
+
+
+def test_a_units_own_slope_does_not_turn_its_outlying_outcomes_into_wild_covariates():
+    rng, (unit, period) = np.random.default_rng(0), np.divmod(np.arange(1000), 25)
+    x = rng.normal(size=1000)
+    y = rng.normal(0, 0.5, 40)[unit] * x + rng.normal(size=1000) + 12 * ((unit < 3) & (period < 2))
+    holed = pd.DataFrame({"unit": unit, "y": y, "x": np.where((y > 6) | (rng.random(1000) < 0.3), np.nan, x)})
+    result = smm.ols("y ~ x | unit", holed, groups="unit").fit(m=10, rng=0)
+    assert np.mean([each.x[y > 6].abs().mean() for each in result.imputations]) < 2

@@ -18,7 +18,7 @@ WITHIN = "y ~ x + w + z | unit + period"
 
 def test_a_large_panel_mixes_at_once_and_keeps_the_within_slopes():
     result = smm.ols(WITHIN, panel(6000), groups="unit").fit(m=12, rng=0)
-    assert result.description.statistics["Sweeps between imputations"] == 3
+    assert result.description.statistics["Sweeps between imputations"] == 2
     assert ((result.params - [1, 0.5, 0.3]).abs() < 3 * result.bse).all()
 
 

@@ -95,7 +95,9 @@ def draw_imputations(
         )
     model, state, share = _start(plan, progress)
     # A sweep keeps about the imputed share of a parameter's last deviation (Schafer 1997, section 3.5).
-    spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(share, 0.01))), 2 + (plan.groups is not None), 30))
+    # Random effects, which read the imputed values too, keep as much again of the rest.
+    kept = share if plan.groups is None else 1 - (1 - share) ** 2
+    spacing = int(np.clip(np.ceil(np.log(0.2) / np.log(max(kept, 0.01))), 2, 30))
     # The check of mixing needs a few imputations' worth of sweeps, however few are wanted. A level that is
     # never observed can rest at its start for longer.
     fewest = FEWEST_IMPUTATIONS if any(factor.unseen for factor in model.factors) else 3 * CHAINS
