@@ -1,6 +1,7 @@
 """Intervals and joint tests with ten clusters."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -27,3 +28,20 @@ def test_more_constraints_than_the_clusters_support_are_refused(method):
     result = model.fit(method, **({"m": 3, "rng": 0} if method == "mi" else {}))
     with pytest.raises(ValueError, match="cannot be tested together"):
         result.wald_test("C(level)")
+
+
+@pytest.mark.parametrize(
+    ("model", "formula"),
+    [
+        (smm.ols, "y ~ x + C(unit)"),
+        (smm.ols, "y ~ 0 + C(unit) + C(time) + x"),
+        (smm.iv, "y ~ C(unit) + [x ~ z]"),
+    ],
+)
+def test_the_default_is_the_jackknife_beside_the_clusters_own_dummies(model, formula):
+    rng, (unit, time) = np.random.default_rng(0), np.divmod(np.arange(120), 6)
+    z, x, error = rng.normal(size=(3, 120)) + rng.normal(size=(3, 20))[:, unit]
+    data = pd.DataFrame({"unit": unit, "time": time, "z": z, "x": 1e4 * (x + z), "y": x * error})
+    result = model(formula, data, groups="unit").fit("cc")
+    without = np.array([model(formula, data[unit != k]).fit("cc").params["x"] for k in range(20)])
+    assert result.bse["x"] == pytest.approx(np.linalg.norm(without - result.params["x"]), rel=1e-8)

@@ -9,6 +9,7 @@ from operator import add
 from typing import Any, cast
 
 import numpy as np
+from scipy.linalg import matrix_balance
 
 from smmissing.errors import IdentificationError, SizeLimitError
 from smmissing.numerics.lazy import LazyRows, scaled_rows
@@ -190,10 +191,11 @@ def jackknifed_meat(influence: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _without_own_pull(units: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Multiply each cluster's influence by the inverse of one minus its leverage matrix."""
-    total = shares.sum(axis=0)
-    spread = np.sqrt((units**2).sum(axis=0))
-    spread[spread == 0] = 1.0
-    inverse, identity = invert(total) / spread[:, None], np.eye(len(total))
+    inverse = invert(total := shares.sum(axis=0))
+    # The influences themselves give no scale: those on a cluster's own dummy are mere rounding errors.
+    sizes = np.abs(inverse) @ np.sqrt(np.einsum("gij,gij->ij", shares, shares))
+    spread = matrix_balance(sizes, permute=False, separate=True)[1][0]
+    inverse, identity = inverse / spread[:, None], np.eye(len(total))
     corrected, size = units / spread, max(2**20 // total.size, 1)
     for start in range(0, len(units), size):
         part = corrected[start : start + size, :, None]
