@@ -76,5 +76,7 @@ def root_of_shortfall(variance: np.ndarray, shortfall: np.ndarray, df: float) ->
     """Return a square root of `shortfall`, in the directions where it exceeds the noise of `variance`."""
     whitener = whitener_of(variance)
     shares, axes = np.linalg.eigh(whitener.T @ shortfall @ whitener)
+    # Among many contrasts chance gives large shares of both signs, and the negative ones show how large.
+    shares += shares.min(initial=0)
     is_material = shares > max(_LEAST, np.sqrt(2 / max(df, 1)))
     return variance @ whitener @ axes[:, is_material] * np.sqrt(np.minimum(shares[is_material], _MOST))

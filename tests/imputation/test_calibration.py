@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from scipy.special import expit
 
 import smmissing as smm
-from smmissing.imputation import calibration, pooling
+from smmissing.imputation import calibration, calibrator, pooling
 from smmissing.numerics.tilting import tilted_chances
 
 
@@ -104,11 +104,34 @@ def test_large_data_are_calibrated_in_parts_to_the_same_effect(monkeypatch):
     monkeypatch.setattr("smmissing.joint.choice.score_tests.needed_terms", lambda *arguments: [])
     model = smm.glm("y ~ z + w", three_way()[1])
     whole = model.fit(m=20, rng=0)
-    for name, size in {"_ROWS_IN_PART": 400, "_STACKED_ROWS": 100, "_MANY_ROWS": 1000}.items():
-        monkeypatch.setattr(calibration, name, size)
+    monkeypatch.setattr(calibrator, "_ROWS_IN_PART", 400)
+    monkeypatch.setattr(calibration, "_MANY_ROWS", 1000)
+    for module in (calibration, calibrator):
+        monkeypatch.setattr(module, "STACKED_ROWS", 100)
     parts = model.fit(m=20, rng=0)
     assert is_calibrated(parts)
     assert ((parts.params - whole.params).abs() < 0.6 * whole.bse).all()
+
+
+@pytest.mark.parametrize(("term", "is_sampled"), [("z", True), ("rare", False)])
+def test_a_small_gap_is_closed_in_a_sample_of_rows_unless_it_falls_on_a_few(term, is_sampled):
+    rng, n = np.random.default_rng(0), 12_000
+    data = pd.DataFrame({"site": np.arange(n) // 8, "z": rng.normal(size=n), "rare": np.arange(n) % 401 == 0})
+    y = data.z * rng.normal(1, 0.4, n // 8)[data.site] + rng.normal(size=n)
+    data = data.assign(rare=data.rare * 1.0, y=y.mask(rng.random(n) < 0.5))
+    result = smm.ols("y ~ z + rare | site", data, groups="site").fit(m=20, rng=0)
+    own, draws = result.unpooled.calibration.calibrator, result.unpooled.run.draws
+    # Scores are minus the influences on the slopes.
+    change = -0.7 * result.bse * (result.bse.index == term)
+    moved = [own.moved(draw, change.to_numpy(), rng) for draw in draws * 2]
+    after = np.mean(
+        [own.scorer.analyse.fit(own.model.fill(each.state.cells)).params for each in moved], axis=0
+    )
+    np.testing.assert_allclose((after - result.params + change) / result.bse, 0, atol=0.25)
+    changed = np.mean(
+        [new.state.cells["y"] != old.state.cells["y"] for new, old in zip(moved, draws * 2, strict=True)]
+    )
+    assert (changed < 0.5) == is_sampled
 
 
 @pytest.mark.parametrize(("family", "tolerance"), [("gaussian", 1e-8), ("poisson", 0.05)])

@@ -31,7 +31,7 @@ def test_the_shortfall_is_what_weighting_would_add_to_rubins_variance(common_sd,
 
 def test_only_a_material_shortfall_is_kept():
     axes = np.random.default_rng(0).normal(size=(3, 3))
-    root = root_of_shortfall(axes @ axes.T, axes * [-0.5, 0.05, 0.8] @ axes.T, 500)
+    root = root_of_shortfall(axes @ axes.T, axes * [-0.2, 0.25, 1.0] @ axes.T, 500)
     np.testing.assert_allclose(root @ root.T, axes * [0, 0, 0.8] @ axes.T, atol=1e-9)
 
 
