@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,15 +117,19 @@ class Absorbing(Regression):
 
     def absorbed(self, rows: Rows, weights: np.ndarray | None) -> tuple[Absorption, Projection | None]:
         """Return the informative `rows`, and the projection on their effects. Imputations share both."""
-        if (is_whole := rows is ALL_ROWS and weights is self.sampling.weights) and "_absorbed" in vars(self):
-            return vars(self)["_absorbed"]
-        codes = self.codes(rows)
-        size = self.nobs if isinstance(rows, slice) else len(rows)
-        found = Absorption.of(codes, size), Projection(codes, weights) if codes else None
-        return vars(self).setdefault("_absorbed", found) if is_whole else found
+        is_whole = rows is ALL_ROWS and weights is self.sampling.weights
+        return self._all_absorbed if is_whole else self._absorbed(rows, weights)
+
+    def _absorbed(self, rows: Rows, weights: np.ndarray | None) -> tuple[Absorption, Projection | None]:
+        codes, size = self.codes(rows), self.nobs if isinstance(rows, slice) else len(rows)
+        return Absorption.of(codes, size), Projection(codes, weights) if codes else None
+
+    @cached_property
+    def _all_absorbed(self) -> tuple[Absorption, Projection | None]:
+        return self._absorbed(ALL_ROWS, self.sampling.weights)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_absorbed"}
+        return {name: value for name, value in vars(self).items() if name != "_all_absorbed"}
 
     def net_arrays(self, rows: Rows, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Return the design, and the outcome less the offset."""

@@ -75,8 +75,7 @@ class Calibration:
         whole = self.calibrator
         scorer = whole.scorer.on_resample(analyse, rows, model.fill(draw.state.cells))
         own = replace(whole, model=model, scorer=scorer, odds=whole.odds.take(rows))
-        gaps = (each.gaps.sum(axis=0) for each in own.measure([Turn(draw, rng.random(), 1.0)], rng))
-        return own.moved(draw, self.shrinkage @ sum(gaps, np.zeros_like(self.estimate)), rng)
+        return own.moved(draw, self.shrinkage @ own.gap(Turn(draw, rng.random(), 1.0), rng), rng)
 
 
 def _movable(setup: Setup) -> tuple[str, ...]:
@@ -171,7 +170,8 @@ def calibrate(
                 calibrator.measure, wave, seeds, n_jobs=n_jobs, progress=progress, label="calibrating"
             )
             for rows, gaps, own in chain.from_iterable(found):
-                variances += [] if own is None else [own]
+                if own is not None:
+                    variances.append(own)
                 for whole, part in zip(total.T, gaps.T, strict=True):
                     whole += np.bincount(rows, part, len(whole))
         # In place, since the gaps can be the largest array of all.

@@ -100,7 +100,8 @@ class Calibrator:
             )
             places = self._phases + phase % 1
             sets, rows = np.divmod(np.flatnonzero(places - (places >= 1) < chances), self.model.nobs)
-            picks += [(draw, sets, rows, odds[sets, rows], chances[sets, rows])] * bool(len(rows))
+            if len(rows):
+                picks.append((draw, sets, rows, odds[sets, rows], chances[sets, rows]))
         if not picks:
             return
         sets, first = np.concatenate([pick[1] for pick in picks]), 0
@@ -116,6 +117,12 @@ class Calibrator:
             ]
             losses = (true - np.array(fresh)) * self.sampling.row_weights[rows, None]
             yield draw, scorer, Hidden(rows, odds, chances, losses)
+
+    def gap(self, turn: Turn, rng: np.random.Generator) -> np.ndarray:
+        """Return the whole gap in one turn, without the cost of its variances."""
+        with np.errstate(all="ignore"):
+            gaps = (hidden.gaps.sum(axis=0) for _, _, hidden in self._hide([turn], rng))
+            return sum(gaps, np.zeros(len(self.scorer.spread)))
 
     def measure(self, turns: Sequence[Turn], rng: np.random.Generator) -> list[Measurement]:
         measurements = []

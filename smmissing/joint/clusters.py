@@ -134,7 +134,7 @@ def compares_within_levels(plan: Plan, analysis: Regression, effects: Sequence[F
     attenuates the slope. Long-tailed errors would allow such values. So would a random slope of the
     covariate, which grows together with them to explain a few outlying outcomes.
     """
-    is_linear = analysis.family.linear and analysis.is_linear_in(analysis.outcome.key)
+    is_linear = analysis.is_linear_in(analysis.outcome.key)
     is_within = bool(effects) or (is_linear and _identifiers(analysis.design))
     is_complete = not np.isnan(analysis.outcome.observed).any()
     return bool(is_within and is_complete and plan.groups is not None)
@@ -169,9 +169,9 @@ def varying_slopes(
     excess = (cluster_sums(scores, groups) ** 2 - expected).sum(axis=0)
     least = 0.3 if np.isnan(analysis.outcome.observed).any() else 1.0
     is_clear = excess > np.maximum(2.5 * np.sqrt(2 * (expected**2).sum(axis=0)), least * expected.sum(axis=0))
-    fixed = {name for tie in plan.ties for name in tie.names} | set(
-        analysis.incomplete if only_complete else ()
-    )
+    fixed = {name for tie in plan.ties for name in tie.names}
+    if only_complete:
+        fixed.update(analysis.incomplete)
     columns = [
         (name, fixed.isdisjoint(term.variables)) for term in own for name in design.names[term.columns]
     ]

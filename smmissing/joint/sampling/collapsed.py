@@ -10,10 +10,9 @@ import numpy as np
 from smmissing.joint.sampling.effects import LARGEST_SD, SLOPE_PRECISION, EffectsPrior
 from smmissing.joint.sampling.level_likelihood import LevelLikelihood, RowTerms
 from smmissing.joint.sampling.parameters import inverse_root
-from smmissing.numerics.scaling import gram
+from smmissing.numerics.scaling import gram, row_blocks
 
 _WALKS = 3
-_CHUNK = 20_000
 
 
 class _Marginal(NamedTuple):
@@ -185,7 +184,7 @@ class CollapsedMove:
         if adapt or not self._block.is_nearly_normal or k not in self._within_products:
             curvatures, codes = self._weighted_sums.weights * at.curvature, self._likelihood.levels.codes
             self._within_products[k] = np.zeros((len(columns), len(columns)))
-            for rows in (slice(first, first + _CHUNK) for first in range(0, len(codes), _CHUNK)):
+            for rows in row_blocks(columns.T):
                 centred = columns[:, rows] - means.take(codes[rows], 1)
                 self._within_products[k] += gram(centred.T, curvatures[rows])
         return self._within_products[k]
